@@ -1,0 +1,7 @@
+"""`[cluster]`."""
+
+from contracts.config.section import Section
+
+
+class ClusterConfig(Section):
+    pass

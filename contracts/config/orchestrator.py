@@ -1,0 +1,63 @@
+"""`[orchestrator]`."""
+
+from collections import Counter
+from typing import Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from contracts.config.env import EnvConfig, SamplingConfig
+from contracts.config.scheduling import SchedulingConfig
+from contracts.config.section import Section
+
+
+class EvalConfig(Section):
+    interval: PositiveInt | None = None
+    """Steps between evaluations. There is always one before step 1 and one at the end."""
+    num_examples: PositiveInt | None = None
+    """The first N held-out examples of each environment. By default, all."""
+    rollouts_per_example: PositiveInt = 1
+    """Rollouts of each example; pass@k is reported for k up to this."""
+    pass_reward: float = 1.0
+    """The reward from which a rollout counts as passed."""
+    sampling: SamplingConfig = SamplingConfig()
+    """Overrides keys of each environment's sampling."""
+    env: list[EnvConfig] = []
+    """Environments to evaluate on. By default, those that are trained on."""
+    hold_version: bool = True
+    """Hold servers at the version under evaluation. If false, no update waits, and the range of versions is shown."""
+
+
+class OrchestratorConfig(SchedulingConfig):
+    rollout_timeout_s: PositiveFloat = 600
+    """A rollout that takes longer is a failure."""
+    max_failed_groups: PositiveInt = 8
+    """This many failed groups in a row in one environment stop the run."""
+    sampling: SamplingConfig = SamplingConfig()
+    eval: EvalConfig | None = None
+    env: list[EnvConfig] = []
+
+    def sampling_of(self, env: EnvConfig) -> SamplingConfig:
+        return self.sampling.overlaid(env.sampling)
+
+    @model_validator(mode="after")
+    def _names_are_unique(self) -> Self:
+        for envs in (self.env, self.eval.env if self.eval else []):
+            for label, count in Counter(env.label for env in envs).items():
+                if count > 1:
+                    raise ValueError(f'{count} environments are named "{label}". Give each its own `name`.')
+        return self
+
+    @model_validator(mode="after")
+    def _trainer_can_match_the_sampling(self) -> Self:
+        for sampling in (self.sampling, *map(self.sampling_of, self.env)):
+            if sampling.top_p < 1 or sampling.top_k is not None:
+                raise ValueError(
+                    "sampling.top_p and top_k renormalise the server's probabilities, which would bias the gradient. "
+                    "Remove them, or move them to orchestrator.eval.sampling."
+                )
+            if sampling.temperature < 0.01:  # vLLM raises anything lower to this, which the trainer wouldn't know
+                raise ValueError(
+                    "sampling.temperature must be at least 0.01 for training, or a group's rollouts are all alike. "
+                    "Greedy decoding belongs in orchestrator.eval.sampling."
+                )
+        return self

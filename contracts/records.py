@@ -1,0 +1,167 @@
+"""The records that travel from a worker, through the log, to the trainer.
+
+A group has two halves. Its summary (`Group`) is small, and is all that the orchestrator reads. Its body (`Body`) holds
+the tokens and transcripts, and crosses the orchestrator as opaque bytes.
+
+These are stored: a new field needs a default, and no field is renamed or reused.
+"""
+
+import sys
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+assert sys.byteorder == "little", "token arrays are stored little-endian"
+
+ID_BYTES = 4
+
+Message = dict[str, Any]
+
+
+def pack_ids(ids: Iterable[int]) -> bytes:
+    return array("i", ids).tobytes()
+
+
+def unpack_ids(packed: bytes) -> list[int]:
+    return array("i", packed).tolist()
+
+
+def pack_floats(values: Iterable[float]) -> bytes:
+    return array("f", values).tobytes()
+
+
+def unpack_floats(packed: bytes) -> list[float]:
+    return array("f", packed).tolist()
+
+
+class Call(Struct, kw_only=True, omit_defaults=True):
+    """One request to the model, as the server saw it.
+
+    Its prompt is the first `shared` tokens of call `parent` (that call's prompt, then its completion), followed by
+    `prompt_tail`.
+    """
+
+    rollout: int  # index in `Group.rollouts`
+    parent: int | None = None  # index of an earlier call in `Body.calls`
+    shared: int = 0
+    prompt_tail: bytes  # int32
+    completion_ids: bytes  # int32
+    logprobs: bytes  # float32, one for each completion id, temperature included
+    temperature: float
+    version: int  # the oldest version that can have produced a token
+    end_version: int  # the newest
+    finish_reason: str = "stop"
+    loss_mask: bytes | None = None  # one byte for each completion id, 0 where it is not trained; None trains all
+    teacher_logprobs: bytes | None = None  # float32, one for each completion id
+
+
+class Body(Struct, kw_only=True):
+    calls: list[Call]
+    transcripts: list[bytes]  # for each rollout, its messages as JSON
+
+    def prompts(self) -> list[bytes]:
+        """Each call's whole prompt, as packed ids."""
+        prompts: list[bytes] = []
+        for call in self.calls:
+            earlier = b"" if call.parent is None else prompts[call.parent] + self.calls[call.parent].completion_ids
+            prompts.append(earlier[: call.shared * ID_BYTES] + call.prompt_tail)
+        return prompts
+
+    def messages(self, rollout: int) -> list[Message]:
+        return msgspec.json.decode(self.transcripts[rollout], type=list[Message])
+
+
+def link_calls(calls: Sequence[Call]) -> list[Call]:
+    """Store each prompt as what it adds to an earlier call. `calls` hold whole prompts, in rollout order."""
+    linked: list[Call] = []
+    first_calls: dict[int, int] = {}
+    for index, call in enumerate(calls):
+        # A turn usually extends the turn before it; a rollout's first turn repeats another rollout's.
+        candidates = [index - 1, first_calls.get(call.rollout, 0), 0] if index else []
+        first_calls.setdefault(call.rollout, index)
+        parent, shared = None, 0
+        for earlier in dict.fromkeys(candidates):
+            common = shared_ids(calls[earlier].prompt_tail + calls[earlier].completion_ids, call.prompt_tail)
+            if common > shared:
+                parent, shared = earlier, common
+        tail = call.prompt_tail[shared * ID_BYTES :]
+        linked.append(msgspec.structs.replace(call, parent=parent, shared=shared, prompt_tail=tail))
+    return linked
+
+
+def shared_ids(first: bytes, second: bytes) -> int:
+    """How many leading ids two packed sequences have in common."""
+    low, high = 0, min(len(first), len(second)) // ID_BYTES
+    if first[: high * ID_BYTES] == second[: high * ID_BYTES]:
+        return high
+    while low < high:  # bisecting on slices keeps the comparing in C
+        middle = (low + high + 1) // 2
+        if first[low * ID_BYTES : middle * ID_BYTES] == second[low * ID_BYTES : middle * ID_BYTES]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class Rollout(Struct, kw_only=True):
+    """The summary of one scored episode."""
+
+    reward: float
+    components: dict[str, float] = {}  # every named reward and metric, unweighted
+    advantage: float = 0.0  # set when the group enters a batch
+    masked: bool = False  # leaves the loss and its normaliser; set with the advantage
+    start_version: int
+    end_version: int
+    calls: int = 1
+    prompt_tokens: int = 0  # summed over its calls
+    completion_tokens: int = 0
+    truncated: bool = False
+    tool_errors: int = 0
+    started_at: float = 0.0  # seconds since the epoch, on the orchestrator's host
+    duration_s: float = 0.0
+    generation_s: float = 0.0  # the part of `duration_s` spent waiting for servers
+
+
+class Group(Struct, kw_only=True):
+    """The summary of one example's rollouts."""
+
+    group_id: int
+    env: str
+    example_id: int | str
+    lineage: str
+    version: int  # the version being served when it opened
+    rollouts: list[Rollout]
+    reward_weights: dict[str, float] = {}  # of the components that make up the reward
+    distill_weight: float = 0.0  # of log teacher - log student, added to each token's advantage
+    tokens: int = 0  # prompt and completion tokens, shared prefixes counted once
+
+
+class EncodedGroup(Struct):
+    group: Group
+    body: bytes  # a `Body` as msgpack
+
+    def decode_body(self) -> Body:
+        return msgspec.msgpack.decode(self.body, type=Body)
+
+
+class Route(Struct, frozen=True):
+    """A server that calls may go to."""
+
+    url: str  # http://host:port/v1
+    model: str  # the name to ask it for
+    version: int  # it serves this version or a newer one
+    newest: int  # and none newer than this, which differs while it loads
+
+
+def weights_label(lineage: str, version: int) -> str:
+    """What a server is told to call the weights it has loaded."""
+    return f"{lineage}-{version}"
+
+
+def label_version(label: str, lineage: str) -> int | None:
+    """The version behind a server's label, or None if those are not this lineage's weights."""
+    owner, _, version = label.rpartition("-")
+    return int(version) if owner == lineage and version.isdecimal() else None

@@ -1,0 +1,41 @@
+"""Waits with a deadline and a named cause."""
+
+import time
+from collections.abc import Callable
+
+import anyio
+from loguru import logger
+
+from contracts.errors import RunError
+
+_FIRST_NOTICE_S = 60.0
+POLL_S = 0.02
+
+
+class Wait:
+    """One wait. `check` says now and then that it goes on, and raises once it has lasted too long."""
+
+    def __init__(self, what: str, deadline_s: float, advice: str) -> None:
+        self.what = what
+        self._deadline_s = deadline_s
+        self._advice = advice
+        self._started = time.monotonic()
+        self._notice_s = _FIRST_NOTICE_S
+
+    def check(self) -> None:
+        waited_s = time.monotonic() - self._started
+        if waited_s > self._deadline_s:
+            raise RunError(f"gave up after {waited_s:.0f} s of waiting for {self.what}. {self._advice}")
+        if waited_s > self._notice_s:
+            logger.info("waited {:.0f} s so far for {}", waited_s, self.what)
+            self._notice_s *= 2
+
+    def block_until(self, done: Callable[[], object], poll_s: float = POLL_S) -> None:
+        while not done():
+            self.check()
+            time.sleep(poll_s)
+
+    async def until(self, done: Callable[[], object], poll_s: float = POLL_S) -> None:
+        while not done():
+            self.check()
+            await anyio.sleep(poll_s)

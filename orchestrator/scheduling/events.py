@@ -1,0 +1,149 @@
+"""The scheduler's language: events go in, decisions come out."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+
+class Ticket(Struct, frozen=True):
+    """An open group: all that a driver needs to run its rollouts."""
+
+    group_id: int
+    env: str
+    example: int  # position among the environment's training examples, or its held-out ones
+    size: int
+    version: int  # its calls go only to servers at or above this
+    evaluation: int | None = None  # the version being evaluated; None for training
+
+
+# Events. One that names a group which is no longer open is ignored.
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    """Nothing happened but time: the start, or a `WakeAt` that came due."""
+
+
+@dataclass(frozen=True, slots=True)
+class VersionServed:
+    """New groups can run on this version."""
+
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
+class VersionPublished:
+    """The trainer has finished this step."""
+
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
+class RolloutEnded:
+    group_id: int
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class RolloutsFailed:
+    """These rollouts, running or ended, are no good. Any scoring of their group is over."""
+
+    group_id: int
+    indices: tuple[int, ...]
+    charged: bool = True  # false for the bystanders of a crash, which run again for free
+
+
+@dataclass(frozen=True, slots=True)
+class ExampleUnusable:
+    """No retry can help, as with a prompt longer than the context. The example is not drawn again."""
+
+    group_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class GroupScored:
+    group_id: int
+    rewards: tuple[float, ...]
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class EvalRequested:
+    """Run a group on each of an environment's first `examples` held-out examples, ahead of all training."""
+
+    version: int
+    env: str
+    examples: int
+    size: int
+
+
+Event = (
+    Tick
+    | VersionServed
+    | VersionPublished
+    | RolloutEnded
+    | RolloutsFailed
+    | ExampleUnusable
+    | GroupScored
+    | EvalRequested
+)
+
+
+# Decisions. A driver carries them out in order.
+
+
+@dataclass(frozen=True, slots=True)
+class StartRollout:
+    ticket: Ticket
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreGroup:
+    """All of the group's rollouts have ended."""
+
+    ticket: Ticket
+
+
+@dataclass(frozen=True, slots=True)
+class DiscardGroup:
+    """Cancel whatever of the group still runs, and forget it. Its slots are already counted as free."""
+
+    ticket: Ticket
+    reason: str  # "failed", "unusable", "constant" or "evicted"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """Append this to the journal. `Scheduler.restore` gets the entries back, in order."""
+
+    entry: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class WriteChunk:
+    step: int
+    index: int
+    group_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SealStep:
+    step: int
+    chunks: int
+    ends_data: bool = False  # `max_epochs` ran out: no step follows
+
+
+@dataclass(frozen=True, slots=True)
+class WakeAt:
+    """Send a `Tick` at this time, unless a later `WakeAt` replaces it."""
+
+    time_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Warn:
+    message: str
+
+
+Decision = StartRollout | ScoreGroup | DiscardGroup | Record | WriteChunk | SealStep | WakeAt | Warn
