@@ -1,0 +1,1 @@
+"""The front door: the `rl` command, and the supervisor behind `rl train`."""

@@ -1,0 +1,3 @@
+from inflight_rl.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What a run starts, and where: on this host, or in a Slurm job."""

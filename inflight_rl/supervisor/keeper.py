@@ -1,0 +1,99 @@
+"""`python -m inflight_rl.supervisor.keeper COMMAND...`: runs one part, and leaves none of its descendants behind.
+
+The keeper takes its orders on standard input, which reaches it through `srun` too. A line with a number means "end the
+part within that many seconds". The end of the input means that the supervisor is gone, killed perhaps.
+
+It exits as a shell does: with the part's exit code, or 128 plus the signal that killed it.
+"""
+
+import ctypes
+import math
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from contracts.process import child_environment
+
+_POLL_S = 0.05
+_ORPHANED_GRACE_S = 5.0
+_LEFTOVER_GRACE_S = 2.0  # enough to unlink shared memory and close a sandbox
+_KILL_PATIENCE_S = 20.0  # freeing a GPU's memory can take seconds
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Keeper:
+    def __init__(self, command: list[str]) -> None:
+        self._kill_at = math.inf
+        self._hearing = [sys.stdin.fileno()]
+        self._part = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, env=child_environment(), start_new_session=True
+        )
+
+    def run(self) -> int:
+        while self._part.poll() is None:
+            self._take_orders()
+            self._reap_orphans()
+            if time.monotonic() >= self._kill_at:
+                self._part.kill()
+        self._end_leftovers()
+        return self._part.returncode if self._part.returncode >= 0 else 128 - self._part.returncode
+
+    def _take_orders(self) -> None:
+        if not select.select(self._hearing, [], [], _POLL_S)[0]:
+            return
+        orders = os.read(sys.stdin.fileno(), 4096).split()
+        if not orders:
+            self._hearing = []
+        if self._kill_at == math.inf:
+            self._part.terminate()
+            self._part.send_signal(signal.SIGCONT)  # a frozen part would never hear of it
+        self._kill_at = min(self._kill_at, time.monotonic() + min(map(float, orders), default=_ORPHANED_GRACE_S))
+
+    def _reap_orphans(self) -> None:
+        """Collect the adopted processes that have ended, or a long run would fill the process table with them."""
+        if sys.platform == "linux":
+            with suppress(ChildProcessError):
+                while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    if ended.si_pid == self._part.pid:
+                        return
+                    os.waitpid(ended.si_pid, 0)
+
+    def _end_leftovers(self) -> None:
+        kill_at = min(self._kill_at, time.monotonic() + _LEFTOVER_GRACE_S)
+        give_up_at = time.monotonic() + _KILL_PATIENCE_S
+        self._signal_leftovers(signal.SIGTERM)
+        while (left := psutil.Process().children(recursive=True)) and time.monotonic() < give_up_at:
+            if time.monotonic() >= kill_at:
+                self._signal_leftovers(signal.SIGKILL)
+            time.sleep(_POLL_S)
+            self._reap_orphans()
+        self._signal_leftovers(signal.SIGKILL)
+        if left:
+            print(f"these processes outlast SIGKILL: {[process.pid for process in left]}", file=sys.stderr)
+
+    def _signal_leftovers(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._part.pid, number)  # all that can be reached where orphans are not adopted
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # Orphans now become our children, whatever session they have moved to.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Schedulers signal every process of a job, and the keeper has to be the last to go.
+        signal.signal(number, lambda *_: None)
+    sys.exit(Keeper(sys.argv[1:]).run())
+
+
+if __name__ == "__main__":
+    main()
