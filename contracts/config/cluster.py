@@ -1,10 +1,58 @@
 """`[cluster]`: where `rl train` runs the parts."""
 
-from pydantic import PositiveFloat
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from contracts.config.section import Section
 
 
+def _one_line(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError(f"{text!r} can't stand in a job script. Give one line of text.")
+    return text
+
+
+def _one_option(text: str) -> str:
+    if not text.startswith("--") or " " in text.partition("=")[0]:
+        raise ValueError(f'{text!r} is not one option of sbatch. Write each in its long form, as "--qos=high".')
+    return text
+
+
+Line = Annotated[str, AfterValidator(_one_line)]
+
+
+class SlurmConfig(Section):
+    trainer_nodes: PositiveInt = 1
+    """Nodes that train. The first also runs the orchestrator and the environments."""
+    inference_nodes: NonNegativeInt = 0
+    """Nodes that each run one server. With 0, the one trainer node's GPUs are divided as they are without Slurm."""
+    gpus_per_node: NonNegativeInt = 8
+    """GPUs to ask for on each node. 0 asks for none."""
+    cpus_per_node: PositiveInt | None = None
+    """CPUs to ask for on each node. By default the job takes whole nodes, with all their memory."""
+    partition: Line | None = None
+    """By default, the cluster's."""
+    account: Line | None = None
+    """The account to charge."""
+    time: str | None = Field(default=None, pattern=r"^([0-9]+-)?[0-9]+(:[0-9]+){0,2}$")
+    """The time limit, as "24:00:00". Shortly before it, the job requeues itself, and then resumes."""
+    options: list[Annotated[Line, AfterValidator(_one_option)]] = []
+    """More options of sbatch, such as ["--qos=high"]."""
+    setup: list[str] = []
+    """Lines of bash that the job runs first, such as ["module load cuda"]."""
+    rendezvous_port: int = Field(default=29500, ge=1, le=65535)
+    """The port on the first node at which the trainer's nodes meet."""
+
+    @property
+    def nodes(self) -> int:
+        return self.trainer_nodes + self.inference_nodes
+
+
 class ClusterConfig(Section):
+    inference_gpus: PositiveInt | None = None
+    """GPUs for the server, where it is on the trainer's host. By default those that `trainer.ranks` leaves, or half."""
     stop_timeout_s: PositiveFloat = 30
     """How long the parts get to end by themselves, after Ctrl-C or a failure, before they are killed."""
+    slurm: SlurmConfig | None = None
+    """With this table, `rl train` submits a Slurm job."""

@@ -1,39 +1,53 @@
 """`rl train CONFIG [--key value ...]`."""
 
 import argparse
+import shlex
+from collections.abc import Sequence
 
 from loguru import logger
 
 from contracts.config import Config, parse_config_arguments
+from contracts.config.cluster import SlurmConfig
 from contracts.errors import ConfigError, ExitCode
+from contracts.gpus import visible_gpus
 from contracts.preflight import check_model, check_port
 from contracts.process import log_to_file
 from contracts.store.folder import RunFolder
+from inflight_rl.launch.local import local_parts
 from inflight_rl.launch.progress import is_finished
 from inflight_rl.launch.snapshot import ConfigSnapshot
+from inflight_rl.slurm import allocation, job
 from inflight_rl.supervisor.child import Part
 from inflight_rl.supervisor.supervisor import Supervisor
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="rl train", description="Start and supervise a run. Run again, it resumes.")
-    config, _ = parse_config_arguments(parser, argv)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--dry-run", action="store_true", help="print the parts' commands, or the Slurm job, and exit")
+    mode.add_argument("--in-job", action="store_true", help="train in the current Slurm job, and submit none")
+    config, flags = parse_config_arguments(parser, argv)
+    if flags.dry_run:
+        print(_dry_run(config, [word for word in argv if word != "--dry-run"]), end="")
+        return ExitCode.FINISHED
+    if flags.in_job:
+        allocation.check_in_job(config)
     _check_inputs(config)
     folder = RunFolder.claim(config)
+    if flags.in_job:
+        allocation.wait_for_earlier_attempt(folder)
     with folder.processes.hold("supervisor"):
         if is_finished(config, folder):
             step = folder.weights.newest()
             print(f"This run finished at step {step}. The model is in {folder.weights.folder(step)}")
             return ExitCode.FINISHED
         _refuse_living_parts(config, folder)
-        if not config.inference.urls:
-            check_port(config.inference.host, config.inference.port)
-        log_to_file(folder.logs / "supervisor.log")
         snapshot = ConfigSnapshot(folder, config)
         snapshot.save()
-        roles = ["trainer", "orchestrator"] if config.inference.urls else ["inference", "trainer", "orchestrator"]
-        logger.info("starting in {}", folder.path)
-        return Supervisor(config, folder).run([Part(role, snapshot.arguments) for role in roles])
+        if flags.in_job or not config.cluster.slurm:
+            return _train(config, folder, snapshot.arguments)
+    # With the folder let go, since the job may start at once.
+    return _submit(config, config.cluster.slurm, folder, snapshot.arguments)
 
 
 def _check_inputs(config: Config) -> None:
@@ -51,3 +65,37 @@ def _refuse_living_parts(config: Config, folder: RunFolder) -> None:
                 f"{folder.path} is in use by a running {process.role} (pid {process.pid} on {process.host}). "
                 "Stop it, or set another output_dir."
             )
+
+
+def _train(config: Config, folder: RunFolder, arguments: Sequence[str]) -> ExitCode:
+    slurm = config.cluster.slurm
+    if slurm and slurm.nodes > 1:
+        parts = allocation.node_parts(config, slurm, arguments, allocation.allocated_nodes())
+    else:
+        parts = local_parts(config, arguments, visible_gpus())
+        if not config.inference.urls:
+            check_port(config.inference.host, config.inference.port)
+    log_to_file(folder.logs / "supervisor.log")
+    logger.info("starting {}, in {}", ", ".join(map(_placed, parts)), folder.path)
+    return allocation.supervise_job(config, folder, parts) if slurm else Supervisor(config, folder).run(parts)
+
+
+def _placed(part: Part) -> str:
+    gpus = part.variables.get("CUDA_VISIBLE_DEVICES")
+    return f"{part.name} on GPU {gpus}" if gpus else part.name
+
+
+def _submit(config: Config, slurm: SlurmConfig, folder: RunFolder, arguments: Sequence[str]) -> ExitCode:
+    job_id = job.submit(folder, job.job_script(config, slurm, arguments))
+    print(f"Submitted Slurm job {job_id}. Follow it with: tail -F {shlex.quote(str(job.output_file(folder)))}")
+    return ExitCode.FINISHED
+
+
+def _dry_run(config: Config, arguments: Sequence[str]) -> str:
+    if config.cluster.slurm:
+        return job.job_script(config, config.cluster.slurm, arguments)
+    lines = []
+    for part in local_parts(config, arguments, visible_gpus()):
+        variables = [f"{name}={shlex.quote(value)}" for name, value in part.variables.items()]
+        lines.append(" ".join([*variables, shlex.join(part.command)]) + "\n")
+    return "".join(lines)

@@ -3,7 +3,7 @@
 The keeper takes its orders on standard input, which reaches it through `srun` too. A line with a number means "end the
 part within that many seconds". The end of the input means that the supervisor is gone, killed perhaps.
 
-It exits as a shell does: with the part's exit code, or 128 plus the signal that killed it.
+It exits with 0 after an order. Otherwise it exits with the part's code, or 128 plus the signal that killed the part.
 """
 
 import ctypes
@@ -42,6 +42,8 @@ class Keeper:
             if time.monotonic() >= self._kill_at:
                 self._part.kill()
         self._end_leftovers()
+        if self._kill_at < math.inf:
+            return 0  # srun would report any other code as an error
         return self._part.returncode if self._part.returncode >= 0 else 128 - self._part.returncode
 
     def _take_orders(self) -> None:

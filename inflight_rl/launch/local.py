@@ -1,0 +1,81 @@
+"""The parts of a run on one host, with its GPUs divided between them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from contracts.config import Config
+from contracts.errors import ConfigError
+from inflight_rl.supervisor.child import Part
+
+# The trainer keeps 16 bytes for each parameter, and the server 2, so the trainer gets the larger part of a shared GPU.
+SHARED_MEMORY_UTILIZATION = 0.35
+
+
+@dataclass(frozen=True)
+class GpuSplit:
+    inference: Sequence[str]
+    trainer: Sequence[str]
+
+    @property
+    def shared(self) -> bool:
+        return not set(self.inference).isdisjoint(self.trainer)
+
+
+def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str]) -> list[Part]:
+    """`arguments` name the config; `gpus` are the visible ones."""
+    roles = ["trainer", "orchestrator"] if config.inference.urls else ["inference", "trainer", "orchestrator"]
+    if config.cluster.inference_gpus and (config.inference.urls or not gpus):
+        cause = "inference.urls names the servers, so none is started" if config.inference.urls else "no GPU is visible"
+        raise ConfigError(f"cluster.inference_gpus is set, but {cause}. Remove it.")
+    if gpus:
+        _check_fit("trainer.ranks", config.trainer.ranks, gpus)
+    if config.inference.urls or not gpus:
+        return [Part(role, arguments) for role in roles]
+    split = split_gpus(config, gpus)
+    arguments = [*arguments, f"--trainer.ranks={len(split.trainer)}"]
+    if split.shared and "gpu_memory_utilization" not in config.inference.vllm.model_fields_set:
+        arguments.append(f"--inference.vllm.gpu_memory_utilization={SHARED_MEMORY_UTILIZATION}")
+    return [
+        Part("inference", arguments, {"CUDA_VISIBLE_DEVICES": ",".join(split.inference)}),
+        Part("trainer", arguments, {"CUDA_VISIBLE_DEVICES": ",".join(split.trainer)}),
+        Part("orchestrator", arguments),
+    ]
+
+
+def split_gpus(config: Config, gpus: Sequence[str]) -> GpuSplit:
+    """The server takes GPUs from the front and the trainer from the back. They share those that both reach."""
+    copy_size = config.inference.vllm.tensor_parallel_size
+    _check_fit("inference.vllm.tensor_parallel_size", copy_size, gpus)
+    ranks = config.trainer.ranks if "ranks" in config.trainer.model_fields_set else None
+    serving = _asked_for_serving(config, gpus)
+    if serving is None:
+        free = len(gpus) - ranks if ranks else math.ceil(len(gpus) / 2)
+        serving = max(1, (free or len(gpus)) // copy_size) * copy_size
+    ranks = ranks or len(gpus) - serving or len(gpus)
+    return GpuSplit(gpus[:serving], gpus[-ranks:])
+
+
+def _asked_for_serving(config: Config, gpus: Sequence[str]) -> int | None:
+    asked, vllm = config.cluster.inference_gpus, config.inference.vllm
+    if vllm.data_parallel_size:
+        product = "inference.vllm.tensor_parallel_size times data_parallel_size"
+        needed = vllm.tensor_parallel_size * vllm.data_parallel_size
+        if asked not in (None, needed):
+            raise ConfigError(f"cluster.inference_gpus is {asked}, but {product} is {needed}. Remove one of them.")
+        _check_fit(product, needed, gpus)
+        return needed
+    if asked:
+        _check_fit("cluster.inference_gpus", asked, gpus)
+        if asked % vllm.tensor_parallel_size:
+            raise ConfigError(
+                f"cluster.inference_gpus is {asked}. "
+                f"Make it a multiple of inference.vllm.tensor_parallel_size, {vllm.tensor_parallel_size}."
+            )
+    return asked
+
+
+def _check_fit(key: str, count: int, gpus: Sequence[str]) -> None:
+    if count > len(gpus):
+        visible = "1 GPU is" if len(gpus) == 1 else f"{len(gpus)} GPUs are"
+        raise ConfigError(f"{key} is {count}, but only {visible} visible. Lower it, or check CUDA_VISIBLE_DEVICES.")

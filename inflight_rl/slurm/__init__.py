@@ -1,0 +1,1 @@
+"""A run as a Slurm job: its script, its submission, and its parts on the nodes."""

@@ -1,0 +1,121 @@
+"""Inside the job: which node runs what, and when the job puts itself back in the queue."""
+
+import json
+import os
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loguru import logger
+
+from contracts.config import Config
+from contracts.config.cluster import SlurmConfig
+from contracts.errors import ConfigError, ExitCode, RunError
+from contracts.store import files
+from contracts.store.folder import RunFolder
+from contracts.waiting import Wait
+from inflight_rl.slurm.client import ask_slurm
+from inflight_rl.supervisor.child import Part
+from inflight_rl.supervisor.supervisor import STOP_SIGNALS, Supervisor
+
+_TIME_IS_UP = signal.SIGUSR1  # the job's script asks Slurm for it
+_LOCK_LEASE_S = 300  # NFS keeps a dead host's locks for about 90 s
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: str
+
+
+def check_in_job(config: Config) -> None:
+    if not config.cluster.slurm or "SLURM_JOB_ID" not in os.environ:
+        raise ConfigError("--in-job is for a config with [cluster.slurm], inside a Slurm job. Leave it out.")
+
+
+def allocated_nodes() -> list[Node]:
+    listed = os.environ["SLURM_JOB_NODELIST"]
+    # A node's name in Slurm need not be one that resolves.
+    described = ask_slurm("sinfo", "--all", "--Node", "--noheader", "--format=%N %o", f"--nodes={listed}")
+    addresses = dict(line.split() for line in described.splitlines())
+    return [
+        Node(name, addresses.get(name, name)) for name in ask_slurm("scontrol", "show", "hostnames", listed).split()
+    ]
+
+
+def node_parts(config: Config, slurm: SlurmConfig, arguments: Sequence[str], nodes: Sequence[Node]) -> list[Part]:
+    if len(nodes) != slurm.nodes:
+        raise ConfigError(
+            f"the job has {len(nodes)} nodes, but [cluster.slurm] has {slurm.trainer_nodes} trainer_nodes "
+            f"and {slurm.inference_nodes} inference_nodes. Make them agree."
+        )
+    training, serving = nodes[: slurm.trainer_nodes], nodes[slurm.trainer_nodes :]
+    arguments = list(arguments)
+    if slurm.gpus_per_node and "ranks" not in config.trainer.model_fields_set:
+        arguments.append(f"--trainer.ranks={slurm.gpus_per_node}")
+    if serving and "host" not in config.inference.model_fields_set:
+        arguments.append("--inference.host=0.0.0.0")
+    meeting = {
+        "PET_NNODES": str(len(training)),
+        "PET_MASTER_ADDR": training[0].address,
+        "PET_MASTER_PORT": str(slurm.rendezvous_port),
+    }
+    urls = [config.inference.model_copy(update={"host": node.address}).server_urls[0] for node in serving]
+    return [
+        *(Part("inference", arguments, {}, node.name, _srun(node, "inference")) for node in serving),
+        *(
+            Part("trainer", arguments, {**meeting, "PET_NODE_RANK": str(rank)}, node.name, _srun(node, "trainer"))
+            for rank, node in enumerate(training)
+        ),
+        Part("orchestrator", [*arguments, f"--inference.urls={json.dumps(urls)}"] if urls else arguments),
+    ]
+
+
+def _srun(node: Node, role: str) -> list[str]:
+    place = ["--nodes=1", "--ntasks=1", f"--nodelist={node.name}", "--whole", "--overlap", "--cpu-bind=none"]
+    return ["srun", *place, "--export=ALL", "--quiet", f"--job-name={role}"]
+
+
+def wait_for_earlier_attempt(folder: RunFolder) -> None:
+    if int(os.environ.get("SLURM_RESTART_COUNT", "0")):
+        wait = Wait("the job's earlier attempt to let go of the run folder", _LOCK_LEASE_S, "See `rl status`.")
+        wait.block_until(lambda: not folder.processes.alive(), poll_s=1)
+
+
+def supervise_job(config: Config, folder: RunFolder, parts: Sequence[Part]) -> ExitCode:
+    """Slurm requeues a job that it kills. One that ends by itself on Slurm's warning has to ask for that."""
+    checkpoints = files.numbered(folder.checkpoints)
+    supervisor = Supervisor(config, folder, [*STOP_SIGNALS, _TIME_IS_UP])
+    try:
+        code = supervisor.run(parts)
+    except RunError:
+        if not _in_grace_time():
+            raise
+        code = ExitCode.INTERRUPTED
+    if code == ExitCode.FINISHED:
+        return code
+    if _in_grace_time():
+        _requeue("it is pre-empted")
+    elif _TIME_IS_UP in supervisor.signals:
+        if files.numbered(folder.checkpoints) == checkpoints:
+            raise RunError(
+                "the job's time ran out before a new checkpoint, so a requeue would get no further. "
+                "Raise cluster.slurm.time, or lower checkpoint.interval."
+            )
+        _requeue("its time is up")
+    return code
+
+
+def _in_grace_time() -> bool:
+    try:
+        job = ask_slurm("scontrol", "show", "job", os.environ["SLURM_JOB_ID"])
+    except RunError as error:
+        logger.warning("can't tell whether the job is pre-empted: {}", error)
+        return False
+    return bool(re.search(r"\bJobState=RUNNING\b", job) and re.search(r"\bPreemptTime=[0-9]", job))
+
+
+def _requeue(reason: str) -> None:
+    logger.info("requeueing the job, because {}", reason)
+    ask_slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])

@@ -1,0 +1,128 @@
+"""Writes the job's script, and submits it."""
+
+import hashlib
+import math
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from contracts.config import Config
+from contracts.config.cluster import SlurmConfig
+from contracts.errors import ConfigError, RunError
+from contracts.process import python_command
+from contracts.store import files
+from contracts.store.folder import RunFolder
+from inflight_rl.launch.local import local_parts
+from inflight_rl.launch.snapshot import Snapshot
+from inflight_rl.slurm.client import ask_slurm
+
+_REQUEUE_MARGIN_S = 60
+
+
+def job_script(config: Config, slurm: SlurmConfig, arguments: Sequence[str]) -> str:
+    """`arguments` name the config."""
+    _check_layout(config, slurm)
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {_directive(option)}" for option in _options(config, slurm)),
+        "",
+        "set -e",
+        f"cd {shlex.quote(str(Path.cwd()))}",
+        *slurm.setup,
+        "",
+        *(f"# {line}" for line in _layout_in_words(config, slurm)),
+        f"exec {shlex.join(python_command('inflight_rl', 'train', '--in-job', *arguments))}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def submit(folder: RunFolder, script: str) -> str:
+    """Returns the job's id."""
+    queued = ask_slurm("squeue", "--me", "--all", "--noheader", "--format=%i", f"--name={_job_name(folder)}").split()
+    if queued:
+        raise ConfigError(
+            f"{folder.path} already has Slurm job {queued[0]}. "
+            f"Wait for it, stop it with `scancel {queued[0]}`, or set another output_dir."
+        )
+    files.make_folder(folder.logs)  # Slurm fails a job in silence if it can't open the output file
+    snapshot = Snapshot(folder, script, ".sh")
+    snapshot.save()
+    try:
+        return ask_slurm("sbatch", "--parsable", str(snapshot.path), outside_job=True).strip().partition(";")[0]
+    except RunError as error:
+        raise ConfigError(f"{error}. Check [cluster.slurm]; the job's script is {snapshot.path}.") from None
+
+
+def output_file(folder: RunFolder) -> Path:
+    return folder.logs / "slurm.log"
+
+
+def _job_name(folder: RunFolder) -> str:
+    """The same for every job of one run folder, and for no other's."""
+    digest = hashlib.sha256(bytes(folder.path.resolve())).hexdigest()[:6]
+    return f"rl-{re.sub(r'[^A-Za-z0-9_.-]', '_', folder.path.resolve().name)[:40]}-{digest}"
+
+
+def _options(config: Config, slurm: SlurmConfig) -> Iterator[str]:
+    folder = RunFolder(config.output_dir)
+    output = str(output_file(folder))
+    if "\\" in output or not output.isprintable():
+        raise ConfigError(f"Slurm can't write to {output!r}. Choose an output_dir with no backslash or line break.")
+    yield f"--job-name={_job_name(folder)}"
+    yield f"--nodes={slurm.nodes}"
+    yield "--ntasks-per-node=1"
+    if slurm.gpus_per_node:
+        yield f"--gpus-per-node={slurm.gpus_per_node}"
+    yield from [f"--cpus-per-task={slurm.cpus_per_node}"] if slurm.cpus_per_node else ["--exclusive", "--mem=0"]
+    for name in ("partition", "account", "time"):
+        if value := getattr(slurm, name):
+            yield f"--{name}={value}"
+    yield "--requeue"
+    yield f"--signal=B:USR1@{math.ceil(config.cluster.stop_timeout_s) + _REQUEUE_MARGIN_S}"
+    yield f"--output={output.replace('%', '%%')}"
+    yield "--open-mode=append"
+    yield from slurm.options
+
+
+def _directive(option: str) -> str:
+    """Quoted for sbatch, which reads these lines itself, by other rules than a shell's."""
+    name, _, value = option.partition("=")
+    if re.fullmatch(r"[\w@%+=:,./-]*", value):
+        return option
+    return name + '="' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+
+def _layout_in_words(config: Config, slurm: SlurmConfig) -> Iterator[str]:
+    if slurm.nodes == 1:
+        yield "This starts and supervises every part on the one node. After a requeue it resumes the run."
+        return
+    yield "This starts each part with srun, and supervises it. After a requeue it resumes the run."
+    yield f"  trainer       torchrun across the first {slurm.trainer_nodes} of the nodes"
+    if slurm.inference_nodes:
+        yield f"  inference     a server on port {config.inference.port} on each of the other {slurm.inference_nodes}"
+    yield "  orchestrator  on the first node"
+
+
+def _check_layout(config: Config, slurm: SlurmConfig) -> None:
+    """Refuse now what would otherwise fail after hours in the queue."""
+    if slurm.nodes == 1:
+        local_parts(config, [], [str(index) for index in range(slurm.gpus_per_node)])
+        return
+    if bool(slurm.inference_nodes) == bool(config.inference.urls):
+        raise ConfigError(
+            "a job on several nodes takes its servers from either cluster.slurm.inference_nodes or inference.urls. "
+            "Set exactly one of them."
+        )
+    if config.cluster.inference_gpus:
+        raise ConfigError("cluster.inference_gpus divides one host, but this job gives parts whole nodes. Remove it.")
+    vllm = config.inference.vllm
+    needs = {
+        "trainer.ranks": config.trainer.ranks,
+        "inference.vllm.tensor_parallel_size times data_parallel_size": (
+            vllm.tensor_parallel_size * (vllm.data_parallel_size or 1)
+        ),
+    }
+    for key, count in needs.items():
+        if 0 < slurm.gpus_per_node < count:
+            raise ConfigError(f"{key} is {count}, but cluster.slurm.gpus_per_node is {slurm.gpus_per_node}. Lower it.")
