@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from contracts.config.scheduling import LaneConfig
+
 
 class Ticket(Struct, frozen=True):
     """An open group: all that a driver needs to run its rollouts."""
 
-    group_id: int
+    group_id: int  # negative in an evaluation
     env: str
     example: int  # position among the environment's training examples, or its held-out ones
     size: int
@@ -75,6 +77,7 @@ class EvalRequested:
     env: str
     examples: int
     size: int
+    limits: LaneConfig | None = None  # the caps of an environment that is not trained on
 
 
 Event = (

@@ -1,0 +1,107 @@
+"""What outlives a crash.
+
+An entry holds the new values of whatever one event changed, and a snapshot is the entry that holds everything. So
+restoring is only merging: no decision is made twice, and the config may have changed in between.
+
+These are stored: a new field needs a default, and no field is renamed or reused.
+"""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from contracts.errors import ConfigError, DamagedFileError
+
+FORMAT = 1
+
+Pool = Literal["normal", "easy", "hard", "unusable"]
+
+
+class Place(Struct, omit_defaults=True):
+    """A claim on a batch, and the group that holds it. The ledger is one of these for each group not yet in a chunk."""
+
+    key: int  # the id of its first group: a replacement keeps its turn
+    env: str
+    group_id: int
+    example: int
+    replacements: int = 0  # constant groups that held it before
+    step: int = 0  # the step it would train at if no groups swapped; 0 while there is none
+    version: int | None = None  # set when its group opens
+    tokens: int | None = None  # set when its group is scored
+    picked: bool = False  # it is part of the next chunk
+
+
+class LaneState(Struct, omit_defaults=True):
+    examples: int
+    quotas: list[int]  # groups still to pick for each frozen step, from the first that is not sealed
+    credit: float = 0.0  # groups that its share is owed
+    epoch: int = 0
+    position: int = 0  # in the epoch's order
+    group_tokens: float = 0.0  # a moving mean
+    measured: int = 0  # groups behind that mean
+
+
+class Progress(Struct, omit_defaults=True):
+    sealed: int = 0
+    frozen: int = 0  # the last step that has quotas
+    served: int = 0
+    chunks: int = 0  # of the step after the sealed one
+    next_id: int = 0
+    owed: float = 0.0  # the frozen steps' sizes less what has been picked, in rollouts or in tokens
+    data_ended: bool = False
+
+
+class Entry(Struct, omit_defaults=True):
+    format: int
+    progress: Progress | None = None
+    lanes: dict[str, LaneState] = {}
+    places: dict[int, Place | None] = {}  # by key; None once it has left the ledger
+    pools: dict[str, dict[int, Pool]] = {}  # by lane and example
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class Journal:
+    """Collects what an event changes. It holds the live records, so later changes by the same event are included."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self._entry: Entry | None = None
+
+    @property
+    def entry(self) -> Entry:
+        if self._entry is None:
+            self._entry = Entry(FORMAT, self.progress)
+        return self._entry
+
+    def flush(self) -> bytes | None:
+        entry, self._entry = self._entry, None
+        return None if entry is None else msgspec.msgpack.encode(entry)
+
+
+def merge(stored: Iterable[bytes]) -> Entry:
+    whole = Entry(FORMAT)
+    for data in stored:
+        entry = _decode(data)
+        whole.progress = entry.progress
+        whole.lanes.update(entry.lanes)
+        whole.places.update(entry.places)
+        for name, moves in entry.pools.items():
+            whole.pools.setdefault(name, {}).update(moves)
+    return whole
+
+
+def _decode(data: bytes) -> Entry:
+    try:
+        if (found := msgspec.msgpack.decode(data, type=_Versioned).format) > FORMAT:
+            raise ConfigError(
+                f"the scheduler's journal has format {found}, and this release reads up to {FORMAT}. "
+                "Upgrade inflight-rl."
+            )
+        return msgspec.msgpack.decode(data, type=Entry)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise DamagedFileError(f"the scheduler's journal is damaged: {error}") from None

@@ -1,0 +1,160 @@
+"""One environment's part of the ledger: its places, and which of its finished groups a step may take.
+
+Apart from a surplus, a lane has exactly as many places as its quotas add up to. Its one invariant is that every group
+fits: for each step s, the groups whose last legal step is at most s are no more than the quotas up to s. Opening keeps
+it, since a new group is legal in every frozen step. `_leaves_room` keeps it when a group is picked out of turn.
+"""
+
+import heapq
+import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import accumulate
+
+from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from orchestrator.scheduling.examples import Examples
+from orchestrator.scheduling.journal import Journal, LaneState, Place
+
+_TOKEN_MEMORY = 64  # groups; answers grow and shrink as the model learns
+
+
+@dataclass(frozen=True)
+class LaneSpec:
+    name: str
+    examples: int
+    config: LaneConfig
+
+
+class Lane:
+    def __init__(
+        self, spec: LaneSpec, config: SchedulingConfig, state: LaneState, examples: Examples, journal: Journal
+    ) -> None:
+        self.name = spec.name
+        self.weight = spec.config.weight
+        self.size = config.group_size(spec.config)
+        self.filters = config.filters(spec.config)
+        self.state = state
+        self.examples = examples
+        self.places: dict[int, Place] = {}  # by key, in rising order; a place leaves when it is picked
+        self._config = config
+        self._journal = journal
+        self._admitted = 1 + config.surplus_ratio if config.policy == "oversample" else 1
+        # Indexes of `places`. `reindex` derives them, and the other methods keep them up to date.
+        self._unopened: list[int] = []  # a heap of keys
+        self._ready: list[tuple[int, int]] = []  # a heap of (version, key)
+        self._opened_at = Counter[int]()  # groups by version
+
+    @property
+    def next_place(self) -> Place | None:
+        """The first place that has no group yet."""
+        return self.places[self._unopened[0]] if self._unopened else None
+
+    @property
+    def shortfall(self) -> int:
+        """Quota that no place stands behind. Negative with a surplus."""
+        return sum(self.state.quotas) - len(self.places)
+
+    def has_supply(self) -> bool:
+        return self.shortfall < 0 or self.examples.peek() is not None
+
+    def last_legal_step(self, version: int) -> int:
+        return version + 1 + self._config.max_staleness
+
+    def restock(self) -> None:
+        """Draw an example for each place that the quotas allow, while there are any."""
+        wanted = math.ceil(sum(self.state.quotas) * self._admitted)
+        while len(self.places) < wanted and (example := self.examples.draw()) is not None:
+            group_id = self._new_id()
+            self._keep(Place(group_id, self.name, group_id, example))
+
+    def reindex(self) -> None:
+        """Line the places up with the quotas. Due after either has changed, other than by a pick."""
+        ends = [math.ceil(total * self._admitted) for total in accumulate(self.state.quotas)]
+        self._unopened, self._ready, self._opened_at = [], [], Counter()
+        ahead = 0
+        for position, place in enumerate(self.places.values()):
+            while ahead < len(ends) and position >= ends[ahead]:
+                ahead += 1
+            place.step = self._journal.progress.sealed + 1 + ahead if ahead < len(ends) else 0
+            if place.version is None:
+                self._unopened.append(place.key)
+                continue
+            self._opened_at[place.version] += 1
+            if place.tokens is not None:
+                self._ready.append((place.version, place.key))
+        heapq.heapify(self._ready)
+
+    def open(self, version: int) -> Place:
+        place = self.places[heapq.heappop(self._unopened)]
+        place.version = version
+        self._opened_at[version] += 1
+        return place
+
+    def accept(self, place: Place, tokens: int) -> None:
+        assert place.version is not None, "only an open group is scored"
+        place.tokens = tokens
+        self._keep(place)
+        heapq.heappush(self._ready, (place.version, place.key))
+        self.state.measured = min(self.state.measured + 1, _TOKEN_MEMORY)
+        self.state.group_tokens += (tokens - self.state.group_tokens) / self.state.measured
+        self.touch()
+
+    def replace(self, place: Place) -> bool:
+        """Hand the place to the next example. If there is none it is given up, and False returned."""
+        example = self.examples.draw()
+        if example is None:
+            self.remove(place)
+            return False
+        if place.version is not None:
+            self._opened_at[place.version] -= 1
+            heapq.heappush(self._unopened, place.key)
+        self._keep(Place(place.key, self.name, self._new_id(), example, place.replacements, place.step))
+        return True
+
+    def remove(self, place: Place) -> None:
+        del self.places[place.key]
+        self._journal.entry.places[place.key] = None
+
+    def pick(self) -> Place | None:
+        """The next group for the step that is being built, if it may have one now."""
+        if not self._ready or not self.state.quotas or not self.state.quotas[0]:
+            return None
+        version, key = self._ready[0]
+        if self._config.policy == "in_order":
+            first = next(iter(self.places.values()))
+            if first.version is None or first.tokens is None:
+                return None
+            version, key = first.version, first.key
+            self._ready.remove((version, key))
+            heapq.heapify(self._ready)
+        elif self._config.policy == "oversample" or self._leaves_room(version):
+            heapq.heappop(self._ready)
+        else:
+            return None
+        place = self.places.pop(key)
+        place.picked = True
+        self._journal.entry.places[key] = place
+        self._opened_at[version] -= 1
+        self.state.quotas[0] -= 1
+        self.touch()
+        return place
+
+    def touch(self) -> None:
+        self._journal.entry.lanes[self.name] = self.state
+
+    def _leaves_room(self, version: int) -> bool:
+        """Whether every older group still fits by its last legal step, once a group of `version` is picked."""
+        room = -1
+        expiring = self._journal.progress.sealed - self._config.max_staleness  # legal in no step after this one
+        for older, quota in zip(range(expiring, version), self.state.quotas, strict=False):
+            room += quota - self._opened_at[older]
+            if room < 0:
+                return False
+        return True
+
+    def _keep(self, place: Place) -> None:
+        self.places[place.key] = self._journal.entry.places[place.key] = place
+
+    def _new_id(self) -> int:
+        self._journal.progress.next_id += 1
+        return self._journal.progress.next_id - 1
