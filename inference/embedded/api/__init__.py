@@ -1,0 +1,1 @@
+"""The part of vLLM's HTTP protocol that the embedded server speaks."""

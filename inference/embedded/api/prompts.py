@@ -1,0 +1,99 @@
+"""From messages and text to token ids, giving the chat template what vLLM gives it."""
+
+import asyncio
+import inspect
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from contracts.config.model import ModelConfig
+from contracts.errors import ConfigError
+from inference.embedded.api.protocol import ApiError, ChatRequest, Message, ToolCall
+
+_LONG_TEXT = 20_000  # characters; encoding more would hold up every other request
+
+
+class Prompter:
+    def __init__(self, model: ModelConfig) -> None:
+        try:
+            self.pretrained = AutoTokenizer.from_pretrained(model.name)
+            self.tokenizer: Tokenizer = self.pretrained.backend_tokenizer
+        except Exception as error:  # transformers and the hub's client raise many unrelated types
+            raise ConfigError(f"can't load a fast tokenizer (tokenizer.json) from {model.name}: {error}") from None
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        if model.chat_template:
+            self.pretrained.chat_template = Path(model.chat_template).read_text(encoding="utf-8")
+        self.max_seq_len = model.max_seq_len
+        self._max_characters = model.max_seq_len * max(map(len, self.tokenizer.get_vocab()))
+        self._reserved = inspect.signature(self.pretrained.apply_chat_template).parameters.keys() - {"documents"}
+
+    def render(self, request: ChatRequest) -> str:
+        if not self.pretrained.chat_template:
+            raise ApiError("This model has no chat template. Set model.chat_template to a Jinja file.")
+        if reserved := sorted(request.chat_template_kwargs.keys() & self._reserved):
+            raise ApiError(f"`{reserved[0]}` can't be set in chat_template_kwargs.", param="chat_template_kwargs")
+        try:
+            text: str = self.pretrained.apply_chat_template(
+                [_template_message(message) for message in request.messages],
+                tools=msgspec.to_builtins(request.tools) or None,
+                add_generation_prompt=request.add_generation_prompt,
+                continue_final_message=request.continue_final_message,
+                tokenize=False,
+                **request.chat_template_kwargs,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ApiError(f"The chat template failed on these messages: {error}", param="messages") from None
+        return text
+
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > self._max_characters:
+            raise self.overlong(f"{len(text)} characters", "input_text")
+
+        def encode() -> list[int]:
+            try:
+                ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            except TypeError:
+                raise ApiError("The prompt is not valid Unicode: it holds half of a surrogate pair.") from None
+            return ids
+
+        return await asyncio.to_thread(encode) if len(text) > _LONG_TEXT else encode()
+
+    def overlong(self, size: str, param: str) -> ApiError:
+        return ApiError(
+            f"This model's maximum context length is {self.max_seq_len} tokens, and the prompt contains {size}, "
+            "which leaves no room for a reply. Shorten it, or raise model.max_seq_len.",
+            param=param,
+        )
+
+
+def _template_message(message: Message) -> dict[str, Any]:
+    content = message.content or ""
+    if isinstance(content, list):
+        content = "\n".join(part if isinstance(part, str) else part.text for part in content)
+    reasoning = message.reasoning or message.reasoning_content
+    fields = {
+        "role": message.role,
+        "content": content,
+        "tool_calls": [_template_call(call) for call in message.tool_calls or []] or None,
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _template_call(call: ToolCall) -> dict[str, Any]:
+    """Templates expect the arguments as an object, where the protocol has JSON text."""
+    arguments = call.function.arguments
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = json.loads(arguments)
+    function = {"name": call.function.name, "arguments": arguments if isinstance(arguments, dict) else {}}
+    return {"id": call.id, "type": call.type, "function": function}

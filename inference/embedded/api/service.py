@@ -1,0 +1,110 @@
+"""What the routes share, and the way from the HTTP thread to the engine's and back."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from contracts.errors import ConfigError
+from inference.embedded.api.prompts import Prompter
+from inference.embedded.api.protocol import ApiError
+from inference.embedded.engine.loop import Engine
+from inference.embedded.engine.sequence import Sequence
+from inference.embedded.model.lora import Adapter
+
+T = TypeVar("T")
+
+MAX_SEQUENCES = 8192
+_MAX_COMMANDS = 64
+
+
+class Job:
+    """The sequences of one request."""
+
+    def __init__(self) -> None:
+        self.sequences: list[Sequence] = []
+        self.interruption: Exception | None = None
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finished for sequence in self.sequences)
+
+    def notify(self) -> None:
+        """From any thread."""
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+    def interrupt(self, cause: Exception) -> None:
+        self.interruption = cause
+        self.notify()
+
+    async def change(self) -> None:
+        """Wait for progress. The client sets the deadline: it hangs up."""
+        await self._changed.wait()
+        self._changed.clear()
+        if self.interruption:
+            raise self.interruption
+
+
+class Service:
+    def __init__(self, engine: Engine, prompter: Prompter, model_name: str) -> None:
+        self.engine = engine
+        self.prompter = prompter
+        self.model_name = model_name
+        self.adapters: dict[str, Adapter] = {}
+        self.refusal: str | None = None  # why no new request is taken
+        self.jobs: set[Job] = set()
+        self._sequences = 0
+        self._commands = 0
+        eos = engine.runner.model.generation_config.eos_token_id
+        eos_ids = [prompter.pretrained.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
+        self.eos_ids = frozenset(id for id in eos_ids if id is not None and id < engine.runner.vocabulary_size)
+
+    def adapter_for(self, model: str | None) -> Adapter | None:
+        if model and model != self.model_name and model not in self.adapters:
+            raise ApiError(f"The model `{model}` does not exist. This server has `{self.model_name}`.", 404, "model")
+        return self.adapters.get(model or "")
+
+    @contextmanager
+    def running(self, job: Job, receive: Receive) -> Iterator[None]:
+        """Run a job until the block is left. If its client hangs up, `job.change` raises."""
+        if self.refusal:
+            raise ApiError(self.refusal, 503)
+        if self._sequences + len(job.sequences) > MAX_SEQUENCES:
+            raise ApiError(f"The server is full: it holds up to {MAX_SEQUENCES} sequences. Try again later.", 503)
+        self._sequences += len(job.sequences)
+        self.jobs.add(job)
+        hang_up = asyncio.ensure_future(receive())  # the body has been read, so nothing else can arrive
+        hang_up.add_done_callback(lambda _: job.interrupt(ClientDisconnect()))
+        self.engine.submit(job.sequences)
+        try:
+            yield
+        finally:
+            hang_up.cancel()
+            self.jobs.remove(job)
+            self._sequences -= len(job.sequences)
+            for sequence in job.sequences:
+                sequence.cancelled = True
+
+    async def command(self, action: Callable[[], T]) -> T:
+        """Have the engine do something between two steps."""
+        if self._commands >= _MAX_COMMANDS:
+            raise ApiError(f"{_MAX_COMMANDS} commands are waiting already. Try again later.", 503)
+        self._commands += 1
+        try:
+            return await asyncio.wrap_future(self.engine.between_steps(action))
+        except ConfigError as error:
+            raise ApiError(str(error)) from None
+        finally:
+            self._commands -= 1
+
+    def close(self) -> None:
+        """From any thread, once the engine has stopped."""
+        self.refusal = "The server is shutting down."
+        for job in self.jobs.copy():
+            job.interrupt(ApiError(self.refusal, 503))

@@ -1,0 +1,1 @@
+"""Continuous batching: which tokens each step computes, and what is sampled from them."""

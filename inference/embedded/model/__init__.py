@@ -1,0 +1,1 @@
+"""A transformers model, run on packed tokens over a KV cache."""

@@ -1,0 +1,62 @@
+"""Loading a model, and replacing its weights in place."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from contracts.errors import ConfigError
+
+
+def load_model(name: str, dtype: torch.dtype) -> Any:
+    """On the CPU, with eager attention."""
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        )
+    except Exception as error:  # transformers and the hub's client raise many unrelated types
+        raise ConfigError(f"can't load a causal language model from {name}: {error}") from None
+    if missing := report["missing_keys"]:  # transformers would fill them in at random
+        raise ConfigError(f"{name} lacks {len(missing)} of the model's tensors, {min(missing)} among them.")
+    return model.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def reload_weights(model: Any, name: str) -> None:
+    """Copy a saved model's weights over ours. Nothing is overwritten until all are known to be there and to fit."""
+    targets: dict[str, Tensor] = model.state_dict(keep_vars=True)
+    with ExitStack() as files:
+        sources = _map_tensors(Path(name), files)
+        if _lacking(targets, sources) or sources.keys() - targets.keys():
+            # Stored under other names or in other shapes, as experts are. transformers knows how to convert them.
+            sources = load_model(name, model.dtype).state_dict()
+        if misfits := _lacking(targets, sources) + sorted(sources.keys() - targets.keys()):
+            raise ConfigError(f"{name} holds another model than the one served: {misfits[0]} doesn't match.")
+        for key in {id(targets[key]): key for key in sources}.values():  # tied tensors once
+            targets[key].copy_(sources[key])
+
+
+def _map_tensors(folder: Path, files: ExitStack) -> dict[str, Tensor]:
+    """Views of the folder's files: nothing is read yet, but their headers and sizes are checked."""
+    tensors = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        try:
+            file = files.enter_context(safe_open(path, "pt"))
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"can't read {path}: {error}") from None
+        tensors.update({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118 (it is no dict)
+    return tensors
+
+
+def _lacking(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> list[str]:
+    """The targets with no source of their shape. Tied ones need a source under only one of their names."""
+    found = {id(targets[key]) for key in sources.keys() & targets.keys()}
+    return [
+        key
+        for key, target in targets.items()
+        if id(target) not in found or (key in sources and sources[key].shape != target.shape)
+    ]
