@@ -23,10 +23,8 @@ Line = Annotated[str, AfterValidator(_one_line)]
 
 
 class SlurmConfig(Section):
-    trainer_nodes: PositiveInt = 1
-    """Nodes that train. The first also runs the orchestrator and the environments."""
     inference_nodes: NonNegativeInt = 0
-    """Nodes that each run one server. With 0, the one trainer node's GPUs are divided as they are without Slurm."""
+    """Nodes that each run one server, beside the `trainer.nodes`. A job of one node divides that node's GPUs."""
     gpus_per_node: NonNegativeInt = 8
     """GPUs to ask for on each node. 0 asks for none."""
     cpus_per_node: PositiveInt | None = None
@@ -43,10 +41,6 @@ class SlurmConfig(Section):
     """Lines of bash that the job runs first, such as ["module load cuda"]."""
     rendezvous_port: int = Field(default=29500, ge=1, le=65535)
     """The port on the first node at which the trainer's nodes meet."""
-
-    @property
-    def nodes(self) -> int:
-        return self.trainer_nodes + self.inference_nodes
 
 
 class ClusterConfig(Section):

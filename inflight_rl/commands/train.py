@@ -69,7 +69,7 @@ def _refuse_living_parts(config: Config, folder: RunFolder) -> None:
 
 def _train(config: Config, folder: RunFolder, arguments: Sequence[str]) -> ExitCode:
     slurm = config.cluster.slurm
-    if slurm and slurm.nodes > 1:
+    if slurm and job.node_count(config, slurm) > 1:
         parts = allocation.node_parts(config, slurm, arguments, allocation.allocated_nodes())
     else:
         parts = local_parts(config, arguments, visible_gpus())

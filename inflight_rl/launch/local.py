@@ -24,6 +24,11 @@ class GpuSplit:
 
 def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str]) -> list[Part]:
     """`arguments` name the config; `gpus` are the visible ones."""
+    if config.trainer.nodes > 1:
+        raise ConfigError(
+            f"trainer.nodes is {config.trainer.nodes}, and `rl train` reaches other hosts only through Slurm. Add "
+            "[cluster.slurm], start `inference`, `trainer` and `orchestrator` by hand, or set trainer.nodes to 1."
+        )
     roles = ["trainer", "orchestrator"] if config.inference.urls else ["inference", "trainer", "orchestrator"]
     if config.cluster.inference_gpus and (config.inference.urls or not gpus):
         cause = "inference.urls names the servers, so none is started" if config.inference.urls else "no GPU is visible"

@@ -16,6 +16,7 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from contracts.waiting import Wait
 from inflight_rl.slurm.client import ask_slurm
+from inflight_rl.slurm.job import node_count
 from inflight_rl.supervisor.child import Part
 from inflight_rl.supervisor.supervisor import STOP_SIGNALS, Supervisor
 
@@ -45,36 +46,31 @@ def allocated_nodes() -> list[Node]:
 
 
 def node_parts(config: Config, slurm: SlurmConfig, arguments: Sequence[str], nodes: Sequence[Node]) -> list[Part]:
-    if len(nodes) != slurm.nodes:
+    if len(nodes) != node_count(config, slurm):
         raise ConfigError(
-            f"the job has {len(nodes)} nodes, but [cluster.slurm] has {slurm.trainer_nodes} trainer_nodes "
-            f"and {slurm.inference_nodes} inference_nodes. Make them agree."
+            f"the job has {len(nodes)} nodes, but trainer.nodes is {config.trainer.nodes} "
+            f"and cluster.slurm.inference_nodes is {slurm.inference_nodes}. Make them agree."
         )
-    training, serving = nodes[: slurm.trainer_nodes], nodes[slurm.trainer_nodes :]
+    training, serving = nodes[: config.trainer.nodes], nodes[config.trainer.nodes :]
     arguments = list(arguments)
     if slurm.gpus_per_node and "ranks" not in config.trainer.model_fields_set:
         arguments.append(f"--trainer.ranks={slurm.gpus_per_node}")
     if serving and "host" not in config.inference.model_fields_set:
         arguments.append("--inference.host=0.0.0.0")
-    meeting = {
-        "PET_NNODES": str(len(training)),
-        "PET_MASTER_ADDR": training[0].address,
-        "PET_MASTER_PORT": str(slurm.rendezvous_port),
-    }
+    if len(training) > 1:
+        arguments.append(f"--trainer.rendezvous={training[0].address}:{slurm.rendezvous_port}")
     urls = [config.inference.model_copy(update={"host": node.address}).server_urls[0] for node in serving]
     return [
-        *(Part("inference", arguments, {}, node.name, _srun(node, "inference")) for node in serving),
-        *(
-            Part("trainer", arguments, {**meeting, "PET_NODE_RANK": str(rank)}, node.name, _srun(node, "trainer"))
-            for rank, node in enumerate(training)
-        ),
+        *(_on_node(node, "inference", arguments) for node in serving),
+        *(_on_node(node, "trainer", arguments) for node in training),
         Part("orchestrator", [*arguments, f"--inference.urls={json.dumps(urls)}"] if urls else arguments),
     ]
 
 
-def _srun(node: Node, role: str) -> list[str]:
+def _on_node(node: Node, role: str, arguments: Sequence[str]) -> Part:
     place = ["--nodes=1", "--ntasks=1", f"--nodelist={node.name}", "--whole", "--overlap", "--cpu-bind=none"]
-    return ["srun", *place, "--export=ALL", "--quiet", f"--job-name={role}"]
+    srun = ["srun", *place, "--export=ALL", "--quiet", f"--job-name={role}"]
+    return Part(role, arguments, host=node.name, launcher=srun)
 
 
 def wait_for_earlier_attempt(folder: RunFolder) -> None:

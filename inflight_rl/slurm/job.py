@@ -20,6 +20,10 @@ from inflight_rl.slurm.client import ask_slurm
 _REQUEUE_MARGIN_S = 60
 
 
+def node_count(config: Config, slurm: SlurmConfig) -> int:
+    return config.trainer.nodes + slurm.inference_nodes
+
+
 def job_script(config: Config, slurm: SlurmConfig, arguments: Sequence[str]) -> str:
     """`arguments` name the config."""
     _check_layout(config, slurm)
@@ -70,7 +74,7 @@ def _options(config: Config, slurm: SlurmConfig) -> Iterator[str]:
     if "\\" in output or not output.isprintable():
         raise ConfigError(f"Slurm can't write to {output!r}. Choose an output_dir with no backslash or line break.")
     yield f"--job-name={_job_name(folder)}"
-    yield f"--nodes={slurm.nodes}"
+    yield f"--nodes={node_count(config, slurm)}"
     yield "--ntasks-per-node=1"
     if slurm.gpus_per_node:
         yield f"--gpus-per-node={slurm.gpus_per_node}"
@@ -94,11 +98,11 @@ def _directive(option: str) -> str:
 
 
 def _layout_in_words(config: Config, slurm: SlurmConfig) -> Iterator[str]:
-    if slurm.nodes == 1:
+    if node_count(config, slurm) == 1:
         yield "This starts and supervises every part on the one node. After a requeue it resumes the run."
         return
     yield "This starts each part with srun, and supervises it. After a requeue it resumes the run."
-    yield f"  trainer       torchrun across the first {slurm.trainer_nodes} of the nodes"
+    yield f"  trainer       torchrun across the first {config.trainer.nodes} of the nodes"
     if slurm.inference_nodes:
         yield f"  inference     a server on port {config.inference.port} on each of the other {slurm.inference_nodes}"
     yield "  orchestrator  on the first node"
@@ -106,7 +110,7 @@ def _layout_in_words(config: Config, slurm: SlurmConfig) -> Iterator[str]:
 
 def _check_layout(config: Config, slurm: SlurmConfig) -> None:
     """Refuse now what would otherwise fail after hours in the queue."""
-    if slurm.nodes == 1:
+    if node_count(config, slurm) == 1:
         local_parts(config, [], [str(index) for index in range(slurm.gpus_per_node)])
         return
     if bool(slurm.inference_nodes) == bool(config.inference.urls):
@@ -114,6 +118,8 @@ def _check_layout(config: Config, slurm: SlurmConfig) -> None:
             "a job on several nodes takes its servers from either cluster.slurm.inference_nodes or inference.urls. "
             "Set exactly one of them."
         )
+    if config.trainer.rendezvous:
+        raise ConfigError("trainer.rendezvous names a host, but Slurm chooses the hosts. Remove it.")
     if config.cluster.inference_gpus:
         raise ConfigError("cluster.inference_gpus divides one host, but this job gives parts whole nodes. Remove it.")
     vllm = config.inference.vllm
