@@ -13,12 +13,14 @@ from contracts.gpus import visible_gpus
 from contracts.preflight import check_model, check_port
 from contracts.process import log_to_file
 from contracts.store.folder import RunFolder
+from inference.choice import choose_backend
 from inflight_rl.launch.local import local_parts
 from inflight_rl.launch.progress import is_finished
 from inflight_rl.launch.snapshot import ConfigSnapshot
 from inflight_rl.slurm import allocation, job
 from inflight_rl.supervisor.child import Part
 from inflight_rl.supervisor.supervisor import Supervisor
+from orchestrator.preflight import check_environments
 
 
 def main(argv: list[str]) -> int:
@@ -32,7 +34,8 @@ def main(argv: list[str]) -> int:
         return ExitCode.FINISHED
     if flags.in_job:
         allocation.check_in_job(config)
-    _check_inputs(config)
+    check_environments(config)
+    check_model(config.model)
     folder = RunFolder.claim(config)
     if flags.in_job:
         allocation.wait_for_earlier_attempt(folder)
@@ -50,13 +53,6 @@ def main(argv: list[str]) -> int:
     return _submit(config, config.cluster.slurm, folder, snapshot.arguments)
 
 
-def _check_inputs(config: Config) -> None:
-    from orchestrator.preflight import check_environments
-
-    check_environments(config)
-    check_model(config.model)
-
-
 def _refuse_living_parts(config: Config, folder: RunFolder) -> None:
     welcome = {"supervisor", "inference"} if config.inference.urls else {"supervisor"}
     for process in folder.processes.alive():
@@ -72,12 +68,17 @@ def _train(config: Config, folder: RunFolder, arguments: Sequence[str]) -> ExitC
     if slurm and job.node_count(config, slurm) > 1:
         parts = allocation.node_parts(config, slurm, arguments, allocation.allocated_nodes())
     else:
-        parts = local_parts(config, arguments, visible_gpus())
+        parts = _parts_here(config, arguments)
         if not config.inference.urls:
             check_port(config.inference.host, config.inference.port)
     log_to_file(folder.logs / "supervisor.log")
     logger.info("starting {}, in {}", ", ".join(map(_placed, parts)), folder.path)
     return allocation.supervise_job(config, folder, parts) if slurm else Supervisor(config, folder).run(parts)
+
+
+def _parts_here(config: Config, arguments: Sequence[str]) -> list[Part]:
+    embedded = not config.inference.urls and choose_backend(config).vllm is None
+    return local_parts(config, arguments, visible_gpus(), embedded)
 
 
 def _placed(part: Part) -> str:
@@ -95,7 +96,7 @@ def _dry_run(config: Config, arguments: Sequence[str]) -> str:
     if config.cluster.slurm:
         return job.job_script(config, config.cluster.slurm, arguments)
     lines = []
-    for part in local_parts(config, arguments, visible_gpus()):
+    for part in _parts_here(config, arguments):
         variables = [f"{name}={shlex.quote(value)}" for name, value in part.variables.items()]
         lines.append(" ".join([*variables, shlex.join(part.command)]) + "\n")
     return "".join(lines)

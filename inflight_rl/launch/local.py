@@ -22,8 +22,8 @@ class GpuSplit:
         return not set(self.inference).isdisjoint(self.trainer)
 
 
-def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str]) -> list[Part]:
-    """`arguments` name the config; `gpus` are the visible ones."""
+def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str], embedded: bool = False) -> list[Part]:
+    """`arguments` name the config; `gpus` are the visible ones; `embedded` says that the server won't be vLLM."""
     if config.trainer.nodes > 1:
         raise ConfigError(
             f"trainer.nodes is {config.trainer.nodes}, and `rl train` reaches other hosts only through Slurm. Add "
@@ -37,9 +37,9 @@ def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str]) -
         _check_fit("trainer.ranks", config.trainer.ranks, gpus)
     if config.inference.urls or not gpus:
         return [Part(role, arguments) for role in roles]
-    split = split_gpus(config, gpus)
+    split = _split_for_embedded(config, gpus) if embedded else _split_for_vllm(config, gpus)
     arguments = [*arguments, f"--trainer.ranks={len(split.trainer)}"]
-    if split.shared and "gpu_memory_utilization" not in config.inference.vllm.model_fields_set:
+    if split.shared and not embedded and "gpu_memory_utilization" not in config.inference.vllm.model_fields_set:
         arguments.append(f"--inference.vllm.gpu_memory_utilization={SHARED_MEMORY_UTILIZATION}")
     return [
         Part("inference", arguments, {"CUDA_VISIBLE_DEVICES": ",".join(split.inference)}),
@@ -48,17 +48,31 @@ def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str]) -
     ]
 
 
-def split_gpus(config: Config, gpus: Sequence[str]) -> GpuSplit:
+def _split(config: Config, gpus: Sequence[str], serving: int) -> GpuSplit:
     """The server takes GPUs from the front and the trainer from the back. They share those that both reach."""
+    ranks = _given_ranks(config) or len(gpus) - serving or len(gpus)
+    return GpuSplit(gpus[:serving], gpus[-ranks:])
+
+
+def _given_ranks(config: Config) -> int | None:
+    return config.trainer.ranks if "ranks" in config.trainer.model_fields_set else None
+
+
+def _split_for_embedded(config: Config, gpus: Sequence[str]) -> GpuSplit:
+    if (config.cluster.inference_gpus or 1) > 1:
+        raise ConfigError("cluster.inference_gpus is above 1, but the embedded server uses one GPU. Install vLLM.")
+    return _split(config, gpus, 1)
+
+
+def _split_for_vllm(config: Config, gpus: Sequence[str]) -> GpuSplit:
     copy_size = config.inference.vllm.tensor_parallel_size
     _check_fit("inference.vllm.tensor_parallel_size", copy_size, gpus)
-    ranks = config.trainer.ranks if "ranks" in config.trainer.model_fields_set else None
     serving = _asked_for_serving(config, gpus)
     if serving is None:
+        ranks = _given_ranks(config)
         free = len(gpus) - ranks if ranks else math.ceil(len(gpus) / 2)
         serving = max(1, (free or len(gpus)) // copy_size) * copy_size
-    ranks = ranks or len(gpus) - serving or len(gpus)
-    return GpuSplit(gpus[:serving], gpus[-ranks:])
+    return _split(config, gpus, serving)
 
 
 def _asked_for_serving(config: Config, gpus: Sequence[str]) -> int | None:

@@ -14,8 +14,8 @@ def place(tmp_path):
     path = tmp_path / "run.toml"
     path.write_text('output_dir = "run"\nmodel.name = "m"\n')
 
-    def place(gpus, overrides=""):
-        parts = local_parts(load_config(path, overrides.split()), overrides.split(), list(gpus))
+    def place(gpus, overrides="", embedded=False):
+        parts = local_parts(load_config(path, overrides.split()), overrides.split(), list(gpus), embedded)
         return {
             part.role: (part.variables.get("CUDA_VISIBLE_DEVICES"), load_config(path, part.arguments)) for part in parts
         }
@@ -52,6 +52,13 @@ def test_the_server_leaves_room_only_on_a_shared_gpu_and_a_given_share_stands(pl
 
     assert share("0") < 0.5 < share("01")
     assert share("0", "--inference.vllm.gpu_memory_utilization 0.6") == 0.6
+
+
+def test_the_embedded_server_gets_one_gpu_and_none_of_vllms_keys(place):
+    assert [gpus for gpus, _ in place("012", embedded=True).values()] == ["0", "1,2", None]
+    assert not place("0", embedded=True)["inference"][1].inference.vllm.model_fields_set
+    with pytest.raises(ConfigError, match="uses one GPU"):
+        place("012", "--cluster.inference_gpus 2", embedded=True)
 
 
 def test_without_gpus_nothing_is_divided(place):
