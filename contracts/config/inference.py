@@ -7,6 +7,23 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from contracts.config.section import Section
 
 
+class VllmConfig(Section):
+    python: str | None = None
+    """The Python of the virtual environment that has vLLM, or that environment's folder. By default, our own."""
+    tensor_parallel_size: PositiveInt = 1
+    """GPUs that hold one copy of the model between them."""
+    data_parallel_size: PositiveInt | None = None
+    """Copies of the model. By default, as many as the visible GPUs hold."""
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
+    """The share of each GPU's memory that vLLM takes."""
+    tool_call_parser: str = "auto"
+    """The name of a vLLM tool parser. "auto" chooses one from the chat template."""
+    reasoning_parser: str | None = None
+    """The name of a vLLM reasoning parser, such as "qwen3". Without one, reasoning stays in the reply's text."""
+    args: list[str] = []
+    """More words for `vllm serve`, such as ["--max-num-seqs", "512"]. Those that would break training are refused."""
+
+
 class InferenceConfig(Section):
     urls: list[str] = []
     """Running servers, as http://host:port/v1. Empty: we start one."""
@@ -30,11 +47,20 @@ class InferenceConfig(Section):
     """A server that takes longer than this to load weights is taken out."""
     recompute_on_update: bool = False
     """Recompute the KV cache of running requests after an update. Otherwise they go on with the old one."""
+    kv_cache_gib: PositiveFloat | None = None
+    """The size of each KV cache. By default 1 GiB on a CPU; on a GPU, the rest of vLLM's share of its memory, or for
+    the embedded server a quarter of what is free."""
     cpu_threads: PositiveInt | None = None
     """Threads of a server on the CPU. By default it and the trainer share the cores."""
+    vllm: VllmConfig = VllmConfig()
+
+    @property
+    def own_url(self) -> str:
+        """Where a server that we start is reached from its own machine."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"
 
     @property
     def server_urls(self) -> list[str]:
         """Where the orchestrator finds its servers."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return self.urls or [f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"]
+        return self.urls or [self.own_url]

@@ -1,0 +1,46 @@
+"""`inference CONFIG`: serve the run's model, with stock vLLM or the embedded server."""
+
+import argparse
+import re
+import socket
+
+from loguru import logger
+
+from contracts.config import parse_config_arguments
+from contracts.preflight import check_model, check_port
+from contracts.process import log_to_file, run_main
+from contracts.store.folder import RunFolder
+from inference.choice import choose_backend
+from inference.vllm.command import build_command
+from inference.vllm.launch import serve as serve_vllm
+
+
+def main() -> None:
+    run_main("inference", _serve)
+
+
+def _serve() -> None:
+    parser = argparse.ArgumentParser(prog="inference", description="Serve a run's model.")
+    config, _ = parse_config_arguments(parser)
+    host, port = config.inference.host, config.inference.port
+    check_port(host, port)
+    check_model(config.model)
+    choice = choose_backend(config)
+    command = build_command(config, choice.vllm) if choice.vllm else None
+    folder = RunFolder.claim(config)
+    name = re.sub(r"[^\w.-]", "_", f"inference-{socket.gethostname()}-{host}-{port}")
+    with folder.processes.hold("inference", name):
+        log_to_file(folder.logs / f"{name}.log")
+        logger.info("starting {} on {}:{}, because {}", choice.title, host, port, choice.reason)
+        for warning in choice.warnings:
+            logger.warning("{}", warning)
+        if command:
+            serve_vllm(command, config, folder.key(config), folder.logs / f"{name}.vllm.log")
+        else:
+            from inference.embedded import serve  # imports torch
+
+            serve(config, folder.key(config))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Starts stock vLLM, in this virtual environment or another."""

@@ -1,0 +1,110 @@
+"""From the config to the words and variables of `vllm serve`."""
+
+import os
+import socket
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from contracts.config import Config
+from contracts.errors import ConfigError
+from contracts.gpus import visible_gpus
+from contracts.process import python_command
+from inference.vllm.flags import check_flags
+from inference.vllm.installation import Installation
+from inference.vllm.tool_parser import guess_tool_parser
+
+_CPU_KV_CACHE_GIB = 1.0  # left to itself, vLLM takes 92% of the machine's memory
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
+# These would replace our key, override the cache's size, or start a front end that loads no middleware.
+_UNSET = {"VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE", "VLLM_USE_RUST_FRONTEND"}
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    environment: dict[str, str]
+
+
+def build_command(config: Config, vllm: Installation) -> Command:
+    settings = config.inference.vllm
+    check_flags(settings.args)
+    dtype = config.inference.dtype
+    tool_parser = settings.tool_call_parser
+    kv_cache_gib = config.inference.kv_cache_gib or (_CPU_KV_CACHE_GIB if vllm.on_cpu else None)
+    flags = {
+        "--served-model-name": config.model.name,
+        "--host": config.inference.host,
+        "--port": config.inference.port,
+        "--dtype": ("float32" if vllm.on_cpu else "bfloat16") if dtype == "auto" else dtype,
+        "--max-model-len": config.model.max_seq_len,
+        "--chat-template": config.model.chat_template and Path(config.model.chat_template).absolute(),
+        "--logprobs-mode": "processed_logprobs",  # with the temperature, as the trainer computes them
+        "--generation-config": "vllm",  # not the model's own sampling defaults
+        "--seed": _seed(config),
+        "--tensor-parallel-size": settings.tensor_parallel_size,
+        "--data-parallel-size": _data_parallel_size(config, vllm),
+        "--gpu-memory-utilization": settings.gpu_memory_utilization,
+        "--kv-cache-memory-bytes": kv_cache_gib and int(kv_cache_gib * 2**30),
+        "--tool-call-parser": guess_tool_parser(config.model) if tool_parser == "auto" else tool_parser,
+        "--reasoning-parser": settings.reasoning_parser,
+    }
+    words = [
+        *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
+        "--enable-auto-tool-choice",
+        "--disable-uvicorn-access-log",
+        *(["--enforce-eager"] if vllm.on_cpu else []),  # compiling for a CPU takes minutes
+        *_lora_words(config),
+        *settings.args,
+    ]
+    command = python_command("vllm.entrypoints.cli.main", "serve", config.model.name, *words, python=vllm.python)
+    return Command(command, _environment(config, vllm))
+
+
+def _seed(config: Config) -> int:
+    """Servers with one seed would draw the same random numbers, and a group's rollouts could come out alike."""
+    server = f"{config.seed} {socket.gethostname()} {config.inference.host} {config.inference.port}"
+    return zlib.crc32(server.encode()) >> 1
+
+
+def _data_parallel_size(config: Config, vllm: Installation) -> int:
+    settings = config.inference.vllm
+    if vllm.on_cpu:
+        return settings.data_parallel_size or 1
+    gpus, tensor = len(visible_gpus()), settings.tensor_parallel_size
+    copies = settings.data_parallel_size or max(1, gpus // tensor)
+    spans_nodes = any(word.startswith(("--nnodes", "--data-parallel-size-local")) for word in settings.args)
+    if copies * tensor > gpus and not spans_nodes:
+        raise ConfigError(
+            f"inference.vllm: data_parallel_size {copies} times tensor_parallel_size {tensor} needs "
+            f"{copies * tensor} GPUs, and the server has {gpus}. Lower one of them, or give it more GPUs."
+        )
+    return copies
+
+
+def _lora_words(config: Config) -> list[str]:
+    lora = config.trainer.lora
+    if lora is None:
+        return []
+    if lora.rank > _LORA_RANKS[-1]:
+        raise ConfigError(f"trainer.lora.rank: vLLM serves ranks up to {_LORA_RANKS[-1]}. Lower it.")
+    rank = min(rank for rank in _LORA_RANKS if rank >= lora.rank)
+    # vLLM loads adapters at run time only with a single API process.
+    return ["--enable-lora", f"--max-lora-rank={rank}", "--api-server-count=1"]
+
+
+def _environment(config: Config, vllm: Installation) -> dict[str, str]:
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",  # closing an idle connection races with the client's next request
+    }
+    fixed = {
+        "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause and reload
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if config.trainer.lora else "0",
+        # vLLM runs tools of its own environment, such as ninja, which nobody has activated.
+        "PATH": os.pathsep.join([str(Path(vllm.python).parent), os.environ.get("PATH", os.defpath)]),
+    }
+    if vllm.on_cpu:
+        defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # the trainer shares these cores
+        fixed["OMP_NUM_THREADS"] = str(config.inference.cpu_threads or max(1, (os.cpu_count() or 1) // 2))
+    return {**defaults, **{name: value for name, value in os.environ.items() if name not in _UNSET}, **fixed}

@@ -1,0 +1,60 @@
+import pytest
+
+from contracts.errors import ConfigError
+from contracts.gpus import visible_gpus
+from inference.choice import choose_backend
+
+
+@pytest.mark.parametrize(
+    ("variable", "visible"),
+    [(None, ["0", "1", "2"]), ("2, 0", ["2", "0"]), ("", []), ("-1", []), ("1,7,0", ["1"]), ("GPU-ab", ["GPU-ab"])],
+)
+def test_visible_gpus_follow_the_variable(gpus, monkeypatch, variable, visible):
+    gpus(3)
+    if variable is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
+    assert visible_gpus() == visible
+
+
+@pytest.mark.parametrize(
+    ("backend", "gpu_count", "version", "title", "reason"),
+    [
+        ("auto", 2, "0.35.0", "vLLM 0.35.0", "2 GPUs are visible"),
+        ("auto", 0, "0.35.0", "the embedded server", "no GPU"),
+        ("auto", 2, "0.35.0+cpu", "the embedded server", "vLLM for GPUs is not installed"),
+        ("embedded", 2, "0.35.0", "the embedded server", "inference.backend"),
+        ("vllm", 0, "0.35.0+cpu", "vLLM 0.35.0+cpu", "inference.backend"),
+        ("vllm", 1, "0.1.dev5+g1a2b", "vLLM 0.1.dev5+g1a2b", "inference.backend"),
+    ],
+)
+def test_the_choice_and_its_reason(gpus, other_environment, configure, backend, gpu_count, version, title, reason):
+    gpus(gpu_count)
+    choice = choose_backend(configure({"python": other_environment(version)}, backend=backend))
+    assert choice.title == title
+    assert reason in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [(None, "has no vLLM"), ("0.10.2", "Upgrade it to 0.32"), ("0.35.0", "built for GPUs")]
+)
+def test_a_vllm_that_cannot_serve_is_refused(gpus, other_environment, configure, version, message):
+    gpus(0)
+    with pytest.raises(ConfigError, match=message):
+        choose_backend(configure({"python": other_environment(version)}, backend="vllm"))
+
+
+def test_a_missing_environment_is_named(configure, tmp_path):
+    with pytest.raises(ConfigError, match=r"inference\.vllm\.python: can't run .*nowhere"):
+        choose_backend(configure({"python": str(tmp_path / "nowhere")}, backend="vllm"))
+
+
+def test_keys_that_the_embedded_server_ignores_are_named(configure):
+    assert choose_backend(configure(backend="embedded")).warnings == []
+    (warning,) = choose_backend(configure({"reasoning_parser": "qwen3", "args": ["-O3"]}, backend="embedded")).warnings
+    assert "ignores inference.vllm.reasoning_parser, inference.vllm.args" in warning
+
+
+@pytest.mark.parametrize(("version", "warned"), [("0.32.0+cpu", True), ("0.35.0+cpu", False)])
+def test_lora_on_an_old_release_gets_a_warning(other_environment, configure, version, warned):
+    config = configure({"python": other_environment(version)}, trainer={"lora": {"rank": 4}}, backend="vllm")
+    assert bool(choose_backend(config).warnings) == warned

@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+from contracts.errors import ConfigError
+from inference.vllm.command import build_command
+from inference.vllm.installation import Installation
+
+FOR_CPUS = Installation("/venv/bin/python", "0.35.0+cpu", on_cpu=True)
+FOR_GPUS = Installation("/venv/bin/python", "0.35.0", on_cpu=False)
+
+
+def flags_of(config, vllm=FOR_CPUS):
+    return dict(word.partition("=")[::2] for word in build_command(config, vllm).words if word.startswith("--"))
+
+
+def test_a_cpu_always_gets_a_small_cache(configure, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "40")
+    assert flags_of(configure())["--kv-cache-memory-bytes"] == str(2**30)
+    assert flags_of(configure(kv_cache_gib=0.5))["--kv-cache-memory-bytes"] == str(2**29)
+    assert "VLLM_CPU_KVCACHE_SPACE" not in build_command(configure(), FOR_CPUS).environment
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensor", "data"), [({}, 1, 6), ({"tensor_parallel_size": 2}, 2, 3), ({"data_parallel_size": 2}, 1, 2)]
+)
+def test_copies_of_the_model_fill_the_gpus(configure, gpus, settings, tensor, data):
+    gpus(6)
+    flags = flags_of(configure({**settings, "gpu_memory_utilization": 0.4}), FOR_GPUS)
+    assert (flags["--tensor-parallel-size"], flags["--data-parallel-size"]) == (str(tensor), str(data))
+    assert (flags["--dtype"], flags["--gpu-memory-utilization"]) == ("bfloat16", "0.4")
+    assert "--kv-cache-memory-bytes" not in flags
+
+
+def test_asking_for_more_gpus_than_there_are_is_refused(configure, gpus):
+    gpus(2)
+    with pytest.raises(ConfigError, match="needs 4 GPUs, and the server has 2"):
+        build_command(configure({"tensor_parallel_size": 4}), FOR_GPUS)
+
+
+def test_servers_differ_in_their_seeds_and_keep_them(configure):
+    first, again, second = (flags_of(configure(port=port))["--seed"] for port in (8000, 8000, 8001))
+    assert first == again != second
+
+
+def test_lora_is_served_at_the_next_rank_that_vllm_takes(configure):
+    assert "--enable-lora" not in flags_of(configure())
+    assert flags_of(configure(trainer={"lora": {"rank": 12}}))["--max-lora-rank"] == "16"
+    with pytest.raises(ConfigError, match=r"trainer\.lora\.rank"):
+        flags_of(configure(trainer={"lora": {"rank": 1024}}))
+
+
+def test_other_flags_pass_through_word_for_word(configure):
+    words = ["--max-num-seqs", "512", "--watermark", "0.1", "-O3", "--compilation-config", '{"a": "b c"}', "--x", "-1"]
+    assert build_command(configure({"args": words}), FOR_CPUS).words[-len(words) :] == words
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--logprobs-mode", "raw_logprobs"], "include the temperature"),
+        (["--logprobs_mode=raw_logprobs"], "include the temperature"),
+        (["--logprobs-m", "raw_logprobs"], "include the temperature"),
+        (["--override-generation-config.top_k", "5"], "changes sampling"),
+        (["-tp", "2"], "Set inference.vllm.tensor_parallel_size"),
+        (["--api-key", "k"], "Set inference.api_key_env"),
+        (["--config", "flags.yaml"], "list them here"),
+        (["--max-num-seqs 5"], "several words"),
+        (["enforce-eager"], "must start with a flag"),
+    ],
+)
+def test_a_harmful_flag_is_refused_however_it_is_spelt(configure, words, message):
+    with pytest.raises(ConfigError, match=message):
+        build_command(configure({"args": words}), FOR_CPUS)
+
+
+def test_the_tool_parser_follows_the_template_in_use(configure, model_folder, tmp_path):
+    def parser(**settings):
+        return flags_of(configure(**settings))["--tool-call-parser"]
+
+    assert parser() == "hermes"
+    (model_folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "[TOOL_CALLS]"}))
+    assert parser() == "mistral"
+    (model_folder / "chat_template.jinja").write_text("<tool_call><function=name>")
+    assert parser() == "qwen3_coder"
+    (tmp_path / "own.jinja").write_text("Environment: ipython")
+    assert parser(model={"chat_template": str(tmp_path / "own.jinja")}) == "llama3_json"
+    assert parser(vllm={"tool_call_parser": "pythonic"}) == "pythonic"
