@@ -1,0 +1,136 @@
+"""The models that the servers are given, a plain forward pass to check them by, and the routes that update them."""
+
+import json
+import re
+from functools import cached_property
+
+import pytest
+
+from contracts.waiting import Wait
+from tests.support.tiny_model import CHAT_TEMPLATE, build_tiny_model, build_tokenizer
+
+CONTEXT = 1024
+TOLERANCE = 1e-3
+COUNTING = "one two three"
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "look", "parameters": {"type": "object", "properties": {"q": {"type": "string"}}}},
+    }
+]
+TOOL_CALL = '<tool_call>{"name": "look", "arguments": {"q": "x"}}</tool_call>'
+ACCENTS = "é€"  # several tokens to a character
+
+
+def lesson(rng):
+    question, tools, reply = rng.choice(
+        [("count", None, COUNTING), ("count", TOOLS, COUNTING), ("find", TOOLS, TOOL_CALL), ("sign", None, ACCENTS)]
+    )
+    return [{"role": "user", "content": question}], tools, reply
+
+
+def close_to(logprobs):
+    return pytest.approx(logprobs, abs=TOLERANCE)
+
+
+class Reference:
+    """A saved model or adapter, run by transformers with no batching."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    @cached_property
+    def model(self):
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(self.folder).requires_grad_(False)
+
+    def distributions(self, prompt, sampled, temperature=1.0):
+        import torch
+
+        logits = self.model(torch.tensor([prompt + sampled])).logits[0, len(prompt) - 1 : -1]
+        return (logits / temperature).log_softmax(-1)
+
+    def logprobs(self, prompt, sampled, temperature=1.0):
+        return self.distributions(prompt, sampled, temperature)[range(len(sampled)), sampled].tolist()
+
+    def logprobs_on_cache_of(self, other, prompt, sampled):
+        """As `logprobs`, but the keys and values of all but the prompt's last token come from the other model."""
+        import torch
+
+        cache = other.model(torch.tensor([prompt[:-1]]), use_cache=True).past_key_values
+        logits = self.model(torch.tensor([prompt[-1:] + sampled[:-1]]), past_key_values=cache).logits[0]
+        return logits.log_softmax(-1)[range(len(sampled)), sampled].tolist()
+
+
+class Models:
+    def __init__(self, folder):
+        self.tokenizer = build_tokenizer()
+        self.taught = Reference(build_tiny_model(folder / "taught", lesson=lesson, lesson_steps=120))
+        self.other = Reference(build_tiny_model(folder / "other", seed=1))
+        self.adapters = [Reference(self._build_adapter(folder / f"adapter-{seed}", seed)) for seed in (1, 2)]
+        self.template = folder / "template.jinja"
+        self.template.write_text("{{ preamble or '' }}" + CHAT_TEMPLATE)
+        # Defaults that a server must ignore, since only the run's config decides sampling.
+        path = self.taught.folder / "generation_config.json"
+        sampling = {"do_sample": True, "temperature": 0.1, "top_k": 2, "top_p": 0.5, "repetition_penalty": 1.5}
+        path.write_text(json.dumps(json.loads(path.read_text()) | sampling))
+
+    def _build_adapter(self, folder, seed):
+        import torch
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(seed)
+        config = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
+        get_peft_model(Reference(self.taught.folder).model, config).save_pretrained(folder)
+        return folder
+
+    def chat_ids(self, messages, **options):
+        text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
+        return self.tokenizer.encode(text)
+
+
+class Control:
+    def __init__(self, http):
+        self.http = http
+
+    def post(self, route, body=None, **query):
+        response = self.http.post(route, json=body, params=query)
+        assert response.is_success, response.text
+        return response
+
+    def pause(self, clear_cache=False):
+        self.post("/pause", mode="keep", clear_cache=clear_cache)
+
+    def reload(self, folder):
+        self.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+
+    def load_adapter(self, folder):
+        self.post("/v1/load_lora_adapter", {"lora_name": "adapter", "lora_path": str(folder), "load_inplace": True})
+
+    def resume(self):
+        self.post("/resume")
+
+    def update(self, folder, version, clear_cache=False):
+        self.pause(clear_cache)
+        self.reload(folder)
+        self.post("/update_weight_version", {"new_version": version})
+        self.resume()
+
+    def metric(self, name):
+        values = re.findall(rf"^vllm:{name}(?:{{.*}})? (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        assert values, f"/metrics has no vllm:{name}"
+        return sum(map(float, values))
+
+    def wait_for_running(self, count):
+        wait = Wait(f"{count} running requests", 30, "")
+        wait.block_until(lambda: self.metric("num_requests_running") == count)
+
+
+def streamed_tokens(chunks):
+    """The ids and log-probabilities in the chunks of a completion."""
+    choices = [choice for chunk in chunks for choice in chunk.choices if choice.token_ids]
+    return (
+        [token for choice in choices for token in choice.token_ids],
+        [logprob for choice in choices for logprob in choice.logprobs.token_logprobs],
+    )

@@ -1,0 +1,132 @@
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.inference.conformance.harness import ACCENTS, COUNTING, close_to, streamed_tokens
+
+PROMPT = [40, 41, 42, 43, 44]
+TO_THE_LIMIT = {"ignore_eos": True}
+
+
+def logprobs_of(choice):
+    return [entry.logprob for entry in choice.logprobs.content]
+
+
+def test_models_lists_the_model_under_its_configured_name(client, server):
+    assert server.model in [model.id for model in client.models.list()]
+
+
+def test_chat_gives_text_ids_and_usage(chat, models):
+    reply = chat("count", temperature=0)
+    choice = reply.choices[0]
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", COUNTING, "stop")
+    assert reply.prompt_token_ids == models.chat_ids([{"role": "user", "content": "count"}])
+    assert choice.token_ids == [*models.tokenizer.encode(COUNTING), models.tokenizer.eos_token_id]
+    assert len(choice.logprobs.content) == len(choice.token_ids)
+    assert reply.usage.prompt_tokens == len(reply.prompt_token_ids)
+    assert reply.usage.completion_tokens == len(choice.token_ids)
+
+
+def test_completions_take_text_or_ids(complete, models):
+    ids = models.tokenizer.encode("user says")
+    by_text, by_ids = (complete(prompt, temperature=0).choices[0] for prompt in ("user says", ids))
+    assert by_text.prompt_token_ids == by_ids.prompt_token_ids == ids
+    assert by_text.token_ids == by_ids.token_ids
+    assert by_text.token_ids == models.taught.distributions(ids, by_text.token_ids).argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+def test_the_token_limit_cuts_a_reply(chat, limit):
+    choice = chat("count", temperature=0, **{"max_tokens": None, limit: 3}).choices[0]
+    assert (choice.message.content, choice.finish_reason, len(choice.token_ids)) == ("one", "length", 3)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_chat_logprobs_are_those_of_a_plain_forward_pass(chat, models, temperature):
+    reply = chat("zq?", TO_THE_LIMIT, temperature=temperature, max_tokens=48, n=4)
+    for choice in reply.choices:
+        expected = models.taught.logprobs(reply.prompt_token_ids, choice.token_ids, temperature)
+        assert logprobs_of(choice) == close_to(expected)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_requests_of_many_lengths_at_once_do_not_disturb_each_other(complete, models, temperature):
+    prompts = [[(7 * position + length) % 250 for position in range(length)] for length in (1, 2, 17, 130, 131, 300)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        replies = pool.map(lambda ids: complete(ids, TO_THE_LIMIT, temperature=temperature, max_tokens=20), prompts)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        choice = reply.choices[0]
+        assert len(choice.token_ids) == 20
+        assert choice.logprobs.token_logprobs == close_to(models.taught.logprobs(prompt, choice.token_ids, temperature))
+
+
+def test_samples_follow_the_models_distribution_and_not_its_generation_config(complete, models):
+    draws = 256
+    counts = Counter(choice.token_ids[0] for choice in complete(PROMPT, max_tokens=1, n=draws).choices)
+    probabilities = models.taught.distributions(PROMPT, [0])[0].exp()
+    assert len(counts) > 2  # the generation config's top_k
+    for token in probabilities.topk(3).indices.tolist():
+        share = probabilities[token].item()
+        assert abs(counts[token] - draws * share) < 5 * (draws * share * (1 - share)) ** 0.5 + 1
+
+
+def test_n_gives_that_many_different_choices(complete):
+    reply = complete(PROMPT, TO_THE_LIMIT, n=3, temperature=2.0, max_tokens=16)
+    assert [choice.index for choice in reply.choices] == [0, 1, 2]
+    assert len({tuple(choice.token_ids) for choice in reply.choices}) == 3
+    assert reply.usage.completion_tokens == 48
+
+
+def test_a_seed_repeats_a_sample(complete):
+    first, again, other = (
+        complete(PROMPT, TO_THE_LIMIT, seed=seed, temperature=2.0, max_tokens=16).choices[0].token_ids
+        for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+@pytest.mark.parametrize(("extra", "options"), [({"top_k": 1}, {}), ({}, {"top_p": 1e-4})])
+def test_top_k_and_top_p_narrow_sampling_and_renormalise(complete, extra, options):
+    choice = complete(PROMPT, extra, temperature=2.0, **options).choices[0]
+    assert choice.token_ids == complete(PROMPT, temperature=0).choices[0].token_ids
+    assert choice.logprobs.token_logprobs == close_to([0] * len(choice.token_ids))
+
+
+def test_a_stop_string_leaves_the_text_but_stays_in_the_ids(chat, models):
+    choice = chat("count", temperature=0, stop=["never", " tw"]).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("one", "stop")
+    assert choice.token_ids == models.tokenizer.encode("one tw")
+    assert len(choice.logprobs.content) == len(choice.token_ids)
+
+
+@pytest.mark.parametrize(("question", "stop", "text"), [("count", [" tw"], "one"), ("sign", [], ACCENTS)])
+def test_a_stream_adds_up_to_the_whole_reply(chat, question, stop, text):
+    whole = chat(question, temperature=0, stop=stop)
+    *chunks, last = chat(question, temperature=0, stop=stop, stream=True, stream_options={"include_usage": True})
+    choices = [chunk.choices[0] for chunk in chunks]
+    sampled = [choice for choice in choices if getattr(choice, "token_ids", None)]
+    assert chunks[0].prompt_token_ids == whole.prompt_token_ids
+    assert "".join(choice.delta.content or "" for choice in choices) == whole.choices[0].message.content == text
+    assert [token for choice in sampled for token in choice.token_ids] == whole.choices[0].token_ids
+    assert [value for choice in sampled for value in logprobs_of(choice)] == close_to(logprobs_of(whole.choices[0]))
+    assert [choice.finish_reason for choice in choices if choice.finish_reason] == ["stop"]
+    assert last.usage.completion_tokens == whole.usage.completion_tokens
+
+
+def test_a_stream_keeps_several_choices_apart(complete, models):
+    chunks = list(complete(PROMPT, TO_THE_LIMIT, n=2, temperature=2.0, stream=True))
+    assert chunks[0].choices[0].prompt_token_ids == PROMPT
+    for index in (0, 1):
+        ids, logprobs = streamed_tokens(chunk for chunk in chunks if chunk.choices[0].index == index)
+        assert len(ids) == 8
+        assert logprobs == close_to(models.taught.logprobs(PROMPT, ids, 2.0))
+
+
+def test_prompt_logprobs_ignore_the_temperature_and_the_prefix_cache(complete, models):
+    prompt = list(range(200))
+    complete(prompt)
+    first, *entries = complete(prompt, {"prompt_logprobs": 0}, temperature=0.6, max_tokens=1).choices[0].prompt_logprobs
+    assert first is None
+    served = [entry[str(token)]["logprob"] for token, entry in zip(prompt[1:], entries, strict=True)]
+    assert served == close_to(models.taught.logprobs(prompt[:1], prompt[1:]))
