@@ -155,6 +155,9 @@ class Route(Struct, frozen=True):
     version: int  # it serves this version or a newer one
     newest: int  # and none newer than this, which differs while it loads
 
+    def serves(self, min_version: int, max_version: int | None) -> bool:
+        return self.version >= min_version and (max_version is None or self.newest <= max_version)
+
 
 def weights_label(lineage: str, version: int) -> str:
     """What a server is told to call the weights it has loaded."""

@@ -1,0 +1,1 @@
+"""Keeps rollouts running, scores groups, and writes batches for the trainer."""

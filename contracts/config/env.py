@@ -1,11 +1,12 @@
 """`[[orchestrator.env]]`, and how it samples."""
 
+import os
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.scheduling import LaneConfig
-from contracts.config.section import Section
+from contracts.config.section import Section, ServerUrl
 
 
 class SamplingConfig(Section):
@@ -27,6 +28,18 @@ class SamplingConfig(Section):
         return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
 
 
+class TeacherConfig(Section):
+    url: ServerUrl
+    """A running server, as http://host:port/v1, whose model has the student's vocabulary."""
+    weight: PositiveFloat = 1
+    """Each token's advantage gains this times the teacher's log-probability less the student's."""
+    api_key_env: str | None = None
+    """The environment variable that holds its key. By default, it gets the run's key."""
+
+    def key(self, default: str) -> str:
+        return os.environ.get(self.api_key_env, "") if self.api_key_env else default
+
+
 class EnvConfig(LaneConfig):
     id: str = Field(min_length=1)
     """An entry point in the group `inflight_rl.envs`, or a module with `load_environment`."""
@@ -36,10 +49,16 @@ class EnvConfig(LaneConfig):
     """Keyword arguments of `load_environment`."""
     sampling: SamplingConfig = SamplingConfig()
     """Overrides keys of `orchestrator.sampling`."""
+    teacher: TeacherConfig | None = None
+    """Distil from this model, on the environment's own rollouts."""
+    score: bool = True
+    """If false, training rollouts are not scored, and only the teacher is learned from."""
     eval_metric: str | None = None
     """The reward component that evaluations report, where the reward means nothing outside its group."""
     workers: PositiveInt = 1
     """Worker processes."""
+    threads: bool = True
+    """Run synchronous reward functions and tools on threads. Turn it off for code that is not thread-safe."""
     rollout_timeout_s: PositiveFloat | None = None
     """Overrides `orchestrator.rollout_timeout_s`."""
     scoring_timeout_s: PositiveFloat = 300
@@ -50,3 +69,17 @@ class EnvConfig(LaneConfig):
     @property
     def label(self) -> str:
         return self.name or self.id
+
+    @model_validator(mode="after")
+    def _each_worker_may_score(self) -> Self:
+        if self.max_concurrent_scoring and self.max_concurrent_scoring < self.workers:
+            raise ValueError(f"max_concurrent_scoring is shared among workers. Raise it to {self.workers} or more.")
+        return self
+
+    @model_validator(mode="after")
+    def _something_is_learned(self) -> Self:
+        if not self.score and not self.teacher:
+            raise ValueError("with score = false and no teacher there is nothing to learn from. Set one of them.")
+        if not self.score and self.pools:
+            raise ValueError("pools sort examples by reward, and score = false gives none. Remove one of them.")
+        return self

@@ -9,6 +9,8 @@ from contracts.config.env import EnvConfig, SamplingConfig
 from contracts.config.scheduling import SchedulingConfig
 from contracts.config.section import Section
 
+_TRAINING_ONLY = {"weight", "rollouts_per_example", "pools", "dynamic_sampling", "teacher", "score"}
+
 
 class EvalConfig(Section):
     interval: PositiveInt | None = None
@@ -36,6 +38,10 @@ class OrchestratorConfig(SchedulingConfig):
     eval: EvalConfig | None = None
     env: list[EnvConfig] = []
 
+    @property
+    def evaluated_envs(self) -> list[EnvConfig]:
+        return (self.eval.env or self.env) if self.eval else []
+
     def sampling_of(self, env: EnvConfig) -> SamplingConfig:
         return self.sampling.overlaid(env.sampling)
 
@@ -45,6 +51,17 @@ class OrchestratorConfig(SchedulingConfig):
             for label, count in Counter(env.label for env in envs).items():
                 if count > 1:
                     raise ValueError(f'{count} environments are named "{label}". Give each its own `name`.')
+        return self
+
+    @model_validator(mode="after")
+    def _environments_fit(self) -> Self:
+        self.check_lanes({env.label: env for env in self.env})
+        for env in self.env:
+            if not env.score and self.filters(env):
+                raise ValueError(f'dynamic_sampling needs rewards, and "{env.label}" has score = false. Unset one.')
+        for env in self.eval.env if self.eval else []:
+            if idle := sorted(env.model_fields_set & _TRAINING_ONLY):
+                raise ValueError(f'{idle[0]} has no effect on "{env.label}", which is only evaluated. Remove it.')
         return self
 
     @model_validator(mode="after")

@@ -1,9 +1,9 @@
 """The top of the config."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.cluster import ClusterConfig
 from contracts.config.inference import InferenceConfig
@@ -40,6 +40,25 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     keep: KeepConfig = KeepConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _dapo_samples_dynamically(cls, values: Any) -> Any:
+        match values:
+            case {"trainer": {"algorithm": {"preset": "dapo"}}, "orchestrator": dict(orchestrator)}:
+                return {**values, "orchestrator": {"dynamic_sampling": True, **orchestrator}}
+        return values
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.orchestrator.min_chunk_groups and (setting := self.trainer.algorithm.needs_whole_batch):
+            raise ValueError(
+                f"{setting} needs the whole batch, so it can't stream. "
+                "Remove orchestrator.min_chunk_groups, or change that setting."
+            )
+        if self.trainer.schedule != "constant" and self.max_steps is None:
+            raise ValueError("trainer.schedule needs max_steps to know where it ends. Set max_steps.")
+        return self
 
     def as_written(self) -> dict[str, Any]:
         """The keys that were given. Validating them again gives an equal config."""

@@ -1,6 +1,20 @@
 """The base of every table in the config."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+
+def server_url(url: str) -> str:
+    """In the form http://host:port/v1, from that or from the same without /v1."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f'"{url}" is not the address of a server. Write it as http://host:port/v1.')
+    return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+
+
+ServerUrl = Annotated[str, AfterValidator(server_url)]
 
 
 class Section(BaseModel):

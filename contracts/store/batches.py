@@ -29,10 +29,10 @@ class Batches:
         return [step for step in files.numbered(self.path) if self.is_sealed(step)]
 
     def is_sealed(self, step: int) -> bool:
-        return self._holds(step, "seal.json")
+        return files.appeared(self.folder(step) / "seal.json")
 
     def has_chunk(self, step: int, index: int) -> bool:
-        return self._holds(step, self._chunk(step, index).name)
+        return files.appeared(self._chunk(step, index))
 
     def write_chunk(self, step: int, index: int, groups: Iterable[EncodedGroup]) -> None:
         frames = (frame for each in groups for frame in (msgspec.msgpack.encode(each.group), each.body))
@@ -63,6 +63,3 @@ class Batches:
 
     def _chunk(self, step: int, index: int) -> Path:
         return self.folder(step) / f"chunk_{index}.bin"
-
-    def _holds(self, step: int, name: str) -> bool:
-        return files.appeared(self.folder(step)) and files.appeared(self.folder(step) / name)

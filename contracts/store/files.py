@@ -1,5 +1,6 @@
 """Durable, atomic writes, and versioned JSON records. Every write to the run folder goes through here."""
 
+import errno
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ from contracts.errors import ConfigError, DamagedFileError
 
 FORMAT = 1
 _STAGING = ".staging-"
+_GONE = (errno.ENOENT, errno.ESTALE)  # the second is what NFS says once another host has deleted it
 
 T = TypeVar("T")
 
@@ -50,7 +52,7 @@ def commit_file(path: Path, parts: Iterable[bytes], *, mode: int = 0o666) -> boo
             os.fsync(file.fileno())
         os.link(staged, path)  # unlike a rename, it never overwrites
     except FileExistsError:
-        return False
+        return staged.stat().st_nlink > 1  # NFS says this of a link that it made, if it was asked twice
     finally:
         staged.unlink(missing_ok=True)
     sync(path.parent)
@@ -98,8 +100,10 @@ def appeared(path: Path) -> bool:
     try:
         # NFS remembers for up to a minute that a name was missing. Opening the folder makes it ask again.
         os.close(os.open(path.parent, os.O_RDONLY))
-    except FileNotFoundError:
-        return False
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+        return appeared(path.parent) and path.exists()
     return path.exists()
 
 
@@ -108,8 +112,10 @@ def numbered(folder: Path, prefix: str = "step_", suffix: str = "") -> list[int]
     pattern = re.compile(f"{re.escape(prefix)}([0-9]+){re.escape(suffix)}")
     try:
         matches = [pattern.fullmatch(entry.name) for entry in folder.iterdir()]
-    except FileNotFoundError:
-        return []
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+        return numbered(folder, prefix, suffix) if error.errno == errno.ENOENT and appeared(folder) else []
     return sorted(int(match[1]) for match in matches if match)
 
 

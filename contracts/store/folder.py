@@ -19,7 +19,7 @@ from contracts.store.processes import Processes
 from contracts.store.weights import Weights
 
 # A folder may hold these before it is a run's: a replay starts from `batches`, and parts start in any order.
-_NOT_FOREIGN = {"batches", "run.json", "key", "logs", "processes", "lost+found"}
+_NOT_FOREIGN = {"batches", "run.json", "key", "logs", "evals", "processes", "lost+found"}
 
 
 class RunInfo(msgspec.Struct):
@@ -62,7 +62,10 @@ class RunFolder:
             if not files.numbered(folder._configs, "", ".json"):
                 folder._save_config(config, 1)
         except OSError as error:
-            raise ConfigError(f"can't write to {folder.path}: {error.strerror}. Set another output_dir.") from None
+            raise ConfigError(
+                f"can't write to {folder.path}: {error.strerror}. "
+                "Set output_dir to a writable folder, on a file system that has hard links."
+            ) from None
         folder._refuse_other_run(config)
         return folder
 

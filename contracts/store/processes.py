@@ -45,6 +45,7 @@ class Processes:
             file.truncate(0)
             file.write(msgspec.json.encode(Process(role, pid or os.getpid(), socket.gethostname(), name or role)))
             file.flush()
+            os.fsync(file.fileno())  # or other hosts see an empty file
             yield
 
     def alive(self) -> list[Process]:
@@ -61,6 +62,11 @@ def _try_lock(descriptor: int, kind: int) -> bool:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        raise ConfigError(
+            f"the run folder's file system can't lock files ({error.strerror}). "
+            "Mount it with locking (for Lustre, -o flock), or set another output_dir."
+        ) from None
     return True
 
 

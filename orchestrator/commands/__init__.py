@@ -1,0 +1,1 @@
+"""The `rl` commands that need environments."""

@@ -1,0 +1,113 @@
+"""Servers for a command that trains nothing: someone else's as they are, or one started for the purpose."""
+
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+import httpx
+import tomli_w
+from anyio.abc import Process
+
+from contracts.config import Config
+from contracts.errors import ConfigError, RunError
+from contracts.process import child_environment, python_command
+from orchestrator.servers.control import ADAPTER, Control, ServerError
+from orchestrator.servers.fleet import Fleet, Server
+
+_STOP_TIMEOUT_S = 30
+_RETRY_S = 0.2
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    urls: Sequence[str]
+    key: str
+    model: str | None = None  # None: the one that the server lists
+    adapter: Path | None = None  # to load first
+
+
+def given_endpoint(config: Config, urls: Sequence[str], model: str | None) -> Endpoint:
+    """The run folder's key is for the run's own servers, so it is not sent to one named on the command line."""
+    key_file = config.output_dir / "key"
+    own = not urls and key_file.is_file()
+    key = os.environ.get(config.inference.api_key_env) or (key_file.read_text().strip() if own else "")
+    return Endpoint(urls or config.inference.urls, key, model)
+
+
+@asynccontextmanager
+async def own_endpoint(config: Config, weights: Path | None, adapter: bool) -> AsyncIterator[Endpoint]:
+    """A server on a free port and in a scratch folder, so that a run under way is not disturbed."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    key = secrets.token_urlsafe(32)
+    with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
+        values = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        values["output_dir"] = f"{scratch}/run"
+        values["model"]["name"] = str(weights) if weights and not adapter else config.model.name
+        values["inference"] = {**values.get("inference", {}), "host": "127.0.0.1", "port": port, "urls": []}
+        await anyio.Path(scratch, "config.toml").write_text(tomli_w.dumps(values))
+        process = await anyio.open_process(
+            python_command("inference", f"{scratch}/config.toml"),
+            stdout=None,
+            stderr=None,
+            env=child_environment(**{config.inference.api_key_env: key}),
+            start_new_session=True,
+        )
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(_fail_on_exit, process)
+                yield Endpoint([f"http://127.0.0.1:{port}/v1"], key, adapter=weights if adapter else None)
+                tasks.cancel_scope.cancel()
+        finally:
+            with anyio.move_on_after(_STOP_TIMEOUT_S, shield=True), suppress(ProcessLookupError):
+                process.terminate()
+                await process.wait()
+            with suppress(ProcessLookupError):
+                process.kill()
+
+
+async def _fail_on_exit(process: Process) -> None:
+    raise RunError(f"the inference server ended with exit code {await process.wait()}. Its error is above.")
+
+
+async def attend(
+    server: Server, endpoint: Endpoint, version: int, fleet: Fleet, client: httpx.AsyncClient, config: Config
+) -> None:
+    """Keeps a server in the routes for as long as it answers. It is never told to change its weights."""
+    control = Control(client, server.url, endpoint.key, config.inference)
+    while True:
+        try:
+            if endpoint.adapter and not server.model:
+                await control.load(ADAPTER, adapter=str(endpoint.adapter))
+                server.model = ADAPTER
+            server.model = server.model or endpoint.model or await _only_model(control, config)
+        except ServerError as error:
+            server.trouble = str(error)
+            await anyio.sleep(_RETRY_S)
+            continue
+        server.version, server.complaint = version, None
+        fleet.announce()
+        await server.wakeup.until(lambda: server.complaint)
+        await _wait_out(control)
+
+
+async def _only_model(control: Control, config: Config) -> str:
+    names = [model.id for model in await control.models() if model.parent is None]
+    if len(names) != 1 and config.model.name not in names:
+        raise ConfigError(f"{control.url} lists {len(names)} models. Name one with --served-model.")
+    return names[0] if len(names) == 1 else config.model.name
+
+
+async def _wait_out(control: Control) -> None:
+    """Until it answers again. The fleet's deadline for an outage ends this wait."""
+    while True:
+        await anyio.sleep(_RETRY_S)
+        with suppress(ServerError):
+            await control.models()
+            return

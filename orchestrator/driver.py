@@ -1,0 +1,238 @@
+"""Runs the scheduler for real: workers' reports become its events, and its decisions become commands and writes.
+
+Nothing here waits, so a freed slot is filled in the same turn of the loop that hears of it.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import anyio
+from loguru import logger
+
+from contracts.config import Config
+from contracts.errors import RunError
+from contracts.records import EncodedGroup, Group
+from orchestrator.evaluation.evaluation import Evaluation
+from orchestrator.log.journal import Chunk, Closing, Transaction
+from orchestrator.reporting.meter import Meter
+from orchestrator.scheduling import Scheduler, events
+from orchestrator.servers.fleet import Fleet, Server
+from orchestrator.workers import messages
+from orchestrator.workers.pool import Pool
+from orchestrator.workers.process import Worker
+
+_COUNTED_AS = {"failed": "replaced", "unusable": "skipped", "constant": "filtered", "evicted": "evictions"}
+_WARNING_INTERVAL_S = 30
+
+
+@dataclass(slots=True)
+class _Open:
+    """Where an open group runs. Its state is the scheduler's."""
+
+    ticket: events.Ticket
+    worker: Worker
+    usual_server: str | None = None
+    running: dict[int, Server | None] = field(default_factory=dict)
+    started: set[int] = field(default_factory=set)
+    failure: messages.Failed | None = None  # the latest
+    crashes: int = 0
+
+
+class Driver:
+    def __init__(
+        self,
+        config: Config,
+        lineage: str,
+        scheduler: Scheduler,
+        pool: Pool,
+        fleet: Fleet,
+        write: Callable[[Transaction, Scheduler], None],
+    ) -> None:
+        self.meter = Meter(scheduler, fleet, config.orchestrator.slots)
+        self._config = config.orchestrator
+        self._lineage = lineage
+        self._scheduler = scheduler
+        self._pool = pool
+        self._fleet = fleet
+        self._write = write
+        self._open: dict[int, _Open] = {}
+        self._evaluation: Evaluation | None = None
+        self._failed_in_a_row: Counter[str] = Counter()
+        self._warned_at: dict[str, float] = {}
+        self._alarm = anyio.CancelScope()
+        pool.report_to(self)
+
+    def handle(self, event: events.Event, scored: EncodedGroup | None = None) -> None:
+        now_s = time.monotonic()
+        self.meter.advance(now_s)
+        transaction = Transaction(group=scored)
+        for decision in self._scheduler.handle(event, now_s):
+            self._carry_out(decision, transaction, now_s)
+        if transaction.entries or transaction.chunks or transaction.closings:
+            self._write(transaction, self._scheduler)
+
+    def evaluate(self, evaluation: Evaluation) -> None:
+        self._evaluation = evaluation
+        for env, loaded in evaluation.envs.items():
+            size = evaluation.config.rollouts_per_example
+            limits = next(each for each in self._config.evaluated_envs if each.label == env)
+            self.handle(events.EvalRequested(evaluation.version, env, loaded.eval_examples, size, limits))
+
+    async def keep_time(self) -> None:
+        while True:
+            with self._alarm:
+                await anyio.sleep(math.inf)
+            self._alarm = anyio.CancelScope()
+            self.handle(events.Tick())
+
+    def on_report(self, report: messages.Report) -> None:
+        match report:
+            case messages.ServerFailed():
+                self._fleet.complain(report)
+            case messages.Ended() if group := self._open.get(report.group_id):
+                self._leave_server(group, report.index)
+                self.handle(events.RolloutEnded(report.group_id, report.index))
+            case messages.Failed() if group := self._open.get(report.group_id):
+                self._on_failure(group, report)
+            case messages.Scored() if group := self._open.get(report.group_id):
+                self._on_scored(group, report)
+
+    def on_restart(self, worker: Worker, cause: str | None) -> None:
+        self.meter.count(worker.label, "worker_restarts")
+        lost = [(group, sorted(group.started)) for group in self._open.values() if group.worker is worker]
+        for group, _ in lost:
+            group.started.clear()  # before any event, since each may start rollouts in any of these groups
+        for group, indices in lost:
+            group_id = group.ticket.group_id
+            if group_id in self._open:
+                # Nobody knows which rollout crashed the worker. Being there once is chance; twice is suspect.
+                group.crashes += cause is not None
+                group.failure = messages.Failed(group_id=group_id, indices=[], kind="error", summary=f"worker: {cause}")
+                self._fail(group, indices, charged=cause is not None and group.crashes > 1)
+
+    def _carry_out(self, decision: events.Decision, transaction: Transaction, now_s: float) -> None:
+        match decision:
+            case events.StartRollout(ticket, index):
+                self._start(ticket, index)
+            case events.ScoreGroup(ticket):
+                self._open[ticket.group_id].worker.send(messages.ScoreAll(ticket.group_id))
+            case events.DiscardGroup(ticket, reason):
+                if transaction.group and transaction.group.group.group_id == ticket.group_id:
+                    transaction.group = None
+                self._discard(ticket, reason)
+            case events.Record(entry):
+                transaction.entries.append(entry)
+            case events.WriteChunk(step, index, group_ids):
+                transaction.chunks.append(Chunk(step, index, group_ids))
+            case events.SealStep(step, chunks, ends_data):
+                ends_epochs = self._config.max_epochs if ends_data else None
+                transaction.closings.append(Closing(step, chunks, ends_epochs, self.meter.close_step()))
+            case events.WakeAt(time_s):
+                self._alarm.deadline = anyio.current_time() + time_s - now_s
+            case events.Warn(message):
+                logger.warning("{}", message)
+
+    def _start(self, ticket: events.Ticket, index: int) -> None:
+        evaluating = ticket.evaluation is not None
+        if (group := self._open.get(ticket.group_id)) is None:
+            group = self._open[ticket.group_id] = _Open(ticket, self._pool.least_busy(ticket.env, evaluating))
+            group.worker.open_groups += 1
+        least = ticket.version if ticket.evaluation is None else ticket.evaluation
+        most = ticket.evaluation if self._evaluation and self._evaluation.config.hold_version else None
+        server = group.running[index] = self._fleet.choose(group.usual_server, ticket.size, least, most)
+        if server:
+            server.rollouts += 1
+            group.usual_server = server.url
+        group.started.add(index)
+        group.worker.send(
+            messages.Run(
+                group_id=ticket.group_id,
+                index=index,
+                example=ticket.example,
+                evaluation=evaluating,
+                server=server.url if server else None,
+                min_version=least,
+                max_version=most,
+            )
+        )
+
+    def _on_scored(self, group: _Open, report: messages.Scored) -> None:
+        ticket = group.ticket
+        self._close(group)
+        summary = Group(
+            group_id=ticket.group_id,
+            env=ticket.env,
+            example_id=report.example_id,
+            lineage=self._lineage,
+            version=ticket.version,
+            rollouts=report.rollouts,
+            reward_weights=report.reward_weights,
+            distill_weight=report.distill_weight,
+            tokens=report.tokens,
+        )
+        encoded = EncodedGroup(summary, report.body)
+        event = events.GroupScored(ticket.group_id, tuple(each.reward for each in report.rollouts), report.tokens)
+        if ticket.evaluation is None:
+            self._failed_in_a_row[ticket.env] = 0
+            self.meter.note_scored(ticket.env, report.rollouts)
+            self.handle(event, encoded)
+        else:
+            self._note_evaluated(ticket, encoded)
+            self.handle(event)
+
+    def _on_failure(self, group: _Open, failure: messages.Failed) -> None:
+        ticket, group.failure = group.ticket, failure
+        if failure.kind == "too_long":
+            logger.warning("{}: skipping {}", ticket.env, failure.summary)
+            self.handle(events.ExampleUnusable(ticket.group_id))
+            return
+        if failure.kind != "no_server":
+            if ticket.evaluation is None:
+                self.meter.count(
+                    ticket.env, "timeouts" if failure.kind == "timeout" else "failures", len(failure.indices)
+                )
+            logger.debug("{}: {}\n{}", ticket.env, failure.summary, failure.traceback)
+            if time.monotonic() - self._warned_at.get(ticket.env, -math.inf) > _WARNING_INTERVAL_S:
+                self._warned_at[ticket.env] = time.monotonic()
+                logger.warning("{}: a rollout failed, and is not trained on: {!r}", ticket.env, failure.summary)
+        group.started.difference_update(failure.indices)
+        self._fail(group, failure.indices, charged=failure.kind != "no_server")
+
+    def _fail(self, group: _Open, indices: list[int], charged: bool) -> None:
+        for index in indices:
+            self._leave_server(group, index)
+        self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged))
+
+    def _discard(self, ticket: events.Ticket, reason: str) -> None:
+        failure = None
+        if group := self._open.get(ticket.group_id):
+            self._close(group)
+            group.worker.send(messages.Drop(ticket.group_id))
+            failure = group.failure
+        if ticket.evaluation is not None:
+            self._note_evaluated(ticket, failure.summary if failure else reason)
+            return
+        self.meter.count(ticket.env, _COUNTED_AS[reason])
+        self._failed_in_a_row[ticket.env] += reason == "failed"
+        if failure and self._failed_in_a_row[ticket.env] >= self._config.max_failed_groups:
+            raise RunError(
+                f'"{ticket.env}" failed {self._config.max_failed_groups} groups in a row '
+                f"(orchestrator.max_failed_groups). The last was {failure.summary}\n{failure.traceback}".rstrip()
+            )
+
+    def _note_evaluated(self, ticket: events.Ticket, outcome: EncodedGroup | str) -> None:
+        assert self._evaluation is not None
+        self._evaluation.note(ticket.env, ticket.example, outcome)
+
+    def _close(self, group: _Open) -> None:
+        del self._open[group.ticket.group_id]
+        group.worker.open_groups -= 1
+        for index in list(group.running):
+            self._leave_server(group, index)
+
+    def _leave_server(self, group: _Open, index: int) -> None:
+        if server := group.running.pop(index, None):
+            server.rollouts -= 1

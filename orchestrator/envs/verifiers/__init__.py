@@ -1,0 +1,1 @@
+"""Environments written for verifiers 0.3."""

@@ -1,0 +1,98 @@
+"""Evaluations beside training: before step 1, at an interval, and at the end."""
+
+import time
+from collections.abc import Callable
+
+import anyio
+from loguru import logger
+
+from contracts.config.orchestrator import EvalConfig
+from contracts.store import files
+from contracts.store.folder import RunFolder
+from orchestrator.driver import Driver
+from orchestrator.evaluation.evaluation import Evaluation
+from orchestrator.reporting.progress import describe_evaluation, say
+from orchestrator.servers.fleet import Fleet
+from orchestrator.workers.messages import Loaded
+
+_NEVER = 1 << 62
+
+
+class EvalSchedule:
+    def __init__(
+        self,
+        config: EvalConfig,
+        envs: dict[str, Loaded],
+        folder: RunFolder,
+        fleet: Fleet,
+        driver: Driver,
+        last_step: Callable[[], int | None],
+    ) -> None:
+        self._config = config
+        self._envs = envs
+        self._folder = folder
+        self._fleet = fleet
+        self._driver = driver
+        self._last_step = last_step
+        self._running: Evaluation | None = None
+        self._done = max(folder.metrics.read("eval")[0], default=-1)
+        # Evaluation may have been switched on at a resume, when some due versions were already pruned.
+        kept = {0, *folder.weights.versions()}
+        while (due := self._next()) is not None and due <= fleet.published and due not in kept:
+            self._done = due
+        self._hold()
+        for name, loaded in envs.items():
+            if loaded.eval_on_training_rows:
+                logger.warning(
+                    "{}: {} of the {} examples it is evaluated on are training rows. Give it an eval_dataset apart.",
+                    *(name, loaded.eval_on_training_rows, loaded.eval_examples),
+                )
+
+    def needs(self, version: int) -> bool:
+        return self._config.hold_version and version > self._done and self._after(version - 1) == version
+
+    def start_if_due(self) -> Evaluation | None:
+        """The running evaluation. The next one starts as soon as a server can take its calls."""
+        version = self._next()
+        if self._running is None and version is not None and version <= self._fleet.published:
+            most = version if self._config.hold_version else None
+            if any(route.serves(version, most) for route in self._fleet.routes):
+                self._running = Evaluation(version, self._config, self._envs)
+                self._driver.evaluate(self._running)
+        return self._running
+
+    async def run(self) -> None:
+        """Returns after the last step's evaluation."""
+        while self._next() is not None:
+            if evaluation := self.start_if_due():
+                await evaluation.wait()
+                await anyio.to_thread.run_sync(self._save, evaluation)
+                self._done, self._running = evaluation.version, None
+                self._hold()
+            else:
+                await self._fleet.changed.wait()
+
+    def _save(self, evaluation: Evaluation) -> None:
+        elapsed_s = time.monotonic() - evaluation.started
+        version, figures = evaluation.version, evaluation.figures()
+        transcripts = self._folder.evals / f"step_{version}.jsonl"
+        transcripts.unlink(missing_ok=True)  # a crash came before its figures, which are what commits an evaluation
+        files.commit_file(transcripts, evaluation.transcript_lines())
+        rewards = {name: result["reward"] for name, result in figures.items() if result["reward"] is not None}
+        self._folder.metrics.append("eval", version, {"eval": rewards, "eval_env": figures, "eval_s": elapsed_s})
+        say(f"eval at step {version}  {'  '.join(describe_evaluation(*each) for each in figures.items())}")
+
+    def _hold(self) -> None:
+        if self._config.hold_version:
+            version = self._next()
+            self._fleet.hold(version, None if version is None else self._after(version))
+
+    def _next(self) -> int | None:
+        return self._after(self._done)
+
+    def _after(self, version: int) -> int | None:
+        """The first version due after this one. While the end is unknown and there is no interval, a far one."""
+        last, interval = self._last_step(), self._config.interval or _NEVER
+        if last is not None and version >= last:
+            return None
+        return min((version // interval + 1) * interval, _NEVER if last is None else last)

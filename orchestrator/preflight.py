@@ -1,0 +1,16 @@
+"""The environments' part of the checks that run before anything heavy starts."""
+
+from contracts.config import Config
+from contracts.errors import ConfigError
+from orchestrator.advantages import advantage_function
+from orchestrator.envs import discovery
+
+
+def check_environments(config: Config) -> None:
+    orchestrator = config.orchestrator
+    if not orchestrator.env:
+        known = ", ".join(sorted(discovery.installed()))
+        raise ConfigError(f"there is nothing to train on. Add an [[orchestrator.env]] table with an id: {known}.")
+    for env in [*orchestrator.env, *orchestrator.evaluated_envs]:
+        discovery.locate(env.id)
+    advantage_function(config)

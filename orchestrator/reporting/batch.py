@@ -1,0 +1,46 @@
+"""A step's metrics that follow from its batch."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from contracts.records import Group
+
+
+def batch_metrics(step: int, groups: Sequence[Group], measured: Mapping[str, Any]) -> dict[str, Any]:
+    """The batch's figures, overall and under `env`, joined with those `measured` while it was collected."""
+    by_env: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        by_env[group.env].append(group)
+    envs = {name: dict(values) for name, values in measured["env"].items()}
+    for name, own in by_env.items():
+        envs.setdefault(name, {}).update(_figures(step, own), components=component_means(own))
+    return {**(_figures(step, groups) if groups else {}), **measured, "env": envs}
+
+
+def component_means(groups: Sequence[Group]) -> dict[str, float]:
+    values: dict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        for rollout in group.rollouts:
+            for name, value in rollout.components.items():
+                values[name].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def _figures(step: int, groups: Sequence[Group]) -> dict[str, Any]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    staleness = [step - 1 - rollout.start_version for rollout in rollouts]
+    return {
+        "groups": len(groups),
+        "rollouts": len(rollouts),
+        "reward": fmean(rollout.reward for rollout in rollouts),
+        "completion_tokens": fmean(rollout.completion_tokens for rollout in rollouts),
+        "turns": fmean(rollout.calls for rollout in rollouts),
+        "tool_errors": fmean(rollout.tool_errors for rollout in rollouts),
+        "truncated_share": fmean(rollout.truncated for rollout in rollouts),
+        "constant_share": fmean(len({rollout.reward for rollout in group.rollouts}) == 1 for group in groups),
+        "rollout_s": fmean(rollout.duration_s for rollout in rollouts),
+        "staleness": fmean(staleness),
+        "max_staleness": max(staleness),
+    }

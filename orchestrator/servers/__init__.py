@@ -1,0 +1,1 @@
+"""The inference servers: which are healthy, which weights they serve, and which gets the next rollout."""

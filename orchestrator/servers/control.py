@@ -1,0 +1,136 @@
+"""One server's control routes, as vLLM defines them and the embedded server repeats them."""
+
+from typing import Any, TypeVar
+
+import anyio
+import httpx
+import msgspec
+
+from contracts.config.inference import InferenceConfig
+from contracts.errors import ConfigError
+from orchestrator.workers.connections import KEEP_ALIVE_S
+from orchestrator.workers.replies import Completion, error_message
+
+ADAPTER = "policy"
+BASE_LABEL = "default"  # what a server calls the weights it started with
+
+T = TypeVar("T")
+
+
+class ServerError(Exception):
+    """The server is not fit to serve now. It may be later."""
+
+
+class Model(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+    parent: str | None = None  # set on adapters
+
+
+class _Models(msgspec.Struct):
+    data: list[Model]
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class _WeightInfo(msgspec.Struct):
+    weight_version: str
+
+
+def control_client() -> httpx.AsyncClient:
+    """Each request sets its own deadline. Connections expire before the server would close them."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=KEEP_ALIVE_S)
+    return httpx.AsyncClient(timeout=None, limits=limits, trust_env=False, verify=httpx.create_ssl_context())
+
+
+class Control:
+    def __init__(self, client: httpx.AsyncClient, url: str, key: str, config: InferenceConfig) -> None:
+        self.url = url
+        self._root = url.removesuffix("/v1")
+        self._api = url.removeprefix(self._root)
+        self._client = client
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._config = config
+
+    async def check_health(self) -> None:
+        await self._request("GET", "/health")
+
+    async def models(self) -> list[Model]:
+        return self._decode(await self._request("GET", f"{self._api}/models"), _Models).data
+
+    async def model(self) -> Model:
+        if base := next((model for model in await self.models() if model.parent is None), None):
+            return base
+        raise ServerError("it lists no model")
+
+    async def ids(self, text: str) -> list[int]:
+        request = {"prompt": text, "add_special_tokens": False}
+        return self._decode(await self._request("POST", "/tokenize", request), _Tokens).tokens
+
+    async def label(self) -> str:
+        """Asks the engine itself, so this also tells whether the engine is alive."""
+        return self._decode(await self._request("GET", "/weight_info"), _WeightInfo).weight_version
+
+    async def controls_are_open(self) -> bool:
+        try:
+            return (await self._client.get(f"{self._root}/weight_info", timeout=5)).is_success
+        except httpx.TransportError:
+            return False
+
+    async def load(self, label: str, weights: str | None = None, adapter: str | None = None) -> None:
+        """Swap weights under the running requests, which wait and then go on."""
+        slow_s = self._config.reload_timeout_s
+        clear_cache = str(self._config.recompute_on_update).lower()
+        await self._request("POST", f"/pause?mode=keep&clear_cache={clear_cache}", timeout_s=slow_s)
+        if weights:
+            reload = {"method": "reload_weights", "kwargs": {"weights_path": weights}}
+            await self._request("POST", "/collective_rpc", reload, slow_s)
+        if adapter:
+            lora = {"lora_name": ADAPTER, "lora_path": adapter, "load_inplace": True}
+            await self._request("POST", "/v1/load_lora_adapter", lora, slow_s)
+        await self._request("POST", "/update_weight_version", {"new_version": label}, slow_s)
+        await self._request("POST", "/resume", timeout_s=slow_s)
+
+    async def score(self, model: str, ids: list[int]) -> list[float]:
+        """The log-probabilities of `ids[1:]`."""
+        request = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        content = await self._request("POST", "/v1/completions", request, self._config.reload_timeout_s)
+        try:
+            return self._decode(content, Completion).choices[0].logprobs_of_prompt(ids)
+        except (KeyError, ValueError):
+            raise ServerError("it gave no prompt_logprobs") from None
+
+    async def _request(self, method: str, path: str, body: Any = None, timeout_s: float | None = None) -> bytes:
+        timeout_s = timeout_s or self._config.health_timeout_s
+        route = path.partition("?")[0]
+        try:
+            with anyio.fail_after(timeout_s):
+                response = await self._client.request(method, self._root + path, json=body, headers=self._headers)
+        except TimeoutError:
+            raise ServerError(f"{route} gave no answer in {timeout_s:g} s") from None
+        except httpx.TransportError as error:
+            raise ServerError(f"it can't be reached ({type(error).__name__} on {route})") from None
+        if response.status_code in (401, 403):
+            raise ConfigError(
+                f"{self.url} refuses the key, so it may belong to another run. "
+                f"Export its key as {self._config.api_key_env}, or use another server or port."
+            )
+        if response.status_code == 404 and route.endswith("/models"):
+            raise ConfigError(f"{self.url} is not an OpenAI-compatible server. Check the address, as in host:port/v1.")
+        if response.status_code == 404 and route != "/v1/completions":
+            raise ConfigError(
+                f"{self.url} has no {route}, so it can't take new weights. Start it with `inference CONFIG`, "
+                "or start vLLM with VLLM_SERVER_DEV_MODE=1 (for LoRA, also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1)."
+            )
+        if not response.is_success:
+            raise ServerError(f"{route} answered HTTP {response.status_code}: {error_message(response.content)}")
+        return response.content
+
+    @staticmethod
+    def _decode(content: bytes, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(content, type=kind)
+        except msgspec.DecodeError as error:
+            raise ServerError(f"its reply is not vLLM's: {error}") from None

@@ -1,0 +1,130 @@
+"""What the orchestrator and a worker say to each other. Token data crosses only as opaque bytes."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from contracts.records import Rollout, Route
+
+
+class Sampling(Struct, frozen=True):
+    max_tokens: int | None
+    temperature: float
+    top_p: float
+    top_k: int | None
+    stop: list[str]
+    chat_template_kwargs: dict[str, Any]
+
+
+class Teacher(Struct, frozen=True):
+    url: str
+    key: str
+    weight: float
+
+
+# To the worker
+
+
+class Load(Struct, kw_only=True):
+    """Which environment to be, and how to run it. It comes on standard input, since it holds the key."""
+
+    id: str
+    args: dict[str, Any]
+    key: str  # of the servers
+    lineage: str | None  # None: the servers are someone else's, and only plain OpenAI requests go to them
+    max_seq_len: int
+    sampling: Sampling
+    eval_sampling: Sampling
+    eval_metric: str | None
+    eval_examples: int | None  # how many held-out examples are used; None for all
+    rollout_timeout_s: float
+    scoring_timeout_s: float
+    scoring_retries: int
+    max_concurrent_scoring: int | None
+    threads: bool
+    score: bool
+    teacher: Teacher | None
+
+
+class SetRoutes(Struct, tag=True):
+    routes: list[Route]  # where new calls may go
+    lost: list[str]  # servers whose running calls are given up and made again elsewhere
+
+
+class Run(Struct, tag=True, kw_only=True):
+    group_id: int
+    index: int
+    example: int
+    evaluation: bool
+    server: str | None  # the one to prefer
+    min_version: int
+    max_version: int | None
+
+
+class ScoreAll(Struct, tag=True):
+    group_id: int
+
+
+class Drop(Struct, tag=True):
+    group_id: int
+
+
+Command = SetRoutes | Run | ScoreAll | Drop
+
+
+# From the worker
+
+
+class Loaded(Struct, tag=True):
+    train_examples: int
+    eval_examples: int
+    eval_on_training_rows: int  # how many of those are training rows too
+
+
+class LoadFailed(Struct, tag=True):
+    message: str
+
+
+class Ended(Struct, tag=True):
+    group_id: int
+    index: int
+
+
+FailureKind = Literal["error", "timeout", "too_long", "no_server"]
+
+
+class Failed(Struct, tag=True, kw_only=True):
+    group_id: int
+    indices: list[int]
+    kind: FailureKind
+    summary: str  # one line
+    traceback: str = ""
+
+
+class Scored(Struct, tag=True, kw_only=True):
+    group_id: int
+    example_id: int | str
+    rollouts: list[Rollout]
+    reward_weights: dict[str, float]
+    distill_weight: float = 0.0
+    tokens: int
+    body: bytes
+
+
+class ServerFailed(Struct, tag=True):
+    url: str
+    reason: str
+    overloaded: bool
+
+
+class Notice(Struct, tag=True):
+    """A warning for the user."""
+
+    message: str
+
+
+class Heartbeat(Struct, tag=True):
+    stuck: bool = False  # code that outlived its deadline is still running, and only a restart ends it
+
+
+Report = Loaded | LoadFailed | Ended | Failed | Scored | ServerFailed | Notice | Heartbeat

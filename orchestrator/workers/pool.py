@@ -1,0 +1,99 @@
+"""All environments' workers."""
+
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+
+from contracts.config import Config
+from contracts.config.env import EnvConfig, SamplingConfig
+from contracts.store.processes import Processes
+from orchestrator.wakeup import Wakeup
+from orchestrator.workers.messages import Load, Loaded, Sampling, SetRoutes, Teacher
+from orchestrator.workers.process import Listener, Worker
+
+
+class Pool:
+    def __init__(
+        self,
+        config: Config,
+        trained: Sequence[EnvConfig],
+        evaluated: Sequence[EnvConfig],
+        *,
+        key: str,
+        lineage: str | None,
+        logs: Path,
+        registry: Processes | None,
+    ) -> None:
+        self._routes = SetRoutes([], [])
+        self._workers: dict[tuple[str, bool], list[Worker]] = {}  # by label, and whether for evaluation
+        self._all: list[Worker] = []
+        logs.mkdir(parents=True, exist_ok=True)
+        for env in [*trained, *(env for env in evaluated if env not in trained)]:
+            workers = []
+            for index in range(env.workers):
+                name = f"env-{len(self._all) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
+                settings = _settings(config, env, index, env in evaluated, key, lineage)
+                workers.append(Worker(env.label, name, settings, logs / f"{name}.log", registry, lambda: self._routes))
+            self._all += workers
+            for evaluation, envs in ((False, trained), (True, evaluated)):
+                if env in envs:
+                    self._workers[env.label, evaluation] = workers
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters once every environment has loaded."""
+        loaded = Wakeup()
+        async with anyio.create_task_group() as tasks:
+            for worker in self._all:
+                tasks.start_soon(worker.run, loaded.notify)
+            await loaded.until(lambda: all(worker.loaded for worker in self._all))
+            yield
+            tasks.cancel_scope.cancel()
+
+    def report_to(self, listener: Listener) -> None:
+        for worker in self._all:
+            worker.listener = listener
+
+    def loaded(self, env: str, evaluation: bool) -> Loaded:
+        loaded = self._workers[env, evaluation][0].loaded
+        assert loaded is not None
+        return loaded
+
+    def least_busy(self, env: str, evaluation: bool) -> Worker:
+        return min(self._workers[env, evaluation], key=lambda worker: worker.open_groups)
+
+    def set_routes(self, routes: SetRoutes) -> None:
+        self._routes = routes
+        for worker in self._all:
+            worker.send(routes)
+
+
+def _settings(config: Config, env: EnvConfig, index: int, evaluated: bool, key: str, lineage: str | None) -> Load:
+    orchestrator, evaluation = config.orchestrator, config.orchestrator.eval
+    sampling = orchestrator.sampling_of(env)
+    scoring = env.max_concurrent_scoring
+    return Load(
+        id=env.id,
+        args=env.args,
+        key=key,
+        lineage=lineage,
+        max_seq_len=config.model.max_seq_len,
+        sampling=_sampling(sampling),
+        eval_sampling=_sampling(sampling.overlaid(evaluation.sampling) if evaluation else sampling),
+        eval_metric=env.eval_metric,
+        eval_examples=(evaluation.num_examples if evaluation else None) if evaluated else 0,
+        rollout_timeout_s=env.rollout_timeout_s or orchestrator.rollout_timeout_s,
+        scoring_timeout_s=env.scoring_timeout_s,
+        scoring_retries=orchestrator.max_retries,
+        max_concurrent_scoring=scoring and len(range(index, scoring, env.workers)),
+        threads=env.threads,
+        score=env.score,
+        teacher=Teacher(env.teacher.url, env.teacher.key(key), env.teacher.weight) if env.teacher else None,
+    )
+
+
+def _sampling(config: SamplingConfig) -> Sampling:
+    return Sampling(**config.model_dump())

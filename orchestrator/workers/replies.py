@@ -1,0 +1,61 @@
+"""The parts of a server's reply that we read. The rest, most of its bytes, is skipped without being built."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+# The last is what vLLM says of a prompt that fills the context exactly.
+_TOO_LONG = ("context length", "maximum model length", "context_length_exceeded", "must be at least 1, got 0")
+
+
+class TokenLogprob(Struct, gc=False):
+    logprob: float
+
+
+class Logprobs(Struct):
+    content: list[TokenLogprob] | None = None  # from the chat route
+    token_logprobs: list[float] | None = None  # from the completions route
+
+    def values(self) -> list[float]:
+        return self.token_logprobs or [token.logprob for token in self.content or []]
+
+
+class VersionSpan(Struct):
+    version: str
+
+
+class Choice(Struct):
+    message: dict[str, Any] = {}
+    finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[dict[str, TokenLogprob] | None] | None = None
+    weight_versions: list[VersionSpan] | None = None
+
+    def logprobs_of_prompt(self, ids: list[int]) -> list[float]:
+        """Of `ids[1:]`, where `ids` was the prompt and `prompt_logprobs` were asked for."""
+        pairs = zip(ids[1:], (self.prompt_logprobs or [])[1:], strict=True)
+        return [(by_id or {})[str(token)].logprob for token, by_id in pairs]
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Completion(Struct):
+    choices: Annotated[list[Choice], Meta(min_length=1)]
+    prompt_token_ids: list[int] | None = None
+    usage: Usage | None = None
+
+
+def error_message(content: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(content)["error"]["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return content[:500].decode(errors="replace")
+
+
+def is_too_long(status: int, message: str) -> bool:
+    return status == 400 and any(phrase in message.lower() for phrase in _TOO_LONG)
