@@ -1,0 +1,118 @@
+"""A group's calls as paths: the longest sequences, each with the calls that lie on it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from contracts.errors import RunError
+from contracts.records import ID_BYTES, Body, Call, Group, shared_ids
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """Tokens whose log-probabilities are wanted."""
+
+    positions: Array  # on the path, of the token before each target
+    targets: Array
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrainedCall(Scored):
+    group: Group
+    version: int
+    end_version: int
+    sampler_logprobs: Array
+    teacher_logprobs: Array | None
+    advantage: float
+    rollout_tokens: int  # trained, over all its rollout's calls
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    ids: bytes  # the model's input: no last token, whose output nothing needs
+    calls: list[Any]  # of `Scored`
+
+    def __len__(self) -> int:
+        return len(self.ids) // ID_BYTES
+
+    @classmethod
+    def of_text(cls, ids: Sequence[int]) -> "Path":
+        """Scores every token but the first."""
+        return cls(np.array(ids[:-1], np.int32).tobytes(), [Scored(np.arange(len(ids) - 1), np.array(ids[1:]))])
+
+
+def trained_tokens(group: Group, body: Body) -> Counter[int]:
+    """For each rollout that has any."""
+    counts: Counter[int] = Counter()
+    for call in body.calls:
+        if not group.rollouts[call.rollout].masked:
+            counts[call.rollout] += len(_trained_offsets(call))
+    return +counts
+
+
+def group_paths(group: Group, body: Body) -> list[Path]:
+    counts, paths = trained_tokens(group, body), []
+    for call, prompt in zip(body.calls, body.prompts(), strict=True):
+        offsets = _trained_offsets(call)
+        if call.rollout not in counts or not len(offsets):
+            continue
+        teacher = call.teacher_logprobs
+        trained = TrainedCall(
+            positions=offsets + len(prompt) // ID_BYTES - 1,
+            targets=np.frombuffer(call.completion_ids, np.int32)[offsets],
+            temperature=call.temperature,
+            group=group,
+            version=call.version,
+            end_version=call.end_version,
+            sampler_logprobs=np.frombuffer(call.logprobs, np.float32)[offsets],
+            teacher_logprobs=None if teacher is None else np.frombuffer(teacher, np.float32)[offsets],
+            advantage=group.rollouts[call.rollout].advantage,
+            rollout_tokens=counts[call.rollout],
+        )
+        paths.append(Path(prompt + call.completion_ids[: offsets[-1] * ID_BYTES], [trained]))
+    return _longest(paths)
+
+
+def check_group(group: Group, body: Body, vocabulary: int) -> None:
+    where = f"group {group.group_id} of {group.env}"
+    for call in body.calls:
+        ids = np.frombuffer(call.prompt_tail + call.completion_ids, np.int32)
+        if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+            raise RunError(
+                f"{where} holds token id {outside[0]}, and the model has {vocabulary} tokens: the server runs "
+                "another model or tokenizer. Serve the one in model.name."
+            )
+        size = len(call.completion_ids)
+        lengths = {size, len(call.logprobs), len(call.teacher_logprobs or b"") or size}
+        if len(lengths | {len(call.loss_mask or b"") * ID_BYTES or size}) > 1:
+            raise RunError(f"{where} has a call whose log-probabilities or mask don't match its sampled tokens.")
+        if size and not (call.shared or call.prompt_tail):
+            raise RunError(f"{where} has a call with no prompt, so nothing predicts its first token.")
+
+
+def in_tree_order(paths: Iterable[Path]) -> list[tuple[Path, int]]:
+    """Depth first, each path with the number of tokens that it shares with the one before."""
+    ordered = sorted(paths, key=lambda path: path.ids)
+    return [(path, shared_ids(ordered[i - 1].ids, path.ids) if i else 0) for i, path in enumerate(ordered)]
+
+
+def _trained_offsets(call: Call) -> Array:
+    if call.loss_mask is None:
+        return np.arange(len(call.completion_ids) // ID_BYTES)
+    return np.flatnonzero(np.frombuffer(call.loss_mask, np.uint8))
+
+
+def _longest(paths: list[Path]) -> list[Path]:
+    """Move the calls of a path that another extends onto that one."""
+    kept: list[Path] = []
+    for path, shared in in_tree_order(paths):
+        riders = kept.pop().calls if kept and shared == len(kept[-1]) else []
+        kept.append(Path(path.ids, riders + path.calls))
+    return kept

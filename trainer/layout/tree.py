@@ -1,0 +1,48 @@
+"""A micro-batch: paths merged into prefix trees, and laid out depth first in one row with no padding."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from contracts.records import pack_ids
+from trainer.layout.paths import Array, Path, in_tree_order
+
+# A rank with nothing to do still has to take part in the others' collectives.
+_FILLER = Path(pack_ids([0]), [])
+
+
+class Tree:
+    """Token k is token q or an ancestor of it exactly if `k <= q < ends[k]`.
+
+    Targets stand in the order of `calls`. Those that follow the same token at one temperature share a row of logits.
+    """
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        ordered = in_tree_order(paths or [_FILLER])
+        self.ids = np.concatenate([np.frombuffer(path.ids, np.int32)[shared:] for path, shared in ordered], dtype=int)
+        self.positions = np.concatenate([np.arange(shared, len(path)) for path, shared in ordered])
+        self.ends = np.empty_like(self.positions)
+        self.calls: list[Any] = [call for path, _ in ordered for call in path.calls]
+
+        sources: list[Array] = []
+        places, filled = np.empty(0, int), 0  # where each token of the current path lies in the row
+        for path, shared in ordered:
+            places = np.concatenate([places[:shared], np.arange(filled, filled + len(path) - shared)])
+            filled += len(path) - shared
+            self.ends[places] = filled
+            sources += [places[call.positions] for call in path.calls]
+
+        self.targets = joined((call.targets for call in self.calls), int)
+        temperatures, kinds = np.unique(self.each_target(call.temperature for call in self.calls), return_inverse=True)
+        rows, self.target_rows = np.unique(kinds * filled + joined(sources, int), return_inverse=True)
+        self.row_tokens = rows % filled
+        self.row_temperatures = temperatures[rows // filled].astype(np.float32)
+
+    def each_target(self, values: Iterable[Any]) -> Array:
+        """One value for each call, repeated for each of its targets."""
+        return np.repeat(np.array(list(values)), np.array([len(call.targets) for call in self.calls], int))
+
+
+def joined(arrays: Iterable[Array], dtype: type) -> Array:
+    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)

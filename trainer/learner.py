@@ -1,0 +1,149 @@
+"""One step: from chunks of groups to an updated policy.
+
+Micro-batches add up plain sums, and the normaliser is counted from the whole batch, which every rank reads. So the
+gradient depends neither on the ranks, nor on the micro-batches, nor on the chunks.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from contracts.config import Config
+from contracts.records import EncodedGroup
+from trainer.layout.packing import plan
+from trainer.layout.paths import Array, Path, TrainedCall, check_group, group_paths, trained_tokens
+from trainer.layout.tree import Tree, joined
+from trainer.losses import Objective, Tokens
+from trainer.model import resources
+from trainer.model.load import load_policy
+from trainer.optimizer import Optimizer
+from trainer.tally import Tally
+from trainer.world import World
+
+
+@dataclass(frozen=True)
+class _Work:
+    micro_batches: list[list[Path]]  # this rank's
+    normaliser: int  # of all ranks' groups, those that need no compute too
+
+
+class Learner:
+    def __init__(self, config: Config, world: World, text: list[int]) -> None:
+        self._config, self._world, self._algorithm = config, world, config.trainer.algorithm
+        self._objective = Objective(self._algorithm)
+        self.policy = load_policy(config, world, text)
+        apart = self._algorithm.kl_weight and not config.trainer.lora
+        self._reference = load_policy(config, world, text, frozen=True) if apart else None
+        self.optimizer = Optimizer(self.policy.model, config, world)
+        self._flops = resources.Flops(self.policy.model)
+        samplings = [config.orchestrator.sampling_of(env) for env in config.orchestrator.env]
+        limits = [each.max_tokens for each in samplings or [config.orchestrator.sampling]]
+        self._max_tokens = max(limit or config.model.max_seq_len for limit in limits)
+
+    def learn(self, step: int, chunks: Iterable[Sequence[EncodedGroup]]) -> Tally:
+        """Work on each chunk as it comes, and update the policy after the last."""
+        tally = Tally(step)
+        if self._algorithm.minibatches > 1:
+            self._learn_in_minibatches([group for chunk in chunks for group in chunk], tally)
+            return tally
+        normaliser, has_gradient = 0, False
+        for chunk in chunks:
+            work = self._prepare(chunk, tally)
+            for paths in work.micro_batches:
+                self._backward(Tree(paths), tally)
+            normaliser += work.normaliser
+            has_gradient |= bool(work.micro_batches)
+        if has_gradient:
+            tally.add_update(normaliser, self.optimizer.update(step, normaliser))
+        return tally
+
+    def _learn_in_minibatches(self, groups: Sequence[EncodedGroup], tally: Tally) -> None:
+        count = self._algorithm.minibatches
+        works = [self._prepare(groups[index::count], tally) for index in range(min(count, len(groups)))]
+        works = [work for work in works if work.micro_batches]
+        # The first minibatch meets the old policy itself. The others need its log-probabilities taken now.
+        later = [[self.policy.score(Tree(paths))[0] for paths in work.micro_batches] for work in works[1:]]
+        for index, work in enumerate(works):
+            for number, paths in enumerate(work.micro_batches):
+                self._backward(Tree(paths), tally, later[index - 1][number] if index else None)
+            tally.add_update(work.normaliser, self.optimizer.update(tally.step, work.normaliser))
+
+    def _prepare(self, groups: Sequence[EncodedGroup], tally: Tally) -> _Work:
+        normaliser, trees = 0, []
+        for encoded in groups:
+            group, body = encoded.group, encoded.decode_body()
+            check_group(group, body, self.policy.vocabulary)
+            counts = trained_tokens(group, body)
+            normaliser += counts.total() if self._algorithm.reduction == "token" else len(counts)
+            has_advantage = group.distill_weight or any(group.rollouts[index].advantage for index in counts)
+            if has_advantage or not self._objective.needs_advantage:
+                trees.append(group_paths(group, body))
+            elif tally.step == 1 and not tally.groups:
+                self._audit(group_paths(group, body), tally)
+            tally.groups.append(group)
+        return _Work(self._share(trees), normaliser)
+
+    def _share(self, trees: list[list[Path]]) -> list[list[Path]]:
+        budget = resources.micro_batch_tokens(self._config, self._world)
+        return plan(trees, self._world.size, budget, self.policy.trees)[self._world.rank]
+
+    def _audit(self, paths: list[Path], tally: Tally) -> None:
+        """A server with the wrong model may earn no advantage, ever. So the run's first group is always compared."""
+        for tree in map(Tree, self._share([paths])):
+            tally.add_gaps(tree, self.policy.score(tree)[0])
+
+    def _backward(self, tree: Tree, tally: Tally, before: Tensor | None = None) -> None:
+        """`before`: the log-probabilities as the step began, if the policy has been updated since."""
+        reference = self._reference_logprobs(tree)
+        logprobs, entropy = self.policy(tree)
+        if not tree.calls:
+            logprobs.sum().backward()
+            return
+        before = logprobs.detach() if before is None else before
+        calls: list[TrainedCall] = tree.calls
+        sampler = self._tensor(joined((call.sampler_logprobs for call in calls), np.float32))
+        tokens = Tokens(
+            logprobs=logprobs,
+            entropy=entropy,
+            old_logprobs=sampler if self._algorithm.old_policy == "sampler" else before,
+            sampler_logprobs=sampler,
+            reference_logprobs=reference,
+            advantages=self._advantages(tree, logprobs.detach()),
+            calls=torch.as_tensor(tree.each_target(range(len(calls))), device=self._world.device),
+        )
+        terms, masked, clipped = self._objective(tokens)
+        loss = terms @ self._tensor(tree.each_target(map(self._weight, calls))).to(terms.dtype)
+        loss.backward()
+        tally.add_gaps(tree, before)
+        tally.add_pass(tree, loss.item(), self._flops.of(tree), entropy, before - sampler, masked, clipped)
+
+    def _advantages(self, tree: Tree, logprobs: Tensor) -> Tensor:
+        calls: list[TrainedCall] = tree.calls
+        advantages = self._tensor(tree.each_target(call.advantage for call in calls))
+        weights = [0.0 if call.teacher_logprobs is None else call.group.distill_weight for call in calls]
+        if not any(weights):
+            return advantages
+        teacher = (call.sampler_logprobs if call.teacher_logprobs is None else call.teacher_logprobs for call in calls)
+        lead = self._tensor(joined(teacher, np.float32)) - logprobs
+        return advantages + self._tensor(tree.each_target(weights)) * lead
+
+    def _weight(self, call: TrainedCall) -> float:
+        return (
+            1 / {"token": 1, "sequence": call.rollout_tokens, "constant": self._max_tokens}[self._algorithm.reduction]
+        )
+
+    def _reference_logprobs(self, tree: Tree) -> Tensor | None:
+        if not self._algorithm.kl_weight:
+            return None
+        if self._reference is not None:
+            return self._reference.score(tree)[0]
+        from trainer.model.lora import without_adapter
+
+        with without_adapter(self.policy):
+            return self.policy.score(tree)[0]
+
+    def _tensor(self, values: Array) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self._world.device)

@@ -1,0 +1,1 @@
+"""A Hugging Face model, sharded, that scores prefix trees."""

@@ -1,0 +1,123 @@
+"""Attention over a prefix tree, as an implementation that transformers' models can be switched to."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from trainer.layout.tree import Tree
+from trainer.model.flex import FlexPlan
+
+NAME = "prefix_tree"
+_BLOCK = 128
+
+
+class BlockPlan:
+    """Blocks of neighbouring queries, each against its own tokens and their ancestors only.
+
+    Depth first, whatever ancestors a block has outside itself are its first token's. So a block costs its size times
+    (depth + size), however long the row is.
+    """
+
+    def __init__(self, tree: Tree, window: int | None, device: torch.device) -> None:
+        positions, ends, reach = tree.positions, tree.ends, window or len(tree.positions)
+        branches = np.append(np.flatnonzero(np.diff(positions) != 1) + 1, len(positions))
+        self._sizes: list[int] = []
+        self._masks: list[Tensor | None] = []
+        keys, start = [], 0
+        while start < len(positions):
+            if positions[start] == 0:  # a tree's first path is a plain sequence, and needs no mask
+                stop = min(int(branches[np.searchsorted(branches, start, "right")]), start + reach)
+                tree_end, seen, mask = ends[start], np.arange(start, stop), None
+                if stop - start < _BLOCK and stop < tree_end:
+                    stop = start  # too short to be worth a call of its own
+            else:
+                stop = start
+            if stop == start:
+                # Deep blocks are larger, so that the gathered keys stay within a few times the row.
+                stop = int(min(start + max(_BLOCK, min(positions[start], reach) // 4), tree_end))
+                queries = np.arange(start, stop)[:, None]
+                seen = np.flatnonzero((ends[:stop] > start) & (positions[:stop] + reach > positions[queries].min()))
+                allowed = (seen <= queries) & (queries < ends[seen]) & (positions[queries] < positions[seen] + reach)
+                mask = torch.as_tensor(np.where(allowed, np.float32(0), np.float32("-inf")), device=device)
+            self._sizes.append(stop - start)
+            self._masks.append(mask)
+            keys.append(seen)
+            start = stop
+        self._key_counts = [len(seen) for seen in keys]
+        self._keys = None if self._key_counts == self._sizes else torch.as_tensor(np.concatenate(keys), device=device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None) -> Tensor:
+        """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
+        # One gather and one split: a slice for each block would fill a whole row of zeros in its backward pass.
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        if self._keys is not None:
+            key, value = key.index_select(1, self._keys), value.index_select(1, self._keys)
+        blocks = query.split(self._sizes, 1), key.split(self._key_counts, 1), value.split(self._key_counts, 1)
+        outputs = [
+            _attend(*(each.transpose(1, 2) for each in block), mask, scale, softcap).transpose(1, 2)  # type: ignore[call-arg, arg-type]
+            for *block, mask in zip(*blocks, self._masks, strict=True)
+        ]
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, softcap: float | None
+) -> Tensor:
+    if softcap or query.is_cuda:  # CUDA's kernel for masks has no grouped heads
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    if not softcap:
+        mask = None if mask is None else mask.to(query.dtype)
+        grouped = key.shape[1] != query.shape[1]
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+        )
+    scores = torch.tanh(query @ key.mT * ((scale or query.shape[-1] ** -0.5) / softcap)).float() * softcap
+    if mask is None:
+        mask = torch.full(scores.shape[-2:], -torch.inf, device=scores.device).triu(1)
+    return (scores + mask).softmax(-1).to(value.dtype) @ value
+
+
+class TreeAttention:
+    """One micro-batch's plans, shared by all layers with the same window."""
+
+    def __init__(self, tree: Tree, flex: bool) -> None:
+        self._tree = tree
+        self._kind = FlexPlan if flex else BlockPlan
+        self._plans: dict[int | None, FlexPlan | BlockPlan] = {}
+
+    def plan(self, window: int | None, device: torch.device) -> FlexPlan | BlockPlan:
+        if window not in self._plans:
+            self._plans[window] = self._kind(self._tree, window, device)
+        return self._plans[window]
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Stands in for a layer's mask. Not every model tells its attention function the window, but all tell the mask."""
+
+    size: int | None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _Window,
+    *,
+    tree_attention: TreeAttention,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    return tree_attention.plan(attention_mask.size, query.device).attend(query, key, value, scaling, softcap), None
+
+
+AttentionInterface.register(NAME, _forward)
+AttentionMaskInterface.register(NAME, lambda local_size=None, **_: _Window(local_size))

@@ -1,0 +1,124 @@
+"""Log-probabilities from hidden states, a chunk of rows at a time, so that memory never holds rows x vocabulary."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from trainer.layout.tree import Tree
+
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    rows: slice
+    targets: Tensor  # which of the tree's targets
+    places: Tensor  # of each of them, in the flattened logits
+    temperatures: Tensor | None
+
+
+def score(hidden: Tensor, model: Any, tree: Tree) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and the entropy it was drawn at. `hidden` has a row for each token."""
+    head, device = model.get_output_embeddings(), hidden.device
+    rows = hidden.index_select(0, torch.as_tensor(tree.row_tokens, device=device))
+    chunks = list(_chunks(tree, head.weight.shape[0], device))
+    logprobs, entropy = _Head.apply(rows, head.weight, head.bias, chunks, len(tree.targets), _Shaping.of(model.config))
+    return logprobs, entropy.index_select(0, torch.as_tensor(tree.target_rows, device=device))
+
+
+def _chunks(tree: Tree, vocabulary: int, device: torch.device) -> Iterator[_Chunk]:
+    size = max(CHUNK_LOGITS[device.type] // vocabulary, 1)
+    for start in range(0, len(tree.row_tokens), size):
+        rows = slice(start, start + size)
+        targets = np.flatnonzero((tree.target_rows >= rows.start) & (tree.target_rows < rows.stop))
+        places = (tree.target_rows[targets] - start) * vocabulary + tree.targets[targets]
+        temperatures = tree.row_temperatures[rows, None]
+        yield _Chunk(
+            rows,
+            torch.as_tensor(targets, device=device),
+            torch.as_tensor(places, device=device),
+            None if (temperatures == 1).all() else torch.as_tensor(temperatures, device=device),
+        )
+
+
+@dataclass(frozen=True)
+class _Shaping:
+    """What some models do to their logits. The start-up check refuses a model that does anything else."""
+
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, config: Any) -> "_Shaping":
+        def setting(name: str) -> Any:
+            return getattr(config.get_text_config(), name, None)
+
+        scale = (setting("logit_scale") or 1) * (setting("lm_head_multiplier") or 1) / (setting("logits_scaling") or 1)
+        return cls(scale, setting("final_logit_softcapping"))
+
+    def log_softmax(self, logits: Tensor, temperatures: Tensor | None) -> Tensor:
+        logits = logits.float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return (logits if temperatures is None else logits / temperatures).log_softmax(-1)
+
+
+def _entropy(logprobs: Tensor) -> Tensor:
+    return -torch.linalg.vecdot(logprobs.exp(), logprobs)  # type: ignore[no-any-return]
+
+
+class _Head(torch.autograd.Function):
+    """The backward pass computes each chunk's logits again, but for the last chunk's, which are still at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        chunks: list[_Chunk],
+        targets: int,
+        shaping: _Shaping,
+    ) -> tuple[Tensor, Tensor]:
+        logprobs, entropy = rows.new_empty(targets, dtype=torch.float32), rows.new_empty(len(rows), dtype=torch.float32)
+        logits = None
+        for chunk in chunks:
+            logits = linear(rows[chunk.rows], weight, bias)
+            table = shaping.log_softmax(logits, chunk.temperatures)
+            logprobs[chunk.targets] = table.take(chunk.places)
+            entropy[chunk.rows] = _entropy(table)
+        ctx.save_for_backward(rows, weight, bias, logits)
+        ctx.chunks, ctx.shaping = chunks, shaping
+        ctx.set_materialize_grads(False)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        rows, weight, bias, last_logits = ctx.saved_tensors
+        by_rows = torch.zeros_like(rows)
+        by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        for chunk in ctx.chunks:
+            logits = last_logits if chunk is ctx.chunks[-1] else linear(rows[chunk.rows], weight, bias)
+            with torch.enable_grad():
+                logits = logits.detach().requires_grad_()
+                table = ctx.shaping.log_softmax(logits, chunk.temperatures)
+                total = table.new_zeros(())
+                if by_logprob is not None:
+                    total = total + table.flatten().index_select(0, chunk.places) @ by_logprob[chunk.targets]
+                if by_entropy is not None:
+                    total = total + _entropy(table) @ by_entropy[chunk.rows]
+            (by_logits,) = torch.autograd.grad(total, logits)
+            by_rows[chunk.rows] = by_logits @ weight
+            if by_weight is not None:
+                by_weight.addmm_(by_logits.T, rows[chunk.rows])
+            if by_bias is not None:
+                by_bias += by_logits.sum(0)
+        return by_rows, by_weight, by_bias, None, None, None

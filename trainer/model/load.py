@@ -1,0 +1,113 @@
+"""From `model.name` to a policy that is ready to train. Each rank reads only its own shard of the weights."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+from contracts.config import Config
+from contracts.config.load import read_text
+from contracts.errors import ConfigError
+from trainer.model import resources
+from trainer.model.policy import Policy
+from trainer.model.verify import choose_layout
+from trainer.world import World
+
+_TEXT = "The old ferry left the harbour at dawn, and by noon the twelve passengers could no longer see any land at all."
+
+
+def load_tokenizer(config: Config) -> Any:
+    """With the chat template in force."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+    except (OSError, ValueError) as error:
+        raise _unloadable(config, error) from None
+    if config.model.chat_template:
+        tokenizer.chat_template = read_text(Path(config.model.chat_template))
+    return tokenizer
+
+
+def sample_ids(tokenizer: Any) -> list[int]:
+    """A fixed text to check models on. Random ids would be so unlikely that rounding would dwarf any difference."""
+    ids: list[int] = tokenizer.encode(_TEXT)
+    if len(ids) < 16:
+        raise ConfigError(f"model.name: {tokenizer.name_or_path} has no tokenizer that reads text. Save one with it.")
+    return ids[:16]
+
+
+def load_policy(config: Config, world: World, text: list[int], frozen: bool = False) -> Policy:
+    """`text` is for the start-up check. A `frozen` policy is the KL penalty's reference."""
+    trainer = config.trainer
+    compute = world.dtype(trainer.dtype)
+    stored = compute if frozen or trainer.lora else torch.float32
+    policies: list[Policy] = []
+
+    def prepare(model: Any) -> None:
+        if model.config.get_text_config().tie_word_embeddings:  # transformers ties after loading: too late for FSDP
+            model.get_output_embeddings().weight = model.get_input_embeddings().weight
+        policies.append(policy := Policy(model, world.device))
+        if not frozen:
+            resources.check_memory(model, config, world)
+        # On one rank and in one dtype, FSDP would only add a copy of every weight and gradient.
+        if world.size > 1 or stored != compute or trainer.cpu_offload:
+            _shard(policy, config, world)
+
+    model = _from_pretrained(config, stored, torch.device("cpu") if trainer.cpu_offload else world.device, prepare)
+    (policy,) = policies
+    for buffer in model.buffers():
+        buffer.data = buffer.to(world.device)
+    if frozen:
+        model.requires_grad_(False)
+    elif trainer.lora:
+        from trainer.model.lora import add_adapter  # peft takes a while to import
+
+        add_adapter(policy, trainer.lora, config.seed)
+    policy.eval()  # dropout would part the trainer's log-probabilities from the server's
+    choose_layout(policy, config, world, text)
+    for layer in policy.layers():
+        if trainer.compile:
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+        if resources.recomputes(config, world) and not frozen:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    return policy
+
+
+def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, prepare: Callable[[Any], None]) -> Any:
+    """`prepare` gets the model while it has no weights. transformers then fills whatever shards it finds there."""
+    try:
+        settings = AutoConfig.from_pretrained(config.model.name)
+        if type(settings) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(settings, "quantization_config", None):
+            raise ValueError("it is quantised, or no causal language model")
+        kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+
+        def build(_: type, *arguments: Any, **keywords: Any) -> Any:
+            model = kind(*arguments, **keywords)
+            prepare(model)
+            return model
+
+        loader: Any = type(kind.__name__, (kind,), {"__new__": build, "__module__": kind.__module__})
+        model, report = loader.from_pretrained(
+            config.model.name, dtype=dtype, device_map={"": device}, output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise ValueError(f"its files lack {min(report['missing_keys'])}")
+    except (OSError, ValueError) as error:
+        raise _unloadable(config, error) from error
+    return model
+
+
+def _shard(policy: Policy, config: Config, world: World) -> None:
+    precision = MixedPrecisionPolicy(world.dtype(config.trainer.dtype), torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy() if config.trainer.cpu_offload else OffloadPolicy()
+    for module in [*policy.layers(), policy]:
+        fully_shard(module, mesh=world.mesh, mp_policy=precision, offload_policy=offload)
+
+
+def _unloadable(config: Config, error: Exception) -> ConfigError:
+    cause = str(error).strip().partition("\n")[0]
+    return ConfigError(f"model.name: can't load {config.model.name}: {cause}. Name a whole Hugging Face causal model.")

@@ -1,0 +1,60 @@
+"""LoRA, through peft. The frozen base is sharded; the adapter is small, and every rank holds all of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from peft import LoraConfig as PeftConfig
+from peft import inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from transformers.pytorch_utils import Conv1D
+
+from contracts.config.trainer import LoraConfig
+from contracts.errors import ConfigError
+from trainer.model.policy import Policy
+
+_ADAPTER = "default"
+
+
+def add_adapter(policy: Policy, lora: LoraConfig, seed: int) -> None:
+    model = policy.model
+    linears = {
+        name.rpartition(".")[2]: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+    }
+    if unknown := set(lora.target_modules or ()) - linears.keys():
+        raise ConfigError(
+            f'trainer.lora.target_modules: "{min(unknown)}" is no linear layer. Choose: {", ".join(sorted(linears))}.'
+        )
+    settings = PeftConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        target_modules=lora.target_modules or sorted(linears),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linears.values()),
+        base_model_name_or_path=model.name_or_path,
+    )
+    torch.manual_seed(seed)  # every rank must start from the same adapter
+    inject_adapter_in_model(settings, model, _ADAPTER)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(policy.device, torch.float32)
+
+
+def published_name(name: str) -> str:
+    """An adapter tensor's name in peft's files."""
+    return f"base_model.model.{name.replace(f'.{_ADAPTER}.', '.')}"
+
+
+@contextmanager
+def without_adapter(policy: Policy) -> Iterator[None]:
+    # peft's own switch also flips `requires_grad`.
+    layers = [module for module in policy.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        layer.set_scale(_ADAPTER, 0)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale(_ADAPTER, 1)

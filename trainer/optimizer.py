@@ -1,0 +1,99 @@
+"""AdamW on gradients that were summed, not averaged: normalising comes last, so a step can start on half a batch."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from loguru import logger
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from contracts.config import Config
+from contracts.errors import RunError
+from trainer.world import World
+
+
+def learning_rate(config: Config, step: int) -> float:
+    trainer = config.trainer
+    if step <= trainer.warmup_steps:
+        return trainer.lr * step / trainer.warmup_steps
+    if trainer.schedule == "constant" or config.max_steps is None:
+        return trainer.lr
+    done = (step - 1 - trainer.warmup_steps) / (config.max_steps - trainer.warmup_steps)
+    left = 1 - done if trainer.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return trainer.min_lr + (trainer.lr - trainer.min_lr) * left
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, config: Config, world: World) -> None:
+        trainer = config.trainer
+        self._config, self._world = config, world
+        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.adamw = torch.optim.AdamW(
+            self.weights.values(),
+            trainer.lr,
+            (trainer.beta1, trainer.beta2),
+            trainer.eps,
+            trainer.weight_decay,
+            fused=True,
+        )
+        # Made now, for a checkpoint to load into. torch's own way, a step on zero gradients, would count as one.
+        for weight in self.weights.values():
+            self.adamw.state[weight] = {
+                "step": torch.zeros((), device=weight.device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+        self.before_update: Callable[[], None] = lambda: None
+        self.skipped = 0
+        self.skipped_in_a_row = 0
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint holds."""
+        return {
+            f"{kind}/{name}": tensor.detach()
+            for name, weight in self.weights.items()
+            for kind, tensor in {"weight": weight, **self.adamw.state[weight]}.items()
+        }
+
+    @torch.no_grad()
+    def update(self, step: int, normaliser: float) -> float:
+        """Divide the gradient by `normaliser`, clip it and apply it. Returns its norm before clipping."""
+        trainer, world = self._config.trainer, self._world
+        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        if isinstance(gradients[0], DTensor):  # FSDP has averaged over the ranks
+            gradients = [gradient.to_local() for gradient in gradients]  # type: ignore[attr-defined]
+            scale, copies = world.size / normaliser, world.size // world.shards
+        else:
+            _sum_over_ranks(gradients, world)
+            scale, copies = 1 / normaliser, world.size
+        squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).sum().item()
+        norm = scale * math.sqrt(sum(world.gather(squares)) / copies)
+        if math.isfinite(norm):
+            torch._foreach_mul_(gradients, scale / max(norm / trainer.max_grad_norm, 1))
+            self.adamw.param_groups[0]["lr"] = learning_rate(self._config, step)
+            self.before_update()
+            self.adamw.step()
+            self.skipped_in_a_row = 0
+        else:
+            self._skip(step)
+        self.adamw.zero_grad()
+        return norm
+
+    def _skip(self, step: int) -> None:
+        self.skipped += 1
+        self.skipped_in_a_row += 1
+        if self.skipped_in_a_row >= self._config.trainer.max_skipped_steps:
+            raise RunError(
+                f"the gradient was not finite {self.skipped_in_a_row} times in a row, up to step {step}. "
+                'Check the rewards\' scale and your own loss, lower trainer.lr, or set trainer.dtype = "float32".'
+            )
+        logger.warning("step {}: the gradient is not finite, so the update is skipped", step)
+
+
+def _sum_over_ranks(gradients: list[Tensor], world: World) -> None:
+    if world.size > 1:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        torch.distributed.all_reduce(flat)
+        for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(total.view_as(gradient))

@@ -1,0 +1,1 @@
+"""What the trainer writes, beside the next step: published weights and checkpoints."""
