@@ -11,6 +11,9 @@ COMMANDS = {
     "status": ("inflight_rl.commands.status", "show a run's step and its living processes"),
     "metrics": ("inflight_rl.commands.metrics", "print a JSON line for each step"),
     "rollouts": ("inflight_rl.commands.rollouts", "print a JSON line for each rollout in a batch"),
+    "eval": ("orchestrator.commands.evaluate", "evaluate a model on the held-out examples"),
+    "examples": ("orchestrator.commands.examples", "print a JSON line for each training example"),
+    "export": ("inflight_rl.commands.export", "write a run's weights as a plain model folder"),
 }
 
 
