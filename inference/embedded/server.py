@@ -42,10 +42,8 @@ def run_server(config: Config, key: str) -> None:
     http = threading.Thread(target=server.run, args=([_listen(host, port)],), name="http", daemon=True)
     gc.freeze()  # or every full collection would walk all that torch and transformers import
     http.start()
-    runner = engine.runner
-    logger.info(
-        "serving on {} in {}, with a KV cache of {} tokens", runner.device, runner.model.dtype, runner.cache_tokens
-    )
+    runner, dtype = engine.runner, str(engine.runner.model.dtype).removeprefix("torch.")
+    logger.info("serving on {} in {}, with a KV cache of {} tokens", runner.device, dtype, runner.cache_tokens)
     try:
         while http.is_alive():
             engine.turn()
@@ -64,16 +62,29 @@ def build_engine(config: Config) -> Engine:
     model = load_model(config.model.name, getattr(torch, dtype))
     try:
         runner = Runner(model.to("cuda" if on_gpu else "cpu"), config.model.max_seq_len)
-        # A GPU may be shared with the trainer, which starts at the same time and needs far more.
-        cache_bytes = torch.cuda.mem_get_info()[0] // 4 if on_gpu else _GIB
-        longest = config.model.max_seq_len
-        runner.reserve(min(max(cache_bytes // runner.bytes_per_token, longest), MAX_RUNNING * longest))
+        runner.reserve(_cache_tokens(config, runner))
     except torch.OutOfMemoryError:
         raise RunError(
             f"{config.model.name} and its KV cache don't fit the GPU's free memory. "
-            "Lower model.max_seq_len, or serve the model with vLLM on several GPUs."
+            "Lower inference.kv_cache_gib, or serve the model with vLLM on several GPUs."
         ) from None
     return Engine(runner)
+
+
+def _cache_tokens(config: Config, runner: Runner) -> int:
+    longest, gib = config.model.max_seq_len, config.inference.kv_cache_gib
+    if gib is None:
+        # A GPU may be shared with the trainer, which starts at the same time and needs far more.
+        size = torch.cuda.mem_get_info()[0] // 4 if runner.device.type == "cuda" else _GIB
+        return min(max(size // runner.bytes_per_token, longest), MAX_RUNNING * longest)
+    if (needed := longest * runner.bytes_per_token / _GIB) > gib:
+        raise ConfigError(
+            f"inference.kv_cache_gib is {gib:g}, and one sequence of model.max_seq_len = {longest} tokens needs "
+            f"{needed:.3g}. Raise the first, or lower the second."
+        )
+    if runner.device.type == "cpu" and gib * _GIB > psutil.virtual_memory().total:
+        raise ConfigError(f"inference.kv_cache_gib is {gib:g}, which is more than this machine's memory. Lower it.")
+    return int(gib * _GIB / runner.bytes_per_token)
 
 
 def _cores() -> int:

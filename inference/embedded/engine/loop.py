@@ -75,7 +75,7 @@ class Engine:
         except torch.OutOfMemoryError:
             logger.error("the GPU ran out of memory in a step of {} tokens", len(step.ids))
             for sequence in self.scheduler.running:
-                sequence.finish("error", "The GPU ran out of memory. Give the KV cache less of it.")
+                sequence.finish("error", "The GPU ran out of memory. Lower inference.kv_cache_gib.")
             self.scheduler.cache.forget()
         self.scheduler.retire()
         self._gap_s = min((time.monotonic() - started) / 10, _MAX_GAP_S)

@@ -83,7 +83,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: di
     scale, softcap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
     if softcap is None and sinks is None:
         return scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    scores = (query @ key.mT).float() * (scale or query.shape[-1] ** -0.5)
+    scores: Tensor = (query @ key.mT).float() * (scale or query.shape[-1] ** -0.5)
     if softcap is not None:  # Gemma 2
         scores = (scores / softcap).tanh() * softcap
     scores = scores + mask

@@ -31,11 +31,11 @@ def reload_weights(model: Any, name: str) -> None:
     targets: dict[str, Tensor] = model.state_dict(keep_vars=True)
     with ExitStack() as files:
         sources = _map_tensors(Path(name), files)
-        if _lacking(targets, sources) or sources.keys() - targets.keys():
+        if _misfit(targets, sources):
             # Stored under other names or in other shapes, as experts are. transformers knows how to convert them.
             sources = load_model(name, model.dtype).state_dict()
-        if misfits := _lacking(targets, sources) + sorted(sources.keys() - targets.keys()):
-            raise ConfigError(f"{name} holds another model than the one served: {misfits[0]} doesn't match.")
+            if misfit := _misfit(targets, sources):
+                raise ConfigError(f"{name} holds another model than the one served: {misfit} doesn't match.")
         for key in {id(targets[key]): key for key in sources}.values():  # tied tensors once
             targets[key].copy_(sources[key])
 
@@ -52,11 +52,13 @@ def _map_tensors(folder: Path, files: ExitStack) -> dict[str, Tensor]:
     return tensors
 
 
-def _lacking(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> list[str]:
-    """The targets with no source of their shape. Tied ones need a source under only one of their names."""
-    found = {id(targets[key]) for key in sources.keys() & targets.keys()}
-    return [
-        key
-        for key, target in targets.items()
-        if id(target) not in found or (key in sources and sources[key].shape != target.shape)
-    ]
+def _misfit(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> str | None:
+    """A name at which the two don't match. Tied targets need one source, under any of their names."""
+    source_of: dict[int, Tensor] = {}
+    for key, source in sources.items():
+        if key not in targets or source.shape != targets[key].shape:
+            return key
+        first = source_of.setdefault(id(targets[key]), source)
+        if first is not source and not torch.equal(first, source):
+            return key
+    return next((key for key, target in targets.items() if id(target) not in source_of), None)

@@ -1,0 +1,141 @@
+"""The embedded server, over HTTP, beside transformers' two ways to generate; and a reload beside reading its bytes."""
+
+import asyncio
+import random
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+import torch
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+
+from scripts.benchmarks.figure import Figure
+from tests.support.servers import running_server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPEATS = 3
+
+
+class Workload(NamedTuple):
+    groups: int
+    group_size: int
+    prompt_tokens: tuple[int, int]
+    most_tokens: int
+
+    def draw(self, seed: int) -> list[tuple[list[int], int]]:
+        """Prompts, each with the length of its completion: log-normal around a quarter of the most."""
+        rng = random.Random(seed)
+        prompts = [rng.choices(range(100, 30_000), k=rng.randint(*self.prompt_tokens)) for _ in range(self.groups)]
+        return [
+            (prompt, min(round(rng.lognormvariate(0, 0.7) * self.most_tokens / 4) + 1, self.most_tokens))
+            for prompt in prompts
+            for _ in range(self.group_size)
+        ]
+
+
+def run() -> list[Figure]:
+    return compare("server", MODEL, Workload(groups=4, group_size=8, prompt_tokens=(32, 96), most_tokens=64))
+
+
+def compare(name: str, model_name: str, workload: Workload) -> list[Figure]:
+    on_gpu = torch.cuda.is_available()
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    model.to("cuda" if on_gpu else "cpu")
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, pad_token_id=0, eos_token_id=-1)
+    settings = {
+        "inference.cpu_threads": torch.get_num_threads(),
+        "model.max_seq_len": workload.prompt_tokens[1] + workload.most_tokens,
+    }
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_server(model_name, folder, settings=settings) as server,
+        _continuous_batching(model_name, model, workload) as manager,
+    ):
+        ways = {
+            "server": lambda requests: asyncio.run(_ask_server(server.url, requests)),
+            "generate": lambda requests: _generate(model, requests),
+            "continuous_batching": lambda requests: _ask_manager(manager, requests),
+        }
+        speeds: dict[str, list[float]] = {way: [] for way in ways}
+        for generate in ways.values():
+            generate([([1, 2, 3], 2)] * 2)
+        for seed in range(REPEATS):
+            requests = workload.draw(seed)
+            for way, generate in ways.items():
+                speeds[way].append(sum(length for _, length in requests) / _seconds(generate, requests))
+        model.generation_config = GenerationConfig()
+        model.save_pretrained(Path(folder, "weights"))
+        reload = _reload_figure(name, server, Path(folder, "weights"))
+    figures = [
+        Figure(
+            f"{name}/tokens_per_s_over_{peer}",
+            [ours / theirs for ours, theirs in zip(speeds["server"], speeds[peer], strict=True)],
+            target,
+            details={f"{way}_tokens_per_s": [round(speed) for speed in speeds[way]] for way in ("server", peer)},
+        )
+        for peer, target in [("generate", 2.0), ("continuous_batching", 1.0)]
+    ]
+    return [*figures, reload]
+
+
+def _seconds(action: Any, *arguments: Any) -> float:
+    started = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - started
+
+
+async def _ask_server(url: str, requests: list[tuple[list[int], int]]) -> None:
+    """A request for each completion, with ids and log-probabilities, as a run sends them."""
+    options = {"ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    async with httpx.AsyncClient(timeout=600, limits=httpx.Limits(), trust_env=False) as client:
+        posts = (
+            client.post(f"{url}/completions", json={"prompt": prompt, "max_tokens": length, **options})
+            for prompt, length in requests
+        )
+        for response, (_, length) in zip(await asyncio.gather(*posts), requests, strict=True):
+            assert len(response.json()["choices"][0]["token_ids"]) == length
+
+
+def _generate(model: Any, requests: list[tuple[list[int], int]]) -> None:
+    """One padded batch, which runs until its longest completion ends."""
+    width, longest = max(len(prompt) for prompt, _ in requests), max(length for _, length in requests)
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt, _ in requests], device=model.device)
+    assert model.generate(ids, attention_mask=ids != 0, max_new_tokens=longest).cpu().shape[1] == width + longest
+
+
+@contextmanager
+def _continuous_batching(model_name: str, like: Any, workload: Workload) -> Any:
+    """With a model of its own, since it changes the model's attention. Small pages let it share short prompts."""
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=like.dtype).to(like.device)
+    tokens = workload.groups * workload.group_size * (workload.prompt_tokens[1] + workload.most_tokens)
+    page = 256 if like.device.type == "cuda" else 16
+    config = ContinuousBatchingConfig(page_size=page, num_blocks=2 * tokens // page, max_batch_tokens=16 * page)
+    with model.continuous_batching_context_manager(
+        like.generation_config, continuous_batching_config=config
+    ) as manager:
+        yield manager
+
+
+def _ask_manager(manager: Any, requests: list[tuple[list[int], int]]) -> None:
+    for prompt, length in requests:
+        manager.add_request(prompt, max_new_tokens=length)
+    sampled = sum(len(manager.get_result(timeout=600).generated_tokens) for _ in requests)
+    assert sampled == sum(length for _, length in requests)
+
+
+def _reload_figure(name: str, server: Any, folder: Path) -> Figure:
+    path = folder / "model.safetensors"
+    buffer = bytearray(path.read_bytes())  # the peer reads into memory that it has touched already, as the server does
+    body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+    reloads, reads = [], []
+    with httpx.Client(base_url=server.root, headers={"Authorization": f"Bearer {server.key}"}, trust_env=False) as http:
+        for _ in range(2 * REPEATS):
+            reloads.append(_seconds(lambda: http.post("/collective_rpc", json=body, timeout=600).raise_for_status()))
+            with path.open("rb", buffering=0) as file:
+                reads.append(_seconds(file.readinto, buffer))
+    ratios = [reload / read for reload, read in zip(reloads, reads, strict=True)]
+    details = {"reload_s": [round(seconds, 3) for seconds in reloads], "megabytes": len(buffer) // 10**6}
+    return Figure(f"{name}/reload_over_read", ratios, 1.5, at_most=True, details=details)

@@ -1,0 +1,84 @@
+import random
+
+import pytest
+import torch
+
+from contracts.errors import ConfigError
+from inference.embedded.engine.sampling import Distribution
+from inference.embedded.model.runner import Runner
+from tests.inference.embedded.harness import (
+    DEVICES,
+    drain,
+    error_against,
+    plain_logprobs,
+    random_model,
+    start_engine,
+    submit,
+    tokens,
+)
+
+WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {**WINDOWS, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": WINDOWS,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt_oss": {**WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def run_groups(engine):
+    """Groups that share part of a prompt and arrive while others run. One prompt takes several steps."""
+    rng = random.Random(0)
+    instruction, sequences = tokens(rng, 12), []
+    for length, temperature in [(1, 1.0), (9, 0.6), (200, 1.0), (30, 1.3)]:
+        prompt = instruction + tokens(rng, length)
+        for seed in range(3):
+            sequences.append(submit(engine, prompt, 3 + 4 * seed, seed, distribution=Distribution(temperature)))
+        engine.turn()
+    sequences.append(submit(engine, instruction + tokens(rng, 170), prompt_logprobs=0))
+    drain(engine)
+    return sequences
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_logprobs_are_those_of_a_plain_forward_pass(kind, device):
+    model = random_model(kind, **ARCHITECTURES[kind])
+    sequences = run_groups(start_engine(model, step_tokens=160, device=device))
+    assert max(error_against(model, sequence) for sequence in sequences) < 1e-4
+    scored = sequences[-1]
+    expected = plain_logprobs(model, scored.prompt)
+    assert [token.logprob for token in scored.prompt_scores] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_stays_near_float32(dtype, device):
+    model = random_model()
+    sequences = run_groups(start_engine(model, device=device, dtype=dtype))
+    assert 0 < max(error_against(model, sequence) for sequence in sequences) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        ("mamba", {}, "can't run"),
+        ("bloom", {}, "can't run BloomForCausalLM"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("llama", {"max_position_embeddings": 64}, "max_seq_len is 512, .* only up to 64"),
+    ],
+)
+def test_a_model_that_would_be_served_wrongly_is_refused(kind, options, cause):
+    with pytest.raises(ConfigError, match=cause):
+        Runner(random_model(kind, **options), max_seq_len=512)
+
+
+def test_mixing_tokens_outside_attention_is_noticed_though_the_config_is_silent():
+    model = random_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output.cumsum(1))
+    with pytest.raises(ConfigError, match="other means than plain attention"):
+        Runner(model, max_seq_len=512)
