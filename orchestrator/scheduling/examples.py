@@ -38,7 +38,6 @@ class Examples:
         name: str,
         state: LaneState,
         pools: PoolsConfig | None,
-        *,
         seed: int,
         max_epochs: int | None,
         journal: Journal,

@@ -41,7 +41,7 @@ class Lane:
         self._admitted = 1 + config.surplus_ratio if config.policy == "oversample" else 1
         # Indexes of `places`. `reindex` derives them, and the other methods keep them up to date.
         self._unopened: list[int] = []  # a heap of keys
-        self._ready: list[tuple[int, int]] = []  # a heap of (version, key)
+        self._ready: list[tuple[int, int]] = []  # a heap of the scored groups' turns
         self._opened_at = Counter[int]()  # groups by version
 
     @property
@@ -81,7 +81,7 @@ class Lane:
                 continue
             self._opened_at[place.version] += 1
             if place.tokens is not None:
-                self._ready.append((place.version, place.key))
+                self._ready.append(self._turn(place))
         heapq.heapify(self._ready)
 
     def open(self, version: int) -> Place:
@@ -91,10 +91,9 @@ class Lane:
         return place
 
     def accept(self, place: Place, tokens: int) -> None:
-        assert place.version is not None, "only an open group is scored"
         place.tokens = tokens
         self._keep(place)
-        heapq.heappush(self._ready, (place.version, place.key))
+        heapq.heappush(self._ready, self._turn(place))
         self.state.measured = min(self.state.measured + 1, _TOKEN_MEMORY)
         self.state.group_tokens += (tokens - self.state.group_tokens) / self.state.measured
         self.touch()
@@ -119,22 +118,17 @@ class Lane:
         """The next group for the step that is being built, if it may have one now."""
         if not self._ready or not self.state.quotas or not self.state.quotas[0]:
             return None
-        version, key = self._ready[0]
-        if self._config.policy == "in_order":
-            first = next(iter(self.places.values()))
-            if first.version is None or first.tokens is None:
-                return None
-            version, key = first.version, first.key
-            self._ready.remove((version, key))
-            heapq.heapify(self._ready)
-        elif self._config.policy == "oversample" or self._leaves_room(version):
-            heapq.heappop(self._ready)
-        else:
+        place = self.places[self._ready[0][1]]
+        assert place.version is not None, "a scored group has a version"
+        if self._config.policy == "in_order" and place.key != next(iter(self.places)):
             return None
-        place = self.places.pop(key)
+        if self._config.policy == "reserve" and not self._leaves_room(place.version):
+            return None
+        heapq.heappop(self._ready)
+        del self.places[place.key]
         place.picked = True
-        self._journal.entry.places[key] = place
-        self._opened_at[version] -= 1
+        self._journal.entry.places[place.key] = place
+        self._opened_at[place.version] -= 1
         self.state.quotas[0] -= 1
         self.touch()
         return place
@@ -151,6 +145,9 @@ class Lane:
             if room < 0:
                 return False
         return True
+
+    def _turn(self, place: Place) -> tuple[int, int]:
+        return (0 if self._config.policy == "in_order" else place.version or 0), place.key
 
     def _keep(self, place: Place) -> None:
         self.places[place.key] = self._journal.entry.places[place.key] = place

@@ -16,6 +16,7 @@ from orchestrator.scheduling.journal import Place
 from orchestrator.scheduling.slots import Slots
 
 _MARGIN = 1.25
+_DOUBT = 4  # the slowest of only n groups says little about the next, so the margin grows by this over n
 _LATENCY_MEMORY = 128  # groups
 
 
@@ -74,7 +75,7 @@ class Pace:
             self._lead_steps[name] = latency_s / step_s
             if latencies_s:
                 queueing_s = (last.load_s[name] - first.load_s[name]) / (last.version - first.version)
-                needed_s = _MARGIN * (queueing_s + latency_s) + turnaround_s
+                needed_s = (_MARGIN + _DOUBT / len(latencies_s)) * (queueing_s + latency_s) + turnaround_s
                 self.steps_ahead[name] = max(1, math.ceil(min(needed_s / step_s, self._window)))
 
     def _step_s(self) -> float:

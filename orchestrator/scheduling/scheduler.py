@@ -26,10 +26,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Self
 
-import msgspec
-
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
-from contracts.errors import ConfigError
 from orchestrator.scheduling.events import (
     Decision,
     DiscardGroup,
@@ -41,15 +38,16 @@ from orchestrator.scheduling.events import (
     RolloutEnded,
     RolloutsFailed,
     ScoreGroup,
+    Tick,
     Ticket,
     VersionPublished,
     VersionServed,
     WakeAt,
     Warn,
 )
-from orchestrator.scheduling.examples import Examples
-from orchestrator.scheduling.journal import FORMAT, Entry, Journal, LaneState, Place, Progress, merge
+from orchestrator.scheduling.journal import FORMAT, Entry, Place, merge
 from orchestrator.scheduling.lane import Lane, LaneSpec
+from orchestrator.scheduling.ledger import Ledger
 from orchestrator.scheduling.pace import Pace
 from orchestrator.scheduling.slots import Gate, OpenGroup, Slots
 from orchestrator.scheduling.steps import Steps
@@ -65,14 +63,11 @@ class Scheduler:
         max_steps: int | None,
         stored: Entry | None = None,
     ) -> None:
-        stored = stored or Entry(FORMAT)
-        _check(config, lanes, stored)
         self._config = config
         self._decisions: list[Decision] = []
-        self._progress = stored.progress or Progress()
-        self._journal = Journal(self._progress)
-        self._lanes = {spec.name: self._make_lane(spec, seed, stored) for spec in lanes}
-        self._steps = Steps(config, list(self._lanes.values()), max_steps, self._journal, self._decisions)
+        self._ledger = Ledger(config, lanes, seed, stored or Entry(FORMAT), self._decisions)
+        self._lanes, self._progress = self._ledger.lanes, self._ledger.progress
+        self._steps = Steps(config, self._ledger, max_steps, self._decisions)
         self._slots = Slots(config.slots, {spec.name: Gate(spec.config) for spec in lanes})
         self._pace = Pace(list(self._lanes), config.max_staleness, self._slots)
         self._open: dict[int, OpenGroup] = {}
@@ -82,7 +77,6 @@ class Scheduler:
         self._eval_id = 0
         self._wake_s: float | None = None
         self._constant_kept = Counter[str]()
-        self._load(stored)
 
     @classmethod
     def restore(
@@ -100,10 +94,7 @@ class Scheduler:
         return cls(config, lanes, seed=seed, max_steps=max_steps, stored=stored)
 
     def snapshot(self) -> bytes:
-        lanes = {name: lane.state for name, lane in self._lanes.items()}
-        pools = {name: lane.examples.aside for name, lane in self._lanes.items()}
-        places: dict[int, Place | None] = {place.key: place for place in self._ledger()}
-        return msgspec.msgpack.encode(Entry(FORMAT, self._progress, lanes, places, pools))
+        return self._ledger.snapshot()
 
     def handle(self, event: Event, now_s: float) -> list[Decision]:
         match event:
@@ -123,9 +114,11 @@ class Scheduler:
                 self._build_steps([], now_s)
             case EvalRequested():
                 self._open_evaluation(event)
+            case Tick():
+                self._wake_s = None  # a timer may fire a little early, and then has to be set again
         if self._serving:
             self._fill_slots(now_s)
-        entry = self._journal.flush()
+        entry = self._ledger.journal.flush()
         decisions = self._decisions.copy() if entry is None else [Record(entry), *self._decisions]
         self._decisions.clear()
         return decisions
@@ -152,35 +145,17 @@ class Scheduler:
             return None
         if self._serving and (self._slots.waiting_envs() or self._due_lanes()):
             return "env_limit"
-        if self._serving and any(self._has_place(lane, math.inf) for lane in self._lanes.values()):
+        if self._serving and any(self._place_by(lane, math.inf) for lane in self._lanes.values()):
             return "just_in_time"
         return "end" if self._steps.all_frozen else "staleness"
 
     def held_groups(self) -> set[int]:
         """The scored groups that are not yet in a chunk."""
-        return {place.group_id for place in self._ledger() if place.tokens is not None}
+        return {place.group_id for place in self._ledger.places() if place.tokens is not None}
 
     def gauges(self) -> dict[str, dict[str, int]]:
         """The state of each lane's training groups. Epochs count from 0."""
-        gauges = {}
-        for name, lane in self._lanes.items():
-            sizes = lane.examples.pool_sizes
-            gauges[name] = {
-                **dict.fromkeys(("rollouts_inflight", "rollouts_waiting", "groups_scoring", "groups_ready"), 0),
-                "epoch": lane.state.epoch,
-                "pool_normal": lane.state.examples - sizes.total(),
-                **{f"pool_{pool}": sizes[pool] for pool in ("easy", "hard", "unusable")},
-            }
-        for place in self._ledger():
-            gauge, group = gauges[place.env], self._open.get(place.group_id)
-            if group is None:
-                gauge["groups_ready"] += place.tokens is not None
-            elif group.whole:
-                gauge["groups_scoring"] += 1
-            else:
-                gauge["rollouts_inflight"] += len(group.running)
-                gauge["rollouts_waiting"] += group.ticket.size - len(group.running) - len(group.queued)
-        return gauges
+        return self._ledger.gauges(self._open)
 
     # Events
 
@@ -339,13 +314,11 @@ class Scheduler:
         """The lanes that should open a group now, the most urgent first."""
         if self._due is None:
             served, ahead = self._progress.served, self._pace.steps_ahead
-            due = [
-                place for name, lane in self._lanes.items() if (place := self._has_place(lane, served + ahead[name]))
-            ]
+            due = [place for name, lane in self._lanes.items() if (place := self._place_by(lane, served + ahead[name]))]
             self._due = [self._lanes[place.env] for place in sorted(due, key=self._pace.urgency)]
         return self._due
 
-    def _has_place(self, lane: Lane, by_step: float) -> Place | None:
+    def _place_by(self, lane: Lane, by_step: float) -> Place | None:
         place = lane.next_place
         return place if place and 0 < place.step <= min(by_step, self._steps.last_step) else None
 
@@ -363,53 +336,3 @@ class Scheduler:
     def _ticket(self, place: Place) -> Ticket:
         assert place.version is not None, "only a group that has opened has a ticket"
         return Ticket(place.group_id, place.env, place.example, self._lanes[place.env].size, place.version)
-
-    # The ledger
-
-    def _ledger(self) -> Iterable[Place]:
-        return chain(self._steps.picked, *(lane.places.values() for lane in self._lanes.values()))
-
-    def _make_lane(self, spec: LaneSpec, seed: int, stored: Entry) -> Lane:
-        unsealed = self._progress.frozen - self._progress.sealed
-        state = stored.lanes.get(spec.name) or LaneState(spec.examples, quotas=[0] * unsealed)
-        examples = Examples(
-            spec.name,
-            state,
-            spec.config.pools,
-            seed=seed,
-            max_epochs=self._config.max_epochs,
-            journal=self._journal,
-            decisions=self._decisions,
-        )
-        for example, pool in stored.pools.get(spec.name, {}).items():
-            examples.move(example, pool)
-        return Lane(spec, self._config, state, examples, self._journal)
-
-    def _load(self, stored: Entry) -> None:
-        self._journal.flush()  # nothing so far is news
-        for place in sorted(filter(None, stored.places.values()), key=lambda place: place.key):
-            if place.tokens is None:
-                place.version = None
-            if place.picked:
-                self._steps.picked.append(place)
-            else:
-                self._lanes[place.env].places[place.key] = place
-        if self._progress.data_ended and any(lane.has_supply() for lane in self._lanes.values()):
-            self._progress.data_ended = False
-
-
-def _check(config: SchedulingConfig, lanes: Sequence[LaneSpec], stored: Entry) -> None:
-    try:
-        config.check_lanes({spec.name: spec.config for spec in lanes})
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-    counts = {spec.name: spec.examples for spec in lanes}
-    for name, count in counts.items():
-        if count < 1:
-            raise ConfigError(f'"{name}" has no training examples. Check its args.')
-    for name, state in stored.lanes.items():
-        if counts.get(name) != state.examples:
-            raise ConfigError(
-                f'this run began with {state.examples} examples of "{name}", and now has {counts.get(name, "none")}, '
-                "so its place in the data is lost. Restore them, or set another output_dir."
-            )

@@ -5,28 +5,21 @@ import math
 from contracts.config.scheduling import SchedulingConfig
 from orchestrator.scheduling import mix
 from orchestrator.scheduling.events import Decision, SealStep, Warn, WriteChunk
-from orchestrator.scheduling.journal import Journal, Place
 from orchestrator.scheduling.lane import Lane
+from orchestrator.scheduling.ledger import Ledger
 
 _MOST_CORRECTION = 0.5  # how far one step's size may differ from the target, to make up for earlier steps
 
 
 class Steps:
     def __init__(
-        self,
-        config: SchedulingConfig,
-        lanes: list[Lane],
-        max_steps: int | None,
-        journal: Journal,
-        decisions: list[Decision],
+        self, config: SchedulingConfig, ledger: Ledger, max_steps: int | None, decisions: list[Decision]
     ) -> None:
-        self.picked: list[Place] = []  # the next chunk
-        self.last_step = (math.inf if max_steps is None else max_steps) if lanes else 0
+        self.last_step = (math.inf if max_steps is None else max_steps) if ledger.lanes else 0
         self._config = config
-        self._lanes = lanes
-        self._supplied = list(lanes)  # those not known to have run out of examples
-        self._progress = journal.progress
-        self._journal = journal
+        self._lanes = list(ledger.lanes.values())
+        self._supplied = list(self._lanes)  # those not known to have run out of examples
+        self._picked, self._progress, self._journal = ledger.picked, ledger.progress, ledger.journal
         self._decisions = decisions
 
     @property
@@ -51,11 +44,11 @@ class Steps:
 
     def pick_from(self, lane: Lane) -> None:
         while not self.finished and (place := lane.pick()):
-            self.picked.append(place)
+            self._picked.append(place)
             self._progress.owed -= lane.size if self._config.batch_tokens is None else place.tokens or 0
 
     def stream(self) -> None:
-        if len(self.picked) >= (self._config.min_chunk_groups or math.inf):
+        if not self.finished and len(self._picked) >= (self._config.min_chunk_groups or math.inf):
             self._write_chunk()
 
     def seal(self) -> bool:
@@ -66,7 +59,7 @@ class Steps:
         ends_data = progress.frozen <= progress.sealed + 1 and not any(lane.has_supply() for lane in self._lanes)
         if progress.frozen == progress.sealed and not ends_data:
             return False
-        if self.picked:
+        if self._picked:
             self._write_chunk()
         progress.sealed += 1
         self._decisions.append(SealStep(progress.sealed, progress.chunks, ends_data))
@@ -77,12 +70,12 @@ class Steps:
         return True
 
     def _write_chunk(self) -> None:
-        self.picked.sort(key=lambda place: place.key)
-        group_ids = tuple(place.group_id for place in self.picked)
+        self._picked.sort(key=lambda place: place.key)
+        group_ids = tuple(place.group_id for place in self._picked)
         self._decisions.append(WriteChunk(self._progress.sealed + 1, self._progress.chunks, group_ids))
-        self._journal.entry.places.update((place.key, None) for place in self.picked)
+        self._journal.entry.places.update((place.key, None) for place in self._picked)
         self._progress.chunks += 1
-        self.picked.clear()
+        self._picked.clear()
 
     def _freeze(self) -> None:
         lane = self._next_lane()
@@ -115,7 +108,7 @@ class Steps:
             self._grant(other, ahead)
             return
         self._progress.owed -= self._cost(lane)
-        begun = ahead == 0 and (self.picked or self._progress.chunks)
+        begun = ahead == 0 and (self._picked or self._progress.chunks)
         if not begun and not any(each.state.quotas[ahead] for each in self._lanes):
             self._progress.frozen -= 1  # later steps move up, which leaves their groups fresher
             for each in self._lanes:
