@@ -80,6 +80,13 @@ class EvalRequested:
     limits: LaneConfig | None = None  # the caps of an environment that is not trained on
 
 
+@dataclass(frozen=True, slots=True)
+class LaneSetAside:
+    """Train on no more of an environment until a restart. Its scored groups still train; other lanes get its places."""
+
+    env: str
+
+
 Event = (
     Tick
     | VersionServed
@@ -89,6 +96,7 @@ Event = (
     | ExampleUnusable
     | GroupScored
     | EvalRequested
+    | LaneSetAside
 )
 
 

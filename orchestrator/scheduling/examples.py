@@ -45,6 +45,7 @@ class Examples:
     ) -> None:
         self.aside: dict[int, Pool] = {}  # every example that is not in the normal pool
         self.pool_sizes = Counter[Pool]()
+        self.suspended = False
         self._name, self._state, self._pools = name, state, pools
         self._seed, self._max_epochs = seed, max_epochs
         self._journal, self._decisions = journal, decisions
@@ -57,8 +58,18 @@ class Examples:
             self._advance()
         return example
 
+    def put_back(self, example: int) -> None:
+        self._state.returned.append(example)
+        self._journal.entry.lanes[self._name] = self._state
+
     def peek(self) -> int | None:
         state = self._state
+        if self.suspended:
+            return None
+        while state.returned:
+            if self.aside.get(state.returned[0]) != "unusable":
+                return state.returned[0]
+            self._advance()
         while True:
             spent = state.position == state.examples
             if self._max_epochs is not None and state.epoch + spent >= self._max_epochs:
@@ -102,7 +113,10 @@ class Examples:
         return self._pools.easy_share if pool == "easy" else self._pools.hard_share
 
     def _advance(self) -> None:
-        self._state.position += 1
+        if self._state.returned:
+            del self._state.returned[0]
+        else:
+            self._state.position += 1
         self._journal.entry.lanes[self._name] = self._state
 
     def _begin_epoch(self) -> None:

@@ -39,6 +39,7 @@ class LaneState(Struct, omit_defaults=True):
     credit: float = 0.0  # groups that its share is owed
     epoch: int = 0
     position: int = 0  # in the epoch's order
+    returned: list[int] = []  # examples that were drawn but never run, and come before that order
     group_tokens: float = 0.0  # a moving mean
     measured: int = 0  # groups behind that mean
 

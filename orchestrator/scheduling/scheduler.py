@@ -27,6 +27,7 @@ from itertools import chain
 from typing import Self
 
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from contracts.errors import RunError
 from orchestrator.scheduling.events import (
     Decision,
     DiscardGroup,
@@ -34,6 +35,7 @@ from orchestrator.scheduling.events import (
     Event,
     ExampleUnusable,
     GroupScored,
+    LaneSetAside,
     Record,
     RolloutEnded,
     RolloutsFailed,
@@ -114,6 +116,8 @@ class Scheduler:
                 self._build_steps([], now_s)
             case EvalRequested():
                 self._open_evaluation(event)
+            case LaneSetAside():
+                self._set_aside(self._lanes[event.env], now_s)
             case Tick():
                 self._wake_s = None  # a timer may fire a little early, and then has to be set again
         if self._serving:
@@ -252,6 +256,18 @@ class Scheduler:
                 self._pace.closed(place, now_s)
             self._steps.replan()
             self._build_steps(self._lanes.values(), now_s)
+
+    def _set_aside(self, lane: Lane, now_s: float) -> None:
+        lane.examples.suspended = True
+        if all(each.examples.suspended for each in self._lanes.values()):
+            raise RunError("every environment has been set aside. The warnings above give the reason for each.")
+        unscored = [place for place in lane.places.values() if place.tokens is None]
+        for place in unscored:
+            if group := self._open.get(place.group_id):
+                self._discard(group, "failed", now_s)
+            else:
+                lane.examples.put_back(place.example)
+        self._hand_on(unscored, now_s)
 
     def _evict(self, now_s: float) -> None:
         """Drop the groups that no step can take. Only a surplus leaves any, or a config changed on resume."""

@@ -99,7 +99,7 @@ class Steps:
                 return
 
     def _give_up_quota(self, lane: Lane) -> None:
-        """The lane has run out of examples. Its latest quota goes to another lane, or the step is that much shorter."""
+        """The lane can draw no more examples. Its latest quota goes to another lane, or the step is that much shorter."""
         ahead = max(index for index, quota in enumerate(lane.state.quotas) if quota)
         lane.state.quotas[ahead] -= 1
         for each in self._lanes:
@@ -120,7 +120,7 @@ class Steps:
             if lane.has_supply():
                 return lane
             self._supplied.remove(lane)
-            if any(other.has_supply() for other in self._supplied):
+            if not lane.examples.suspended and any(other.has_supply() for other in self._supplied):
                 message = f'"{lane.name}" has reached max_epochs. The other environments take over its share.'
                 self._decisions.append(Warn(message))
         return None

@@ -8,6 +8,7 @@ from orchestrator.scheduling.events import (
     EvalRequested,
     ExampleUnusable,
     GroupScored,
+    LaneSetAside,
     Record,
     RolloutEnded,
     RolloutsFailed,
@@ -35,7 +36,7 @@ class Audit:
         self.facts = []  # (kind, ticket), as far as the journal has them
         self.chunks, self.trained, self.sealed = [], {}, 0
         self.spent_data = None  # the epochs and lanes that have run out
-        self.ever_opened = set()
+        self.ever_opened, self.ever_set_aside = set(), set()
         self.reconfigured = self.may_evict = False
 
     def start(self, setup, facts_kept):
@@ -48,7 +49,7 @@ class Audit:
         gone = {ticket.group_id for kind, ticket in self.facts if kind != "scored"} | self.trained.keys()
         self.held = {ticket.group_id: ticket for _, ticket in self.facts if ticket.group_id not in gone}
         self.unusable = {(ticket.env, ticket.example) for kind, ticket in self.facts if kind == "unusable"}
-        self.served = None
+        self.served, self.set_aside = None, set()
         self.open, self.scoring, self.failures = {}, set(), Counter()
         self.running, self.unstarted = {}, {}  # sets of indices, by group
         self.inflight, self.evals_owed, self.starts = Counter(), Counter(), {}
@@ -106,10 +107,13 @@ class Audit:
         require(self.sealed == self.setup.max_steps or self.data_ended, "progress", "the run ended early")
         fates = {ticket.group_id: (ticket.env, ticket.example) for _, ticket in self.facts}
         uses = Counter(fates.values())
+        drained = self.data_ended and self.sealed != self.setup.max_steps
         for name, lane in self.lanes.items():
             counts = [uses[name, each] for each in range(lane.examples) if (name, each) not in self.unusable]
             require(max(counts) <= (self.config.max_epochs or max(counts)), "accounting", "an example ran too often")
-            if lane.config.pools is None and self.data_ended:
+            if name in self.ever_set_aside and (name in self.set_aside or not drained):
+                continue  # it may still owe examples that it had drawn
+            if lane.config.pools is None and drained:
                 require(min(counts) == self.config.max_epochs, "accounting", "an example was skipped")
             elif lane.config.pools is None and not self.may_evict:
                 require(max(counts) - min(counts) <= 1, "accounting", "an example was skipped or repeated")
@@ -121,6 +125,10 @@ class Audit:
             self.served = max(event.version, self.served or 0)
         elif kind is EvalRequested:
             self.evals_owed[event.env] += event.examples
+        elif kind is LaneSetAside:
+            self.set_aside.add(event.env)
+            self.ever_set_aside.add(event.env)
+            self.reconfigured = True
         elif group not in self.open:
             return
         elif kind is RolloutEnded:
@@ -175,6 +183,7 @@ class Audit:
         require(group not in self.closed, "accounting", "a group id was used again")
         if ticket.evaluation is None:
             require(ticket.version == self.served, "bound", "a group opened on a version that is not served")
+            require(ticket.env not in self.set_aside, "shares", "a lane that is set aside opened a group")
             again = (ticket.env, ticket.example) in self.unusable and group not in self.ever_opened
             require(not again, "accounting", "an unusable example was drawn again")
             half_open = [self.open[other].env for other, left in self.unstarted.items() if left]

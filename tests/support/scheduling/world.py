@@ -12,6 +12,7 @@ from orchestrator.scheduling.events import (
     EvalRequested,
     ExampleUnusable,
     GroupScored,
+    LaneSetAside,
     Record,
     RolloutEnded,
     RolloutsFailed,
@@ -172,6 +173,10 @@ class World:
             self._send(GroupScored(group, rewards, rng.randint(5, 40)))
 
     def _fail(self, group, index):
+        if group >= 0 and len(self.audit.set_aside) + 1 < len(self.setup.lanes) and self.rng.random() < 0.03:
+            self.seen["set aside"] += 1
+            self._send(LaneSetAside(self.audit.open[group].env))
+            return
         if index is not None and self.rng.random() < 0.1:
             self._send(ExampleUnusable(group))
             return
