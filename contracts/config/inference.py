@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from contracts.config.section import Section
+from contracts.config.section import Section, ServerUrl
 
 
 class VllmConfig(Section):
@@ -25,7 +25,7 @@ class VllmConfig(Section):
 
 
 class InferenceConfig(Section):
-    urls: list[str] = []
+    urls: list[ServerUrl] = []
     """Running servers, as http://host:port/v1. Empty: we start one."""
     backend: Literal["auto", "vllm", "embedded"] = "auto"
     """The server that we start. "auto" is vLLM where there are GPUs and it is installed, else the embedded one."""
@@ -53,6 +53,13 @@ class InferenceConfig(Section):
     cpu_threads: PositiveInt | None = None
     """Threads of a server on the CPU. By default it and the trainer share the cores."""
     vllm: VllmConfig = VllmConfig()
+
+    @field_validator("urls")
+    @classmethod
+    def _each_server_is_listed_once(cls, urls: list[str]) -> list[str]:
+        if repeated := next((url for url in urls if urls.count(url) > 1), None):
+            raise ValueError(f"{repeated} is listed twice. Remove one.")
+        return urls
 
     @property
     def own_url(self) -> str:

@@ -15,6 +15,8 @@ from inference.vllm.installation import Installation
 from inference.vllm.tool_parser import guess_tool_parser
 
 _CPU_KV_CACHE_GIB = 1.0  # left to itself, vLLM takes 92% of the machine's memory
+# Compiling for a CPU takes minutes, and a prompt shorter than a block, by default 128 tokens, is never shared.
+_CPU_DEFAULTS = ["--enforce-eager", "--block-size=32"]
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
 # These would replace our key, override the cache's size, or start a front end that loads no middleware.
 _UNSET = {"VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE", "VLLM_USE_RUST_FRONTEND"}
@@ -53,7 +55,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
         "--enable-auto-tool-choice",
         "--disable-uvicorn-access-log",
-        *(["--enforce-eager"] if vllm.on_cpu else []),  # compiling for a CPU takes minutes
+        *(_CPU_DEFAULTS if vllm.on_cpu else []),
         *_lora_words(config),
         *settings.args,
     ]

@@ -15,6 +15,7 @@ import httpx
 from loguru import logger
 
 from contracts.config import Config
+from contracts.process import python_command
 from contracts.waiting import Wait
 from inference import guard
 from inference.vllm.command import Command
@@ -22,8 +23,6 @@ from inference.vllm.failure import explain_exit
 
 _GUARD_MODULE = "inflight_guard"
 _STOP_GRACE_S = 2.0
-# Its input closes when we end, even by SIGKILL. It then kills its process group, which vLLM's processes are in.
-_KEEPER = 'trap "" TERM INT HUP; read -r _; rm -rf -- "$1"; kill -s KILL 0'
 
 
 def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
@@ -59,9 +58,8 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
 def _kept_group() -> Iterator[tuple[int, Path]]:
     """A process group and a private folder that end with the block, or with this process."""
     scratch = tempfile.mkdtemp(prefix="inflight-")
-    with subprocess.Popen(
-        ["/bin/sh", "-c", _KEEPER, "keeper", scratch], stdin=subprocess.PIPE, process_group=0
-    ) as keeper:
+    command = python_command("inference.vllm.keeper", scratch)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as keeper:
         try:
             yield keeper.pid, Path(scratch)
         finally:

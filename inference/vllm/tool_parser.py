@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from contracts.config.model import ModelConfig
@@ -15,6 +16,7 @@ _PARSERS = {
     "Environment: ipython": "llama3_json",
 }
 _DEFAULT = "hermes"  # JSON between <tool_call> tags, as Qwen2.5, Qwen3 and SmolLM3 write it
+_HUB_TIMEOUT_S = 10
 
 
 def guess_tool_parser(model: ModelConfig) -> str:
@@ -29,9 +31,10 @@ def _template_text(model: ModelConfig) -> str:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
+    download = partial(hf_hub_download, model.name, etag_timeout=_HUB_TIMEOUT_S)
     for name in ("chat_template.jinja", "tokenizer_config.json"):  # older models keep it in the second
         with suppress(OSError, ValueError, EntryNotFoundError):
-            path = Path(model.name, name) if Path(model.name).is_dir() else Path(hf_hub_download(model.name, name))
+            path = Path(model.name, name) if Path(model.name).is_dir() else Path(download(name))
             text = path.read_text(errors="replace")
             return text if name.endswith(".jinja") else str(json.loads(text).get("chat_template", ""))
     return ""

@@ -8,7 +8,7 @@ import pytest
 from tests.inference.conformance.harness import TOLERANCE, close_to, streamed_tokens
 
 PROMPT = [40, 41, 42, 43, 44]
-LONG_PROMPT = [position % 250 for position in range(300)]  # vLLM caches whole blocks, of 128 tokens on a CPU
+LONG_PROMPT = [position % 250 for position in range(300)]  # vLLM caches whole blocks only
 TO_THE_LIMIT = {"ignore_eos": True}
 LONG_REPLY = 400
 

@@ -10,11 +10,13 @@ from contracts.store.folder import RunFolder
 from contracts.waiting import Wait
 from tests.support.servers import start_server, wait_until_gone
 
-# Answers /health, has a child, and like that child ignores SIGTERM.
+# Answers /health, holds shared memory, has a child, and like that child ignores SIGTERM.
 STUBBORN = """
-import http.server, signal, subprocess, sys
+import http.server, os, signal, subprocess, sys
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-subprocess.Popen(["sleep", "600"])
+from multiprocessing.shared_memory import SharedMemory
+memory = SharedMemory(create=True, size=1)
+subprocess.Popen(["sleep", "600"], env={**os.environ, "MEMORY": memory.name})
 class Healthy(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
@@ -31,7 +33,7 @@ raise RuntimeError("Engine core initialization failed. See root cause above.")
 
 
 @pytest.fixture
-def start(other_environment, model_folder, tmp_path):
+def start(model_folder, tmp_path):
     servers = []
 
     def start(python, port=None, **settings):
@@ -58,12 +60,12 @@ def test_nothing_outlives_the_listed_process(start, other_environment, tmp_path,
     assert [process.pid for process in RunFolder(tmp_path / "run").processes.alive()] == [server.process.pid]
     processes = server.processes()
     (child,) = [process for process in processes if process.name() == "sleep"]
-    scratch = Path(child.environ()["VLLM_RPC_BASE_PATH"])
-    assert scratch.is_dir()
+    litter = [Path(child.environ()["VLLM_RPC_BASE_PATH"]), Path("/dev/shm", child.environ()["MEMORY"])]
+    assert all(path.exists() for path in litter)
     server.process.send_signal(number)
     assert ending(server)[0] == code
     wait_until_gone(processes)
-    assert not scratch.exists()
+    assert not any(path.exists() for path in litter)
 
 
 def test_several_servers_share_a_run_folder(start, other_environment, tmp_path):

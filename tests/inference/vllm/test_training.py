@@ -1,0 +1,26 @@
+from scripts.train_on_vllm import TOLERANCE, check_calls, vllm_overrides
+from tests.support.runs import rl, rl_lines, write_config
+
+STEPS = 6
+
+
+def test_a_run_trains_against_real_vllm_with_updates_landing_mid_call(tiny_model, tmp_path):
+    # A few at a time, the long replies of random weights keep the server busy whenever an update arrives.
+    config = write_config(
+        tmp_path,
+        tiny_model,
+        max_steps=STEPS,
+        orchestrator={
+            "batch_size": 8,
+            "max_staleness": 2,
+            "max_inflight_rollouts": 3,
+            "sampling": {"max_tokens": 80, "temperature": 0.8},
+            "env": [{"id": "tests.inference.vllm.letters"}],
+        },
+        inference={"kv_cache_gib": 0.125},
+    )
+    assert "starting vLLM" in rl("train", config, *vllm_overrides()).stderr
+    assert [row["step"] for row in rl_lines("metrics", tmp_path / "run")] == list(range(1, STEPS + 1))
+    found = check_calls(tmp_path / "run", str(tiny_model))
+    assert max(found.gaps) < TOLERANCE < max(found.stale_gaps)
+    assert found.switched > 0
