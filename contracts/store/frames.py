@@ -14,7 +14,7 @@ from contracts.errors import DamagedFileError
 from contracts.store.files import FORMAT, check_format, commit_file
 
 _MAGIC = b"IFRL"
-_HEADER = struct.Struct("<4sI")
+_HEADER = struct.Struct("<4sIQ")  # the last is the size at which the file was committed
 _FRAME = struct.Struct("<QI")
 
 T = TypeVar("T")
@@ -29,26 +29,26 @@ def framed(payloads: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def commit_frames(path: Path, payloads: Iterable[bytes]) -> bool:
-    def parts() -> Iterator[bytes]:
-        yield _HEADER.pack(_MAGIC, FORMAT)
-        yield from framed(payloads)
-
-    return commit_file(path, parts())
+    parts = list(framed(payloads))
+    return commit_file(path, [_HEADER.pack(_MAGIC, FORMAT, _HEADER.size + sum(map(len, parts))), *parts])
 
 
 class FrameReader:
     """Reads a file's frames in order. A torn or altered frame raises `DamagedFileError`."""
 
-    def __init__(self, path: Path, offset: int = _HEADER.size) -> None:
+    def __init__(self, path: Path, offset: int = _HEADER.size, *, appended_to: bool = False) -> None:
         self.path = path
         self.offset = offset  # of the next frame
         self._file = path.open("rb")
         try:
             self._size = os.fstat(self._file.fileno()).st_size
             header = self._file.read(_HEADER.size)
-            if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+            magic, version, committed = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+            if magic != _MAGIC or not version:
                 raise DamagedFileError(f"{path} is damaged: it does not start as an inflight-rl log file does")
-            check_format(path, _HEADER.unpack(header)[1])
+            check_format(path, version)
+            if not _HEADER.size <= committed <= self._size or (committed < self._size and not appended_to):
+                raise DamagedFileError(f"{path} is damaged: it has {self._size} bytes, not {committed}")
         except BaseException:
             self._file.close()
             raise

@@ -58,7 +58,7 @@ class Journal:
             return None, []
         files.clear_staging(self._path)
         tail: list[Transaction] = []
-        with FrameReader(self._file(self._segment)) as reader:
+        with FrameReader(self._file(self._segment), appended_to=True) as reader:
             snapshot = reader.decode(Snapshot)
             self._waiting = snapshot.waiting
             try:
@@ -81,7 +81,7 @@ class Journal:
 
     def read(self, group_id: int) -> EncodedGroup:
         segment, offset = self._waiting[group_id]
-        with FrameReader(self._file(segment), offset) as reader:
+        with FrameReader(self._file(segment), offset, appended_to=True) as reader:
             group = reader.decode(Transaction).group
         assert group is not None
         return group

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tomli_w
 
+from contracts.process import child_environment
+from contracts.waiting import Wait
 from tests.support.servers import free_port
 
 SCRIPTS = Path(sys.executable).parent
@@ -53,3 +55,47 @@ def rl(*arguments, check=True, timeout=240, **options):
 
 def rl_lines(*arguments):
     return [json.loads(line) for line in rl(*arguments).stdout.splitlines()]
+
+
+class Part:
+    """One of the three commands as a process, or with the name "rl", `rl train`."""
+
+    def __init__(self, name, config_path, *overrides):
+        self._output = config_path.with_name(f"{name}.out")
+        with self._output.open("ab") as output:
+            self.process = subprocess.Popen(
+                command(name, *([] if name != "rl" else ["train"]), config_path, *overrides),
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=child_environment(),
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def until(self, done, deadline_s=180):
+        def check():
+            ended = self.process.poll() is not None
+            reached = done()
+            assert reached or not ended, f"it exited with {self.process.returncode}:\n{self.output}"
+            return reached
+
+        Wait("the run to get that far", deadline_s, f"See {self._output}.").block_until(check, poll_s=0.005)
+
+    def finish(self, code=0, deadline_s=240):
+        assert self.process.wait(deadline_s) == code, self.output
+        return self.output
+
+
+def trained_groups(folder):
+    """Each step's groups, by step."""
+    return {step: list(folder.batches.summaries(step)) for step in folder.batches.steps()}

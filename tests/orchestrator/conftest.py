@@ -1,0 +1,15 @@
+import pytest
+
+from tests.support.runs import merged, write_config
+
+
+@pytest.fixture
+def config_for(tmp_path):
+    """Writes a config for sleeping servers, which need no model."""
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text("{}")
+
+    def write(servers, **changes):
+        return write_config(tmp_path, model, **merged({"inference": {"urls": [s.url for s in servers]}}, changes))
+
+    return write

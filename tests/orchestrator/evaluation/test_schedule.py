@@ -1,0 +1,101 @@
+"""Evaluations beside training. A sleeping server's reply is the label of the weights that made it."""
+
+import json
+
+import pytest
+
+from contracts.records import label_version
+from tests.support.runs import Part, rl
+from tests.support.sleeping_server import sleeping_servers
+from tests.support.sleeping_trainer import sleeping_trainer
+
+ECHO = "tests.support.envs.echo"
+SLOW_EVAL = {"num_examples": 4, "env": [{"id": ECHO, "name": "slow", "args": {"turns": 3, "delay_s": 0.1}}]}
+
+
+def transcripts(folder, step):
+    return [json.loads(line) for line in (folder.evals / f"step_{step}.jsonl").read_text().splitlines()]
+
+
+def versions_that_answered(folder, step):
+    replies = [m["content"] for row in transcripts(folder, step) for m in row["messages"] if m["role"] == "assistant"]
+    return {label_version(reply, folder.lineage) for reply in replies}
+
+
+def run(config):
+    with sleeping_trainer(config) as folder, Part("orchestrator", config) as orchestrator:
+        return folder, orchestrator.finish()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_evaluation_comes_from_its_one_version(config_for, count):
+    with sleeping_servers(count) as servers:
+        orchestrator = {"eval": {**SLOW_EVAL, "interval": 3}}
+        folder, _ = run(config_for(servers, max_steps=7, orchestrator=orchestrator, keep={"weights": 1}))
+    assert [row["step"] for row in folder.metrics.merged() if "eval" in row] == [0, 3, 6, 7]
+    for step in (0, 3, 6, 7):
+        assert versions_that_answered(folder, step) == {step}
+    assert folder.weights.versions()[-1] == 7
+    assert len(folder.weights.versions()) <= 1 + (count > 1)  # a server may not have left the version before
+
+
+def test_with_several_servers_training_goes_on_during_an_evaluation(config_for):
+    evaluation = {"num_examples": 2, "env": [{"id": ECHO, "name": "slow", "args": {"delay_s": 600}}]}
+    with sleeping_servers(3) as servers:
+        config = config_for(servers, max_steps=9, orchestrator={"eval": evaluation})
+        with sleeping_trainer(config) as folder, Part("orchestrator", config) as orchestrator:
+            orchestrator.until(lambda: folder.weights.newest() == 9)
+        assert sorted(server.state()["label"].endswith("-0") for server in servers) == [False, False, True]
+
+
+def test_without_the_hold_no_update_waits_and_the_range_is_shown(config_for):
+    evaluation = {"num_examples": 2, "hold_version": False}
+    evaluation["env"] = [{"id": ECHO, "name": "slow", "args": {"turns": 3, "delay_s": 0.7}}]
+    with sleeping_servers() as servers:
+        folder, output = run(config_for(servers, orchestrator={"eval": evaluation}))
+    answered = versions_that_answered(folder, 0)
+    assert len(answered) > 1
+    low, high = folder.metrics.merged()[0]["eval_env"]["slow"]["versions"]
+    assert low <= min(answered) < max(answered) <= high
+    assert f"versions {low} to {high}" in output
+
+
+def test_an_evaluation_cut_short_by_a_kill_is_redone_at_its_version(config_for):
+    with sleeping_servers(2) as servers:
+        config = config_for(servers, max_steps=6, orchestrator={"eval": {**SLOW_EVAL, "interval": 3}})
+        with sleeping_trainer(config) as folder, Part("orchestrator", config) as orchestrator:
+            orchestrator.until(lambda: folder.weights.newest() >= 4)
+        run(config)
+    for step in (0, 3, 6):
+        assert versions_that_answered(folder, step) == {step}
+
+
+def test_failures_are_counted_apart_and_kept(config_for):
+    evaluation = {"num_examples": 4, "env": [{"id": ECHO, "args": {"faults": {"1": "raise"}}}]}
+    with sleeping_servers() as servers:
+        folder, _ = run(config_for(servers, max_steps=1, orchestrator={"eval": evaluation}))
+    result = folder.metrics.merged()[0]["eval_env"][ECHO]
+    assert (result["examples"], result["failures"]) == (3, 1)
+    assert "the environment broke" in transcripts(folder, 0)[-1]["failure"]
+
+
+@pytest.mark.parametrize(("held_out", "rows"), [("[]", 4), ("rows[:1] + [{'prompt': 'new'}]", 1)])
+def test_evaluating_on_training_rows_is_said(config_for, tmp_path, held_out, rows):
+    (tmp_path / "leaky.py").write_text(
+        "from tests.support.envs.echo import Echo\n"
+        "class load_environment(Echo):\n"
+        "    def examples(self, held_out):\n"
+        "        rows = super().examples(False)[:4]\n"
+        f"        return {held_out} if held_out else rows\n"
+    )
+    with sleeping_servers() as servers:
+        config = config_for(servers, orchestrator={"env": [{"id": "leaky"}]})
+        assert f"{rows} of its examples are training rows" in rl("eval", config, cwd=tmp_path).stdout
+
+
+def test_an_endpoint_that_is_not_there_is_named(config_for):
+    with sleeping_servers() as servers:
+        config = config_for([], inference={"start_timeout_s": 0.5})
+    result = rl("eval", config, "--url", servers[0].url, check=False)
+    assert result.returncode == 1
+    assert f"{servers[0].url}: it can't be reached" in result.stderr

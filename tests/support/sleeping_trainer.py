@@ -1,0 +1,33 @@
+"""A trainer that only sleeps and then publishes empty weights, for timing and for injecting faults."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+from contracts.config import load_config
+from contracts.store import files
+from contracts.store.folder import RunFolder
+from contracts.store.weights import MANIFEST, Manifest
+
+
+@contextmanager
+def sleeping_trainer(config_path, train_s=0.0, probe=lambda step: None):
+    folder, stopped = RunFolder.claim(load_config(config_path)), threading.Event()
+
+    def train():
+        while not stopped.wait(0.002):
+            step = folder.weights.newest() + 1
+            if folder.batches.is_sealed(step):
+                stopped.wait(train_s)
+                folder.metrics.append("trainer", step, {"time": time.time()})
+                with files.staged_folder(folder.weights.folder(step)) as staged:
+                    manifest = Manifest(version=step, lineage=folder.lineage, dtype="float32", probe=probe(step))
+                    files.commit_record(staged / MANIFEST, manifest)
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    try:
+        yield folder
+    finally:
+        stopped.set()
+        thread.join()
