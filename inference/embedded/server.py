@@ -1,6 +1,8 @@
 """The server's process: the engine on the main thread, where signals arrive, and HTTP on a second one."""
 
+import ctypes
 import gc
+import platform
 import socket
 import threading
 
@@ -30,6 +32,7 @@ _SHUTDOWN_S = 2
 def run_server(config: Config, key: str) -> None:
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change with every step
     torch.set_num_threads(config.inference.cpu_threads or max(_cores() // 2, 1))
     prompter = Prompter(config.model)
     engine = build_engine(config)
@@ -40,7 +43,7 @@ def run_server(config: Config, key: str) -> None:
         uvicorn.Config(app, log_level="error", lifespan="off", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_S)
     )
     http = threading.Thread(target=server.run, args=([_listen(host, port)],), name="http", daemon=True)
-    gc.freeze()  # or every full collection would walk all that torch and transformers import
+    _settle_memory()
     http.start()
     runner, dtype = engine.runner, str(engine.runner.model.dtype).removeprefix("torch.")
     logger.info("serving on {} in {}, with a KV cache of {} tokens", runner.device, dtype, runner.cache_tokens)
@@ -85,6 +88,16 @@ def _cache_tokens(config: Config, runner: Runner) -> int:
     if runner.device.type == "cpu" and gib * _GIB > psutil.virtual_memory().total:
         raise ConfigError(f"inference.kv_cache_gib is {gib:g}, which is more than this machine's memory. Lower it.")
     return int(gib * _GIB / runner.bytes_per_token)
+
+
+def _settle_memory() -> None:
+    gc.freeze()  # or every full collection would walk all that torch and transformers import
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed tensors' memory. Handing it back and faulting it in again takes a tenth of a step on the CPU.
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 256 * 2**20)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
 
 
 def _cores() -> int:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import httpx
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+from transformers.utils import logging
 
 from scripts.benchmarks.figure import Figure
 from tests.support.servers import running_server
@@ -37,10 +38,12 @@ class Workload(NamedTuple):
 
 
 def run() -> list[Figure]:
-    return compare("server", MODEL, Workload(groups=4, group_size=8, prompt_tokens=(32, 96), most_tokens=64))
+    return compare("server", MODEL, Workload(groups=4, group_size=8, prompt_tokens=(32, 96), most_tokens=48))
 
 
 def compare(name: str, model_name: str, workload: Workload) -> list[Figure]:
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     on_gpu = torch.cuda.is_available()
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.bfloat16 if on_gpu else torch.float32)
     model.to("cuda" if on_gpu else "cpu")

@@ -39,7 +39,7 @@ def build_app(service: Service) -> Starlette:
 
 async def _refuse(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(f"{error.detail}: {http.method} {http.url.path}", error.status_code)
+        error = ApiError(f"{error.detail}: {http.method} {http.scope['path']}", error.status_code)
     if isinstance(error, ApiError):
         return json_response(error.body, error.status)
     return Response()  # to a client that has hung up

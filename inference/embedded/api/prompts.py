@@ -21,7 +21,7 @@ _LONG_TEXT = 20_000  # characters; encoding more would hold up every other reque
 class Prompter:
     def __init__(self, model: ModelConfig) -> None:
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(model.name)
+            self.pretrained = AutoTokenizer.from_pretrained(model.name, trust_remote_code=False)
             self.tokenizer: Tokenizer = self.pretrained.backend_tokenizer
         except Exception as error:  # transformers and the hub's client raise many unrelated types
             raise ConfigError(f"can't load a fast tokenizer (tokenizer.json) from {model.name}: {error}") from None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from inference.embedded.model.tiles import CPU_COSTS, GPU_COSTS, Span, stack_tiles
 
@@ -50,13 +50,15 @@ class StepAttention:
         self._distances = [torch.from_numpy(stack.distances).to(device) for stack in stacks]
         self._masks: dict[tuple[int | None, int], list[Tensor]] = {}
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        """All of [rows, heads, size]."""
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int | None, options: dict[str, Any]
+    ) -> Tensor:
+        """The tensors and the result are [rows, heads, size]."""
         # Every row is written before any is read, so a row can attend to what another sequence adds in this step.
         keys, values = self._cache.write(layer, self._written, key, value)
         heads, kv_heads = query.shape[1], key.shape[1]
         group = heads // kv_heads
-        masks = self._masks_for(options.get("sliding_window"), group, keys.dtype)
+        masks = self._masks_for(window, group, keys.dtype)
         queries = query.to(keys.dtype).index_select(0, self._padded_rows).split(self._sizes)
         outputs = []
         for stacked, slots, mask in zip(queries, self._slots, masks, strict=True):
@@ -95,11 +97,17 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: di
 
 
 def _forward(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: int | None, **options: Any
 ) -> tuple[Tensor, None]:
     step: StepAttention = options["step_attention"]
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return step.attend(layer, query, key, value, options)[None], None
+    return step.attend(layer, query, key, value, attention_mask, options)[None], None
+
+
+def _window(local_size: int | None = None, **_: Any) -> int | None:
+    """Takes the place of a layer's mask. Some models make their sliding window known in no other way."""
+    return local_size
 
 
 AttentionInterface.register(IMPLEMENTATION, _forward)
+AttentionMaskInterface.register(IMPLEMENTATION, _window)

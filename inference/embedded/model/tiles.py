@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 _MAX_ROWS = 128  # of one sequence in one tile: a long prompt's early rows then skip the later keys
+_KEY_ALIGNMENT = 8  # CUDA's kernel would otherwise pad a copy of the mask in every layer
 
 
 class Span(NamedTuple):
@@ -102,6 +103,7 @@ def _short_spans(spans: list[Span]) -> Iterator[Span]:
 
 def _stack(tiles: list[_Tile]) -> Stack:
     height, width = max(tile.rows for tile in tiles), max(tile.keys for tile in tiles)
+    width += -width % _KEY_ALIGNMENT
     rows = np.full((len(tiles), height), -1, np.int64)
     slots = np.empty((len(tiles), width), np.int64)
     distances = np.full((len(tiles), height, width), -1, np.int32)

@@ -16,7 +16,7 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
     """On the CPU, with eager attention."""
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, attn_implementation="eager", output_loading_info=True
+            name, dtype=dtype, attn_implementation="eager", output_loading_info=True, trust_remote_code=False
         )
     except Exception as error:  # transformers and the hub's client raise many unrelated types
         raise ConfigError(f"can't load a causal language model from {name}: {error}") from None

@@ -26,6 +26,7 @@ ARCHITECTURES = {
     "gemma3_text": WINDOWS,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "phimoe": {"sliding_window": 5, "num_local_experts": 4},
     "gpt_oss": {**WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 

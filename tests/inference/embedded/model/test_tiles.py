@@ -37,5 +37,5 @@ def test_each_row_sees_exactly_its_own_path_in_order(seed, costs):
 
 
 def test_a_shared_prompt_is_read_once():
-    spans = [Span(np.array([*range(500), 500 + row]), 500, row) for row in range(16)]
-    assert [stack.slots.shape for stack in stack_tiles(spans, CPU_COSTS)] == [(1, 516)]
+    spans = [Span(np.array([*range(400), 400 + row]), 400, row) for row in range(16)]
+    assert [stack.slots.shape for stack in stack_tiles(spans, CPU_COSTS)] == [(1, 416)]
