@@ -1,0 +1,1 @@
+"""Runs on several hosts, staged on one Linux machine."""
