@@ -13,6 +13,7 @@ COMMANDS = {
     "rollouts": ("inflight_rl.commands.rollouts", "print a JSON line for each rollout in a batch"),
     "eval": ("orchestrator.commands.evaluate", "evaluate a model on the held-out examples"),
     "examples": ("orchestrator.commands.examples", "print a JSON line for each training example"),
+    "plan": ("inflight_rl.plan.command", "simulate the scheduler on a workload, or on a run's durations"),
     "export": ("inflight_rl.commands.export", "write a run's weights as a plain model folder"),
 }
 

@@ -99,7 +99,7 @@ class Steps:
                 return
 
     def _give_up_quota(self, lane: Lane) -> None:
-        """The lane can draw no more examples. Its latest quota goes to another lane, or the step is that much shorter."""
+        """The lane can draw no more. Its latest quota goes to another lane, or the step is that much shorter."""
         ahead = max(index for index, quota in enumerate(lane.state.quotas) if quota)
         lane.state.quotas[ahead] -= 1
         for each in self._lanes:

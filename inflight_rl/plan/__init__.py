@@ -1,0 +1,1 @@
+"""`rl plan`: the real scheduler, on virtual time."""

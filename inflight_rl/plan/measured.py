@@ -1,0 +1,167 @@
+"""A scenario from a run folder.
+
+What a run records was stretched by whatever ran beside it. So the simulation's model of that is run backwards over the
+run's own timeline, which gives the time that each rollout and each step would have taken alone.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean, median
+
+import numpy as np
+from numpy.typing import NDArray
+
+from contracts.config import Config
+from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from contracts.errors import ConfigError
+from contracts.records import Group
+from contracts.store.folder import RunFolder
+from contracts.store.metrics import Row
+from inflight_rl.plan.scenario import Environment, Evaluations, Sample, Scenario, rollout_speed
+
+Floats = NDArray[np.float64]
+
+_NEWEST_STEPS = 200
+_KNEES = [None, *(2.0**power for power in range(14, -1, -1))]  # candidates for `saturates_at`
+# The batches hold only the groups that were trained, and a plan doesn't end with the data.
+_LEFT_OUT = {"max_epochs", "dynamic_sampling", "max_replacements", "pools"}
+
+
+@dataclass(frozen=True)
+class Measured:
+    scenario: Scenario
+    seconds_per_step: float  # of the run itself, any pauses included
+    omits_discarded_work: bool
+
+
+class _Timeline:
+    """The run as a row of spans, within each of which nothing started or ended."""
+
+    def __init__(self, generating: Floats, training: Floats, overlap_speed: float) -> None:
+        """Both arrays have a row of start, end and count for each activity."""
+        self._edges = np.unique(np.concatenate([generating[:, :2], training[:, :2]]))
+        self._generating = self._count(generating)
+        self._shared = np.where((self._generating > 0) & (self._count(training) > 0), overlap_speed, 1)
+
+    def server_work_s(self, activities: Floats, saturates_at: float | None) -> Floats:
+        speeds = np.array([rollout_speed(count, saturates_at) for count in range(self._generating.max() + 1)])
+        return self._work_s(activities, speeds[self._generating] * self._shared)
+
+    def trainer_work_s(self, activities: Floats) -> Floats:
+        return self._work_s(activities, self._shared)
+
+    def _count(self, activities: Floats) -> NDArray[np.int64]:
+        changes = np.zeros(len(self._edges), dtype=np.int64)
+        for column, sign in ((0, 1), (1, -1)):
+            np.add.at(changes, np.searchsorted(self._edges, activities[:, column]), sign * activities[:, 2].astype(int))
+        return changes.cumsum()[:-1]
+
+    def _work_s(self, activities: Floats, speeds: Floats) -> Floats:
+        done_s = np.concatenate([[0], (np.diff(self._edges) * speeds).cumsum()])
+        starts_s, ends_s = (np.interp(activities[:, column], self._edges, done_s) for column in (0, 1))
+        return np.asarray(ends_s - starts_s)
+
+
+def measure(folder: RunFolder, seed: int) -> Measured:
+    config, all_rows = folder.saved_config(), folder.metrics.merged()
+    rows = [row for row in all_rows if "train_s" in row and folder.batches.is_sealed(row["step"])][-_NEWEST_STEPS:]
+    batches = [list(folder.batches.summaries(row["step"])) for row in rows]
+    groups = [group for batch in batches for group in batch]
+    if len(rows) < 2 or not groups:
+        raise ConfigError(f"{folder.path} holds {len(rows)} trained steps, and a plan needs 2. Let it train longer.")
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    publish_s, reload_s = (
+        median([row[key] for row in rows if row.get(key)] or [0]) for key in ("publish_s", "reload_s")
+    )
+
+    generating = np.array([(each.started_at, each.started_at + each.generation_s, 1) for each in rollouts])
+    training = np.array([(row["time"] - row["train_s"], row["time"], 1) for row in rows])
+    began_s = generating[:, 0].min()
+    evaluated = [row for row in all_rows if row.get("eval_env") and (row["step"] == 0 or row in rows)]
+    evaluating = _evaluation_spans(config, evaluated, began_s, publish_s + reload_s)
+    overlap_speed = _overlap_speed(config, rows[-1])
+    timeline = _Timeline(np.concatenate([generating, evaluating]), training, overlap_speed)
+    saturates_at = min(_KNEES, key=lambda knee: _scatter(groups, timeline.server_work_s(generating, knee)))
+
+    envs = _environments(
+        config, batches, timeline.server_work_s(generating, saturates_at), timeline.trainer_work_s(training)
+    )
+    eval_work_s = timeline.server_work_s(evaluating, saturates_at) * evaluating[:, 2]
+    keys = {key: getattr(config.orchestrator, key) for key in SchedulingConfig.model_fields.keys() - _LEFT_OUT}
+    scenario = Scenario(
+        folder.path.name,
+        SchedulingConfig(**keys),
+        envs,
+        len(rows),
+        seed,
+        publish_s=publish_s,
+        reload_s=reload_s,
+        saturates_at=saturates_at,
+        overlap_speed=overlap_speed,
+        evaluations=_evaluations(config, evaluated, eval_work_s, len(envs), len(rows)),
+    )
+    discarded = any(row.get(key) for row in rows for key in ("filtered", "failures", "evictions"))
+    return Measured(scenario, (rows[-1]["time"] + publish_s - began_s) / len(rows), discarded)
+
+
+def _overlap_speed(config: Config, row: Row) -> float:
+    """Where trainer and server have more threads between them than there are cores, each thread gets its share."""
+    if not row.get("cpu_threads") or config.inference.urls:
+        return 1
+    cores: int = row["cpu_cores"]
+    threads: int = row["cpu_threads"] + (config.inference.cpu_threads or max(cores // 2, 1))
+    return min(1, cores / threads)
+
+
+def _scatter(groups: list[Group], work_s: Floats) -> float:
+    """How far rollouts differ in work for a token. The right model of the servers explains the load's part in that."""
+    rollouts = [(group.env, rollout.completion_tokens) for group in groups for rollout in group.rollouts]
+    envs, tokens = (np.array(column) for column in zip(*rollouts, strict=True))
+    logs = np.log((work_s + 1e-9) / np.maximum(tokens, 1))
+    return round(sum(float(logs[envs == env].var() * (envs == env).mean()) for env in set(envs)), 6)
+
+
+def _environments(
+    config: Config, batches: list[list[Group]], generation_s: Floats, train_s: Floats
+) -> list[Environment]:
+    samples = defaultdict[str, list[Sample]](list)
+    work_s = iter(generation_s.tolist())
+    for batch, step_s in zip(batches, train_s.tolist(), strict=True):
+        for group in batch:
+            own_s = [next(work_s) for _ in group.rollouts]
+            other_s = [max(rollout.duration_s - rollout.generation_s, 0) for rollout in group.rollouts]
+            samples[group.env].append(Sample(own_s, other_s, 0, step_s / len(batch), group.tokens))
+    keys = LaneConfig.model_fields.keys() - _LEFT_OUT
+    return [
+        Environment(env.label, LaneConfig(**{key: getattr(env, key) for key in keys}), samples[env.label])
+        for env in config.orchestrator.env
+        if samples[env.label]
+    ]
+
+
+def _eval_groups(row: Row) -> int:
+    return sum(figures["examples"] for figures in row["eval_env"].values())
+
+
+def _evaluation_spans(config: Config, rows: list[Row], began_s: float, handover_s: float) -> Floats:
+    """An evaluation starts when its version is served, and keeps its slots full. The first ends as training begins."""
+    size = config.orchestrator.eval.rollouts_per_example if config.orchestrator.eval else 1
+    spans = []
+    for row in rows:
+        start_s = row["time"] + handover_s if row["step"] else began_s - row["eval_s"]
+        spans.append((start_s, start_s + row["eval_s"], min(_eval_groups(row) * size, config.orchestrator.slots)))
+    return np.array(spans).reshape(-1, 3)
+
+
+def _evaluations(config: Config, rows: list[Row], work_s: Floats, envs: int, steps: int) -> Evaluations | None:
+    settings = config.orchestrator.eval
+    if settings is None or not work_s.any():
+        return None
+    examples = max(round(fmean(map(_eval_groups, rows)) / envs), 1)
+    return Evaluations(
+        interval=settings.interval or steps,
+        num_examples=examples,
+        rollouts_per_example=settings.rollouts_per_example,
+        rollout_s=float(work_s.mean()) / (examples * envs * settings.rollouts_per_example),
+        hold_version=settings.hold_version,
+    )

@@ -1,0 +1,89 @@
+"""All that a simulation needs, whether a workload file describes it or a run measured it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt
+
+from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from contracts.config.section import Section
+
+MOST_ROLLOUTS = 10_000_000
+LONGEST_S = 1e9
+
+
+class Evaluations(Section):
+    interval: PositiveInt
+    """Steps between evaluations. There is one before step 1 too."""
+    num_examples: int = Field(ge=1, le=100_000)
+    """Of each environment."""
+    rollouts_per_example: int = Field(default=1, ge=1, le=1024)
+    rollout_s: float | None = Field(default=None, gt=0, le=LONGEST_S)
+    """What each rollout takes. By default, as long as in training."""
+    hold_version: bool = True
+    """No newer weights are loaded until the evaluation ends."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """What one example's group costs, where nothing else competes."""
+
+    generation_s: list[float]  # for each rollout, on the servers
+    other_s: list[float]  # for each rollout, in tools and the like
+    score_s: float
+    train_s: float
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    config: LaneConfig
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    config: SchedulingConfig
+    envs: list[Environment]
+    steps: int
+    seed: int = 0
+    publish_s: float = 0  # from the end of a step to its weights, while the trainer goes on
+    reload_s: float = 0
+    saturates_at: float | None = None  # see `rollout_speed`
+    overlap_speed: float = 1  # of the servers and of the trainer, while both work
+    evaluations: Evaluations | None = None
+
+    def but(self, **keys: Any) -> Self:
+        """The same work under other scheduling keys."""
+        default_ratio = {"surplus_ratio": SchedulingConfig().surplus_ratio}
+        keys = default_ratio | keys if keys.get("policy", "oversample") != "oversample" else keys
+        values = {key: getattr(self.config, key) for key in SchedulingConfig.model_fields}
+        values |= {"max_inflight_rollouts": self.config.slots, "oversampling_factor": None}
+        config = SchedulingConfig.model_validate(values | keys)
+        return replace(self, config=config, envs=[_within(env, config.slots) for env in self.envs])
+
+
+def rollout_speed(generating: float, saturates_at: float | None) -> float:
+    """Of each of the rollouts that are generating, where one alone has speed 1.
+
+    A decoding step takes a fixed time plus some for each sequence. So the servers' throughput rises with their load,
+    ever more slowly, towards that of `saturates_at` lone rollouts.
+    """
+    return 1 / (1 + max(generating - 1, 0) / (saturates_at or math.inf))
+
+
+def check_length(steps: int, batch_size: int) -> None:
+    if steps * batch_size > MOST_ROLLOUTS:
+        raise ValueError(
+            f"{steps} steps of {batch_size} rollouts would take too long to simulate. "
+            f"Set steps to at most {MOST_ROLLOUTS // batch_size}."
+        )
+
+
+def _within(env: Environment, slots: int) -> Environment:
+    if (env.config.max_inflight_rollouts or 0) <= slots:
+        return env
+    return replace(env, config=env.config.model_copy(update={"max_inflight_rollouts": None}))

@@ -1,0 +1,115 @@
+"""Workload files: a table for each workload, with log-normal rollout durations."""
+
+import math
+from pathlib import Path
+from statistics import NormalDist
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt, ValidationError, model_validator
+
+from contracts.config.explain import explain
+from contracts.config.load import parse_toml, read_text
+from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from contracts.errors import ConfigError
+from inflight_rl.plan.scenario import LONGEST_S, Environment, Evaluations, Sample, Scenario, check_length
+
+# These turn on rewards, tokens, failures or a data set, which a workload doesn't have.
+_NOT_MODELLED = {"batch_tokens", "dynamic_sampling", "max_replacements", "max_retries", "max_epochs", "pools"}
+
+
+class WorkloadEnv(LaneConfig):
+    name: str | None = None
+    median_s: float = Field(ge=1e-6, le=LONGEST_S)
+    sigma_example: float = Field(default=0, ge=0, le=10)
+    sigma_rollout: float = Field(default=0, ge=0, le=10)
+    cap_s: float = Field(default=LONGEST_S, ge=1e-6)
+    generation_share: float = Field(default=1, ge=0, le=1)
+    score_s: float = Field(default=0, ge=0, le=LONGEST_S)
+
+
+class Workload(SchedulingConfig):
+    steps: PositiveInt
+    train_step_s: float = Field(ge=0, le=LONGEST_S)
+    reload_s: float = Field(default=0, ge=0, le=LONGEST_S)
+    saturates_at: float | None = Field(default=None, ge=1)
+    eval: Evaluations | None = None
+    env: list[WorkloadEnv] = Field(min_length=1)
+
+    @property
+    def named_envs(self) -> dict[str, WorkloadEnv]:
+        return {env.name or f"env {number}": env for number, env in enumerate(self.env, 1)}
+
+    @model_validator(mode="after")
+    def _can_be_simulated(self) -> Self:
+        if given := sorted(_NOT_MODELLED & self.model_fields_set.union(*(env.model_fields_set for env in self.env))):
+            raise ValueError(f"{given[0]} has no effect on a workload, which has only durations. Remove it.")
+        if len(self.named_envs) < len(self.env):
+            raise ValueError("two environments have the same name. Give each its own.")
+        check_length(self.steps, self.batch_size)
+        self.check_lanes(dict(self.named_envs))
+        return self
+
+    def scenario(self, name: str, seed: int) -> Scenario:
+        random = np.random.default_rng(seed)
+        weighted_size = sum(env.weight * self.group_size(env) for env in self.env)
+        envs = []
+        for label, env in self.named_envs.items():
+            size = self.group_size(env)
+            groups = math.ceil(self.steps * self.batch_size * env.weight / weighted_size)
+            exponents = env.sigma_example * _normal(groups, random)[:, None]
+            exponents = exponents + env.sigma_rollout * _normal(groups * size, random).reshape(groups, size)
+            durations_s = np.minimum(env.cap_s, env.median_s * np.exp(exponents))
+            generation_s = durations_s * env.generation_share
+            train_s = self.train_step_s * size / self.batch_size
+            rows = zip(generation_s.tolist(), (durations_s - generation_s).tolist(), strict=True)
+            envs.append(Environment(label, env, [Sample(*row, env.score_s, train_s) for row in rows]))
+        return Scenario(
+            name,
+            self,
+            envs,
+            self.steps,
+            seed,
+            reload_s=self.reload_s,
+            saturates_at=self.saturates_at,
+            evaluations=self.eval,
+        )
+
+
+def read_workloads(path: Path) -> dict[str, Workload]:
+    text = read_text(path)
+    tables = parse_toml(text, path)
+    if "output_dir" in tables:
+        raise ConfigError(
+            f"{path} is a run's config, which gives no durations. Train a few steps, then plan from its output_dir."
+        )
+    if not tables:
+        raise ConfigError(f"{path} holds no workload. Each is a table, as in configs/workloads.toml.")
+    if loose := [key for key, value in tables.items() if not isinstance(value, dict)]:
+        raise ConfigError(f"{path}: {loose[0]} stands outside any workload. Put a line such as [my-run] above it.")
+    workloads = {}
+    for name, table in tables.items():
+        try:
+            workloads[name] = Workload.model_validate(table)
+        except ValidationError as error:
+            problems = explain(error, Workload, path, _from_table(name, text))
+            raise ConfigError(f"in the workload {name!r}:\n{problems}") from None
+    return workloads
+
+
+def _from_table(name: str, text: str) -> str:
+    """The text with the lines before a workload's header left blank, so that a key is found in the right workload."""
+    lines = text.split("\n")
+    headers = (number for number, line in enumerate(lines) if line.split("#")[0].strip(" \t[]\"'") == name)
+    first = next(headers, 0)
+    return "\n" * first + "\n".join(lines[first:])
+
+
+def _normal(count: int, random: np.random.Generator) -> NDArray[np.float64]:
+    """Normal draws, one from each of `count` equally likely strata, in random order.
+
+    Independent draws would make the total work, and with it every figure, vary from seed to seed.
+    """
+    quantiles = ((random.permutation(count) + random.random(count)) / count).clip(1e-12, 1 - 1e-12)
+    return np.array(list(map(NormalDist().inv_cdf, quantiles.tolist())))
