@@ -49,16 +49,17 @@ class Learner:
         if self._algorithm.minibatches > 1:
             self._learn_in_minibatches([group for chunk in chunks for group in chunk], tally)
             return tally
-        normaliser, has_gradient = 0, False
-        for chunk in chunks:
-            work = self._prepare(chunk, tally)
-            for paths in work.micro_batches:
-                self._backward(Tree(paths), tally)
-            normaliser += work.normaliser
-            has_gradient |= bool(work.micro_batches)
-        if has_gradient:
+        normaliser = sum(self.accumulate(chunk, tally) for chunk in chunks)
+        if self.optimizer.has_gradient:
             tally.add_update(normaliser, self.optimizer.update(step, normaliser))
         return tally
+
+    def accumulate(self, groups: Sequence[EncodedGroup], tally: Tally) -> int:
+        """Add the groups' sum to the gradient. Returns their part of the normaliser."""
+        work = self._prepare(groups, tally)
+        for paths in work.micro_batches:
+            self._backward(Tree(paths), tally)
+        return work.normaliser
 
     def _learn_in_minibatches(self, groups: Sequence[EncodedGroup], tally: Tally) -> None:
         count = self._algorithm.minibatches

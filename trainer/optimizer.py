@@ -48,6 +48,10 @@ class Optimizer:
         self.skipped = 0
         self.skipped_in_a_row = 0
 
+    @property
+    def has_gradient(self) -> bool:
+        return any(weight.grad is not None for weight in self.weights.values())
+
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
         return {

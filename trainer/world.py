@@ -58,7 +58,8 @@ class World:
         """Two threads that share a process group would mix up each other's collectives."""
         if self.size == 1:
             return self
-        return replace(self, host_group=dist.new_group(backend="gloo", timeout=_timeout(config)))
+        group: Any = dist.new_group(backend="gloo", timeout=_timeout(config))
+        return replace(self, host_group=group)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -11,7 +11,7 @@ from contracts.config.section import Section
 class LoraConfig(Section):
     rank: PositiveInt = 16
     """The rank of each adapter matrix."""
-    alpha: PositiveFloat = 32
+    alpha: PositiveInt = 32
     """The adapter's output is scaled by alpha / rank."""
     target_modules: list[str] | None = Field(default=None, min_length=1)
     """Names of the linear layers to adapt, such as "q_proj". By default, all but the output head."""

@@ -1,15 +1,28 @@
 """Batches made without an orchestrator, and a slow, plain way to compute what the trainer should."""
 
 import json
+import math
 import random
 import subprocess
 
 import msgspec
 import torch
+from transformers import AutoModelForCausalLM
 
 from contracts.config import Config
 from contracts.process import python_command
-from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
+from contracts.records import (
+    Body,
+    Call,
+    EncodedGroup,
+    Group,
+    Rollout,
+    link_calls,
+    pack_floats,
+    pack_ids,
+    unpack_floats,
+    unpack_ids,
+)
 from contracts.store.batches import Batches, Seal
 from tests.support.tiny_model import build_tokenizer
 from trainer.learner import Learner
@@ -19,9 +32,14 @@ from trainer.world import World
 TEXT = sample_ids(build_tokenizer())
 
 
-def make_config(model, output_dir="unused", trainer=None, **top):
+def make_config(name, output_dir="unused", trainer=None, **top):
     return Config.model_validate(
-        {"output_dir": str(output_dir), "model": {"name": str(model)}, "trainer": trainer or {}, **top}
+        {
+            "output_dir": str(output_dir),
+            "model": {"name": str(name)},
+            "trainer": {"max_grad_norm": 1e9, **(trainer or {})},
+            **top,
+        }
     )
 
 
@@ -93,9 +111,9 @@ def random_groups(model, seed, count=3, scale=8, noise=0.1, **fields):
     ]
 
 
-def learner_gradients(config, chunks, world=None, step=2):
-    """The gradient of each update that a real step makes, and the step's tally."""
-    learner, gradients = Learner(config, world or World(), TEXT), []
+def learner_gradients(learner, chunks, world=None, step=2):
+    """The gradient of each update that a real step makes, and the step's tally. `learner` may be a config for one."""
+    learner, gradients = Learner(learner, world or World(), TEXT) if isinstance(learner, Config) else learner, []
 
     def record(*_):
         found = {name: weight.grad for name, weight in learner.optimizer.weights.items()}
@@ -108,7 +126,9 @@ def learner_gradients(config, chunks, world=None, step=2):
 def relative_error(found, expected):
     """Over all tensors at once."""
     assert found.keys() == expected.keys()
-    found, expected = (torch.cat([each[name].flatten() for name in sorted(expected)]) for each in (found, expected))
+    found, expected = (
+        torch.cat([torch.as_tensor(each[name]).flatten() for name in sorted(expected)]) for each in (found, expected)
+    )
     assert expected.norm() > 0
     return ((found - expected).norm() / expected.norm()).item()
 
@@ -120,11 +140,42 @@ def write_step(run, step, chunks, ends_epochs=None):
     batches.write_seal(Seal(step=step, chunks=len(chunks), groups=sum(map(len, chunks)), ends_epochs=ends_epochs))
 
 
-def start_trainer(model, run, settings, module="trainer", **options):
+def start_trainer(model, run, settings, **options):
     """The real command. `settings` has dotted keys."""
     path = run.with_suffix(".toml")
     values = {"output_dir": str(run), "model.name": str(model), "trainer.cpu_threads": 1, **settings}
     path.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items()))
     return subprocess.Popen(
-        python_command(module, str(path)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+        python_command("trainer", str(path)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
+
+
+def default_gradient(model, groups):
+    """The default loss, written out: every call on its own, through the model's own forward pass."""
+    model.zero_grad()
+    total, count = 0, 0
+    for encoded in groups:
+        body = encoded.decode_body()
+        for call, prompt in zip(body.calls, body.prompts(), strict=True):
+            if (rollout := encoded.group.rollouts[call.rollout]).masked:
+                continue
+            found, _ = plain_logprobs(model, unpack_ids(prompt), unpack_ids(call.completion_ids), call.temperature)
+            for index, (pi, mu) in enumerate(zip(found, unpack_floats(call.logprobs), strict=True)):
+                if call.loss_mask is None or call.loss_mask[index]:
+                    advantage, shift = rollout.advantage, math.exp(pi.item()) - math.exp(mu)
+                    if call.teacher_logprobs:
+                        advantage += encoded.group.distill_weight * (
+                            unpack_floats(call.teacher_logprobs)[index] - pi.item()
+                        )
+                    keep = not ((advantage > 0 and shift > 0.2) or (advantage < 0 and shift < -0.2))
+                    total, count = total - keep * advantage * (pi - mu).exp() + 0.001 * (pi - mu) ** 2, count + 1
+    (total / count).backward()
+    return {name: weight.grad.cpu().clone() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def assert_probe_holds(folder, version, path=None, tolerance=1e-4):
+    """The files load in transformers, and give what the trainer computed."""
+    probe = folder.weights.manifest(version).probe
+    model = AutoModelForCausalLM.from_pretrained(path or folder.weights.folder(version), dtype=torch.float32)
+    found = plain_logprobs(model, probe.ids[:1], probe.ids[1:])[0]
+    torch.testing.assert_close(found, torch.tensor(probe.logprobs), atol=tolerance, rtol=0)

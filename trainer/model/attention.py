@@ -59,8 +59,8 @@ class BlockPlan:
             key, value = key.index_select(1, self._keys), value.index_select(1, self._keys)
         blocks = query.split(self._sizes, 1), key.split(self._key_counts, 1), value.split(self._key_counts, 1)
         outputs = [
-            _attend(*(each.transpose(1, 2) for each in block), mask, scale, softcap).transpose(1, 2)  # type: ignore[call-arg, arg-type]
-            for *block, mask in zip(*blocks, self._masks, strict=True)
+            _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scale, softcap).transpose(1, 2)
+            for q, k, v, mask in zip(*blocks, self._masks, strict=True)
         ]
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
 

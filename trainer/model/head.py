@@ -103,7 +103,9 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         rows, weight, bias, last_logits = ctx.saved_tensors
         by_rows = torch.zeros_like(rows)
-        by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        # The first chunk overwrites it, which saves clearing the model's largest tensor.
+        blank = torch.empty_like if ctx.chunks else torch.zeros_like
+        by_weight = blank(weight) if ctx.needs_input_grad[1] else None
         by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for chunk in ctx.chunks:
             logits = last_logits if chunk is ctx.chunks[-1] else linear(rows[chunk.rows], weight, bias)
@@ -118,7 +120,7 @@ class _Head(torch.autograd.Function):
             (by_logits,) = torch.autograd.grad(total, logits)
             by_rows[chunk.rows] = by_logits @ weight
             if by_weight is not None:
-                by_weight.addmm_(by_logits.T, rows[chunk.rows])
+                by_weight.addmm_(by_logits.T, rows[chunk.rows], beta=int(chunk is not ctx.chunks[0]))
             if by_bias is not None:
                 by_bias += by_logits.sum(0)
         return by_rows, by_weight, by_bias, None, None, None

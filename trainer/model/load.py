@@ -1,12 +1,15 @@
 """From `model.name` to a policy that is ready to train. Each rank reads only its own shard of the weights."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
@@ -96,7 +99,7 @@ def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, p
         )
         if report["missing_keys"]:
             raise ValueError(f"its files lack {min(report['missing_keys'])}")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise _unloadable(config, error) from error
     return model
 
@@ -104,8 +107,18 @@ def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, p
 def _shard(policy: Policy, config: Config, world: World) -> None:
     precision = MixedPrecisionPolicy(world.dtype(config.trainer.dtype), torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if config.trainer.cpu_offload else OffloadPolicy()
+    placement = partial(_placement, world.shards)
     for module in [*policy.layers(), policy]:
-        fully_shard(module, mesh=world.mesh, mp_policy=precision, offload_policy=offload)
+        fully_shard(module, mesh=world.mesh, mp_policy=precision, offload_policy=offload, shard_placement_fn=placement)
+
+
+def _placement(shards: int, weight: torch.nn.Parameter) -> Shard:
+    """transformers can't load a shard that holds no expert, so a few experts are each cut up instead."""
+    if weight.ndim != 3 or math.ceil(len(weight) / shards) * (shards - 1) < len(weight):
+        return Shard(0)
+    if weight.shape[2] % shards:
+        raise ConfigError(f"{len(weight)} experts don't divide among {shards} ranks. Change trainer.ranks or nodes.")
+    return Shard(2)
 
 
 def _unloadable(config: Config, error: Exception) -> ConfigError:

@@ -30,7 +30,7 @@ def add_adapter(policy: Policy, lora: LoraConfig, seed: int) -> None:
     settings = PeftConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
-        lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        lora_alpha=lora.alpha,
         target_modules=lora.target_modules or sorted(linears),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linears.values()),
         base_model_name_or_path=model.name_or_path,

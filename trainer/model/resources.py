@@ -85,7 +85,7 @@ class Flops:
 
     def of(self, tree: Tree) -> float:
         edges = float((tree.positions + 1).sum())
-        return self._token * len(tree.ids) + self._row * len(tree.row_tokens) + self._edge * edges
+        return float(self._token * len(tree.ids) + self._row * len(tree.row_tokens) + self._edge * edges)
 
 
 # Dense bfloat16, as the makers give it. The first name that matches counts.

@@ -26,8 +26,7 @@ from trainer.process.rank import reported_failure, run_rank
 
 def launch(config: Config, folder: RunFolder, by_hand: bool) -> None:
     _check_devices(config)
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    logging.getLogger("torch.multiprocessing").setLevel(logging.CRITICAL)
+    logging.disable(logging.ERROR)  # torchrun's own account of a stop or a failure runs to pages
     meeting = meet(config)
     name = f"trainer-{meeting.node}" if meeting.node else "trainer"
     _outwait_dying_ranks(folder, name)

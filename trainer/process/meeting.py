@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import psutil
-from torch.distributed import DistError, TCPStore
+from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
 from contracts.config import Config
 from contracts.errors import ConfigError, RunError

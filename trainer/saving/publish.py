@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -55,7 +55,7 @@ class Publisher:
         for name, tensor in self._tensors.items():
             tensor = tensor.detach()
             if isinstance(tensor, DTensor):
-                tensor = tensor.to(self._world.device, self._dtype).full_tensor()
+                tensor = cast(DTensor, tensor.to(self._world.device, self._dtype)).full_tensor()
             if self._owners[name] == self._world.rank:
                 is_weight = isinstance(self._tensors[name], torch.nn.Parameter)  # a buffer keeps its dtype
                 own[name] = tensor.to("cpu", self._dtype if is_weight else tensor.dtype)

@@ -1,0 +1,153 @@
+"""The trainer's forward and backward pass on SmolLM2-135M, against transformers on padded batches.
+
+Each measurement has a process of its own, so that its peak memory is its own too. That memory is what the pass adds
+to the loaded model: gradients, activations and logits.
+"""
+
+import multiprocessing
+import random
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+import msgspec
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+from contracts.config import Config
+from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
+from scripts.benchmarks.figure import Figure
+from trainer.learner import Learner
+from trainer.model.load import load_tokenizer, sample_ids
+from trainer.model.resources import peak_memory_bytes
+from trainer.tally import Tally
+from trainer.world import World
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Calls = list[tuple[list[int], list[int]]]  # a rollout's prompts and completions
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    target: float
+    groups: int
+    rollouts: int
+    prompt: int
+    sampled: int
+    turns: int = 1  # each adds what was sampled, and as many tokens from the environment
+    peer_batch: int = 4  # calls in each of the peer's passes
+
+    def draw(self) -> list[list[Calls]]:
+        rng = random.Random(0)
+
+        def words(count: int) -> list[int]:
+            return rng.choices(range(100, 30_000), k=count)
+
+        def rollout(prompt: list[int]) -> Calls:
+            calls = []
+            for _ in range(self.turns):
+                calls.append((prompt, words(self.sampled)))
+                prompt = prompt + calls[-1][1] + words(self.sampled)
+            return calls
+
+        return [[rollout(p) for _ in range(self.rollouts)] for p in [words(self.prompt) for _ in range(self.groups)]]
+
+
+WORKLOADS = [
+    Workload("groups of 16, 256 + 32 tokens", 3.5, groups=1, rollouts=16, prompt=256, sampled=32),
+    Workload("eight turns", 3.0, groups=1, rollouts=1, prompt=64, sampled=16, turns=8, peer_batch=1),
+    Workload("nothing shared or padded", 0.95, groups=3, rollouts=1, prompt=128, sampled=128),
+]
+Pass = Callable[[list[list[Calls]]], None]
+
+
+def _ours(model: str, world: World, _: int) -> Pass:
+    trainer = {"activation_checkpointing": False}
+    config = Config.model_validate({"output_dir": "unused", "model": {"name": model}, "trainer": trainer})
+    learner = Learner(config, world, sample_ids(load_tokenizer(config)))
+
+    def run(groups: list[list[Calls]]) -> None:
+        learner.accumulate([_encode(rollouts) for rollouts in groups], Tally(2))
+        learner.optimizer.adamw.zero_grad()
+
+    return run
+
+
+def _encode(rollouts: list[Calls]) -> EncodedGroup:
+    calls = [
+        Call(
+            rollout=index,
+            prompt_tail=pack_ids(prompt),
+            completion_ids=pack_ids(completion),
+            logprobs=pack_floats([-10.0] * len(completion)),
+            temperature=1.0,
+            version=0,
+            end_version=0,
+        )
+        for index, turns in enumerate(rollouts)
+        for prompt, completion in turns
+    ]
+    summaries = [Rollout(reward=1, advantage=1, start_version=0, end_version=0) for _ in rollouts]
+    group = Group(group_id=0, env="random", example_id=0, lineage="", version=0, rollouts=summaries)
+    return EncodedGroup(group, msgspec.msgpack.encode(Body(calls=link_calls(calls), transcripts=[])))
+
+
+def _peer(name: str, world: World, batch: int) -> Pass:
+    """Plain transformers at its best: calls of one length together, and logits only where they are trained."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(world.device)
+
+    def run(groups: list[list[Calls]]) -> None:
+        calls = [call for rollouts in groups for turns in rollouts for call in turns]
+        sampled = len(calls[0][1])
+        for start in range(0, len(calls), batch):
+            ids = torch.tensor([p + c for p, c in calls[start : start + batch]], device=world.device)
+            with torch.autocast("cuda", torch.bfloat16, enabled=ids.is_cuda):
+                logits = model(ids, logits_to_keep=sampled + 1, use_cache=False).logits[:, :-1]
+            logprobs = logits.float().log_softmax(-1).gather(-1, ids[:, -sampled:, None])
+            (logprobs + 10).exp().sum().neg().backward()
+        model.zero_grad()
+
+    return run
+
+
+def _measure(
+    side: Callable[[str, World, int], Pass], model: str, workload: Workload, device: str
+) -> tuple[float, float]:
+    """Seconds and GiB."""
+    world, groups = World(torch.device(device)), workload.draw()
+    if on_gpu := device == "cuda":
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    run = side(model, world, workload.peer_batch)
+    resting = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
+    run(groups if on_gpu else [[[([1, 2], [3])]]])  # on a GPU, compiling depends on the shapes
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    started = time.perf_counter()
+    run(groups)
+    synchronize()
+    return time.perf_counter() - started, (peak_memory_bytes(world.device) - resting) / 2**30
+
+
+def compare(model: str, workload: Workload, device: str, repeats: int) -> Figure:
+    context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+    context.set_forkserver_preload([__name__])
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        pairs = [
+            [pool.submit(_measure, side, model, workload, device).result() for side in (_ours, _peer)]
+            for _ in range(repeats)
+        ]
+    details = {
+        f"{side}_{unit}": round(min(pair[s][u] for pair in pairs), 2)
+        for s, side in enumerate(("our", "peer"))
+        for u, unit in enumerate(("s", "gib"))
+    }
+    return Figure(
+        f"trainer: {workload.name}", [peer[0] / ours[0] for ours, peer in pairs], workload.target, False, details
+    )
+
+
+def run() -> list[Figure]:
+    return [compare(MODEL, workload, "cpu", repeats=2) for workload in WORKLOADS]

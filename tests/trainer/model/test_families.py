@@ -1,0 +1,117 @@
+"""Trees against each call on its own, on architectures that differ."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from contracts.errors import ConfigError
+from tests.trainer.support import TEXT, default_gradient, learner_gradients, make_config, random_groups, relative_error
+from trainer.model import head, resources
+from trainer.model.load import load_policy
+from trainer.world import World
+
+TREES = ["llama", "qwen3", "gemma3_text", "gemma2", "gpt2", "qwen3_moe", "granite", "phi"]
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_tree_and_plain_layouts_give_the_models_own_gradient(family, name):
+    model = AutoModelForCausalLM.from_pretrained(family(name), attn_implementation="eager")
+    groups = random_groups(model, 0, count=2) + random_groups(model, 1, count=3, scale=30)
+    expected = default_gradient(model, groups)
+    for settings in ({"layout": "tree"}, {"layout": "tree", "micro_batch_tokens": 70}, {"layout": "plain"}):
+        (found,), tally = learner_gradients(make_config(family(name), trainer=settings), [groups])
+        assert relative_error(found, expected) < 1e-4, settings
+        assert tally.sums["tokens"] > 300
+
+
+@pytest.mark.parametrize("name", ["lfm2", "gpt_oss", "bloom"])
+def test_a_model_that_trees_would_falsify_falls_back_and_says_so(family, name, warnings_logged):
+    model = AutoModelForCausalLM.from_pretrained(family(name))
+    groups = random_groups(model, 0, count=1)
+    (found,), _ = learner_gradients(make_config(family(name)), [groups])
+    assert relative_error(found, default_gradient(model, groups)) < 1e-4
+    assert "one sequence at a time" in warnings_logged[0]
+    with pytest.raises(ConfigError, match="prefix trees don't work"):
+        load_policy(make_config(family(name), trainer={"layout": "tree"}), World(), TEXT)
+
+
+def test_logits_that_we_cannot_repeat_are_refused(family, monkeypatch):
+    monkeypatch.setattr(head._Shaping, "of", lambda config: head._Shaping(1, None))
+    with pytest.raises(ConfigError, match="can't repeat in chunks"):
+        load_policy(make_config(family("granite")), World(), TEXT)
+
+
+def test_chunked_logits_and_recomputed_layers_keep_less_and_change_nothing(tiny_model, plain_model, monkeypatch):
+    groups, vocabulary = random_groups(plain_model, 3), plain_model.config.vocab_size
+
+    def run(**settings):
+        shapes = []
+
+        def keep(tensor):
+            shapes.append(tensor.shape)
+            return tensor
+
+        config = make_config(tiny_model, trainer={"algorithm": {"entropy_weight": 0.3}, **settings})
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            (gradient,), _ = learner_gradients(config, [groups])
+        rows = max(shape[0] for shape in shapes if len(shape) == 2 and shape[1] == vocabulary)
+        return gradient, rows, sum(shape.numel() for shape in shapes if len(shape) > 2)
+
+    expected, all_rows, all_activations = run()
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * vocabulary)
+    found, rows, activations = run(activation_checkpointing=True)
+    assert relative_error(found, expected) < 1e-5
+    assert rows == 7 < all_rows
+    assert activations < all_activations / 4
+
+
+def test_compiled_layers_give_the_same_gradient(tiny_model, plain_model, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):  # the real one spends a minute in a C++ compiler
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    groups, settings = random_groups(plain_model, 0), {"compile": True, "activation_checkpointing": True}
+    (found,), _ = learner_gradients(make_config(tiny_model, trainer=settings), [[group] for group in groups])
+    assert relative_error(found, default_gradient(plain_model, groups)) < 1e-5
+    assert 0 < len(graphs) <= 4, "neither each layer nor each length is compiled anew"
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_read(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "huge")
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**settings, "intermediate_size": 2**32}))
+    with pytest.raises(ConfigError, match=r"needs \d+\.\d GiB for weights and optimizer.*trainer\.lora"):
+        load_policy(make_config(folder), World(), TEXT)
+
+
+def test_a_model_with_a_missing_tensor_is_refused(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "torn")
+    tensors = load_file(tiny_model / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ConfigError, match=r"lack model\.norm\.weight"):
+        load_policy(make_config(folder), World(), TEXT)
+    (folder / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ConfigError, match="can't load"):
+        load_policy(make_config(folder), World(), TEXT)
+
+
+def test_flops_are_those_that_torch_counts(tiny_model):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from trainer.layout.paths import Path
+    from trainer.layout.tree import Tree
+
+    policy, tree = load_policy(make_config(tiny_model), World(), TEXT), Tree([Path.of_text(TEXT)])
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        policy(tree)
+    assert resources.Flops(policy.model).of(tree) == pytest.approx(3 * counter.get_total_flops(), rel=0.03)

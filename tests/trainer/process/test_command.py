@@ -1,0 +1,140 @@
+"""`trainer CONFIG`, as a real process."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from contracts.process import child_environment
+from contracts.store.batches import Seal
+from contracts.store.folder import RunFolder
+from contracts.waiting import Wait
+from tests.support.servers import free_port
+from tests.trainer.support import assert_probe_holds, default_gradient, random_groups, start_trainer, write_step
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return RunFolder(tmp_path / "run")
+
+
+@pytest.fixture
+def start(tiny_model, folder):
+    started = []
+
+    def start(settings, env=os.environ):
+        env = {**env, "CUDA_VISIBLE_DEVICES": ""}
+        started.append(start_trainer(tiny_model, folder.path, settings, env=env, start_new_session=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        process.stdout.close()
+
+
+def publish(folder, step, model, *trainers):
+    write_step(folder.path, step, [random_groups(model, step, noise=0)])
+    wait_for(folder, step, *trainers)
+
+
+def wait_for(folder, step, *trainers):
+    def published():
+        assert all(each.poll() in (None, 0) for each in trainers), [each.communicate()[0] for each in trainers]
+        return folder.weights.newest() >= step
+
+    Wait(f"step {step}", 200, "").block_until(published)
+
+
+def ranks_of(trainer):
+    return sorted(psutil.Process(trainer.pid).children(recursive=True), key=lambda process: process.pid)
+
+
+def assert_ended(processes):
+    def ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    deadline = time.monotonic() + 10
+    while not all(map(ended, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, folder, plain_model):
+    settings = {"trainer.ranks": 2, "trainer.lr": 1e-3, "checkpoint.interval": 2}
+    trainer = start(settings)
+    publish(folder, 1, plain_model, trainer)
+    assert [(each.role, each.pid) for each in folder.processes.alive()] == [("trainer", trainer.pid)]
+    ranks = ranks_of(trainer)
+    sockets = [each for process in [psutil.Process(trainer.pid), *ranks] for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    ranks[0].suspend()  # even a frozen rank must go
+    trainer.kill()
+    trainer.wait()
+    assert_ended(ranks)
+
+    trainer = start(settings)
+    publish(folder, 2, plain_model, trainer)
+    ranks = ranks_of(trainer)
+    ranks[1].kill()
+    output = trainer.communicate()[0]
+    assert trainer.returncode == 1
+    assert "error: rank 1 was killed by SIGKILL" in output.splitlines()[-1]
+    assert "Traceback" not in output
+    assert_ended(ranks)
+
+    trainer = start(settings, child_environment())
+    publish(folder, 3, plain_model, trainer)
+    ranks = ranks_of(trainer)
+    trainer.terminate()
+    output = trainer.communicate(timeout=20)[0]
+    assert trainer.returncode == 130
+    assert len(output.splitlines()) == 1, "under a supervisor it only says that it resumes"
+    assert_ended(ranks)
+    assert_probe_holds(folder, 3)
+
+
+def test_two_nodes_given_one_command_stream_a_step_and_get_one_ranks_gradient(start, folder, plain_model):
+    settings = {"max_steps": 1, "trainer.nodes": 2, "trainer.rendezvous": f"127.0.0.1:{free_port()}"}
+    groups = random_groups(plain_model, 0, noise=0)
+    folder.batches.write_chunk(1, 0, groups[:2])
+    nodes = [start(settings), start(settings)]
+    log = folder.logs / "trainer.log"
+    Wait("the ranks", 200, "").block_until(lambda: log.exists() and "ready on 2" in log.read_text())
+    assert {each.name for each in folder.processes.alive()} == {"trainer", "trainer-1"}
+    folder.batches.write_chunk(1, 1, groups[2:])
+    folder.batches.write_seal(Seal(step=1, chunks=2, groups=3))
+    outputs = [node.communicate()[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    (row,) = folder.metrics.merged()
+    expected = sum(each.square().sum() for each in default_gradient(plain_model, groups).values()) ** 0.5
+    assert row["grad_norm"] == pytest.approx(expected.item(), rel=1e-4)
+    assert row["logprob_gap_max"] < 1e-4
+    assert min(row["mfu"], row["train_tokens_per_s"], row["peak_memory_bytes"]) > 0
+    assert_probe_holds(folder, 1)
+
+
+def test_the_ranks_config_error_arrives_as_one_line(start):
+    trainer = start({"trainer.ranks": 2, "trainer.algorithm.loss": "absent:loss"})
+    (line,) = trainer.communicate()[0].splitlines()
+    assert trainer.returncode == 2
+    assert 'error: trainer.algorithm.loss: can\'t load "absent:loss"' in line
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"trainer.lrr": 1}, "Did you mean lr?"), ({"trainer.nodes": 2}, "rendezvous")]
+)
+def test_a_bad_config_is_refused_before_torch_is_imported(start, settings, message):
+    trainer = start(settings, {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
+    output = trainer.communicate()[0]
+    assert trainer.returncode == 2
+    assert message in output
+    assert "pydantic" in output
+    assert "torch" not in output
