@@ -21,6 +21,8 @@ _ENVIRONMENT = {
 
 
 def main() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     by_hand = PARENT_VARIABLE not in os.environ
     run_main("trainer", lambda: _start(by_hand))
 
@@ -33,8 +35,6 @@ def _start(by_hand: bool) -> None:
     check_model(config.model)
     folder = RunFolder.claim(config)
     log_to_file(folder.logs / "trainer.log")
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
 
     from trainer.process.launch import launch
 

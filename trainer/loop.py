@@ -1,9 +1,11 @@
 """The training loop: read a step's chunks, learn, record, publish, checkpoint."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from loguru import logger
 
 from contracts.config import Config
@@ -115,6 +117,7 @@ class _Loop:
         logger.log(self._level, line, step=step, **row)
 
     def _metrics(self, tally: Tally, busy_s: float, waited_s: float) -> dict[str, Any]:
+        on_cpu = self._world.device.type == "cpu"
         return {
             **tally.row(),
             "lr": learning_rate(self._config, tally.step),
@@ -126,4 +129,7 @@ class _Loop:
             "wait_for_batch_s": waited_s,
             "publish_s": self._publisher.seconds,
             "time": time.time(),
+            # From these two, the planner tells whether the server competed for the cores.
+            "cpu_threads": torch.get_num_threads() * self._config.trainer.ranks if on_cpu else None,
+            "cpu_cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         }
