@@ -6,6 +6,7 @@ run's own timeline, which gives the time that each rollout and each step would h
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean, median
 
 import numpy as np
@@ -17,7 +18,7 @@ from contracts.errors import ConfigError
 from contracts.records import Group
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
-from inflight_rl.plan.scenario import Environment, Evaluations, Sample, Scenario, rollout_speed
+from inflight_rl.plan.scenario import Cores, Environment, Evaluations, Sample, Scenario, rollout_speed
 
 Floats = NDArray[np.float64]
 
@@ -35,31 +36,29 @@ class Measured:
 
 
 class _Timeline:
-    """The run as a row of spans, within each of which nothing started or ended."""
+    """The run as a row of spans, within each of which nothing started or ended.
 
-    def __init__(self, generating: Floats, training: Floats, overlap_speed: float) -> None:
-        """Both arrays have a row of start, end and count for each activity."""
-        self._edges = np.unique(np.concatenate([generating[:, :2], training[:, :2]]))
+    Activities are arrays with a row of start, end and count for each.
+    """
+
+    def __init__(self, generating: Floats, training: Floats, copying: Floats, cores: Cores | None) -> None:
+        self._edges = np.unique(np.concatenate([generating, training, copying])[:, :2])
         self._generating = self._count(generating)
-        self._shared = np.where((self._generating > 0) & (self._count(training) > 0), overlap_speed, 1)
+        busy = zip(self._count(training) > 0, self._generating > 0, self._count(copying), strict=True)
+        self._speeds = np.array([cores.speed(*each) if cores else 1 for each in busy])
 
-    def server_work_s(self, activities: Floats, saturates_at: float | None) -> Floats:
-        speeds = np.array([rollout_speed(count, saturates_at) for count in range(self._generating.max() + 1)])
-        return self._work_s(activities, speeds[self._generating] * self._shared)
-
-    def trainer_work_s(self, activities: Floats) -> Floats:
-        return self._work_s(activities, self._shared)
+    def work_s(self, activities: Floats, saturates_at: float | None = None) -> Floats:
+        """What each activity would have taken alone. `saturates_at` is for those that generate."""
+        by_load = np.array([rollout_speed(count, saturates_at) for count in range(self._generating.max() + 1)])
+        done_s = np.concatenate([[0], (np.diff(self._edges) * self._speeds * by_load[self._generating]).cumsum()])
+        starts_s, ends_s = (np.interp(activities[:, column], self._edges, done_s) for column in (0, 1))
+        return np.asarray(ends_s - starts_s)
 
     def _count(self, activities: Floats) -> NDArray[np.int64]:
         changes = np.zeros(len(self._edges), dtype=np.int64)
         for column, sign in ((0, 1), (1, -1)):
             np.add.at(changes, np.searchsorted(self._edges, activities[:, column]), sign * activities[:, 2].astype(int))
         return changes.cumsum()[:-1]
-
-    def _work_s(self, activities: Floats, speeds: Floats) -> Floats:
-        done_s = np.concatenate([[0], (np.diff(self._edges) * speeds).cumsum()])
-        starts_s, ends_s = (np.interp(activities[:, column], self._edges, done_s) for column in (0, 1))
-        return np.asarray(ends_s - starts_s)
 
 
 def measure(folder: RunFolder, seed: int) -> Measured:
@@ -70,23 +69,22 @@ def measure(folder: RunFolder, seed: int) -> Measured:
     if len(rows) < 2 or not groups:
         raise ConfigError(f"{folder.path} holds {len(rows)} trained steps, and a plan needs 2. Let it train longer.")
     rollouts = [rollout for group in groups for rollout in group.rollouts]
-    publish_s, reload_s = (
-        median([row[key] for row in rows if row.get(key)] or [0]) for key in ("publish_s", "reload_s")
-    )
-
     generating = np.array([(each.started_at, each.started_at + each.generation_s, 1) for each in rollouts])
-    training = np.array([(row["time"] - row["train_s"], row["time"], 1) for row in rows])
-    began_s = generating[:, 0].min()
-    evaluated = [row for row in all_rows if row.get("eval_env") and (row["step"] == 0 or row in rows)]
-    evaluating = _evaluation_spans(config, evaluated, began_s, publish_s + reload_s)
-    overlap_speed = _overlap_speed(config, rows[-1])
-    timeline = _Timeline(np.concatenate([generating, evaluating]), training, overlap_speed)
-    saturates_at = min(_KNEES, key=lambda knee: _scatter(groups, timeline.server_work_s(generating, knee)))
-
-    envs = _environments(
-        config, batches, timeline.server_work_s(generating, saturates_at), timeline.trainer_work_s(training)
+    began_s = float(generating[:, 0].min())
+    training, exporting, writing, loading = _trainer_spans(rows)
+    served_s = {0: began_s} | {row["step"]: span[1] for row, span in zip(rows, loading, strict=True)}
+    evaluated = [row for row in all_rows if row.get("eval_env") and row["step"] in served_s]
+    evaluating = _evaluation_spans(config, evaluated, served_s)
+    cores = _cores(config, rows[-1])
+    timeline = _Timeline(
+        np.concatenate([generating, evaluating]),
+        np.concatenate([training, exporting]),
+        np.concatenate([writing, loading]),
+        cores,
     )
-    eval_work_s = timeline.server_work_s(evaluating, saturates_at) * evaluating[:, 2]
+    saturates_at = min(_KNEES, key=lambda knee: _scatter(groups, timeline.work_s(generating, knee)))
+    envs = _environments(config, batches, timeline.work_s(generating, saturates_at), timeline.work_s(training))
+    eval_work_s = timeline.work_s(evaluating, saturates_at) * evaluating[:, 2]
     keys = {key: getattr(config.orchestrator, key) for key in SchedulingConfig.model_fields.keys() - _LEFT_OUT}
     scenario = Scenario(
         folder.path.name,
@@ -94,23 +92,40 @@ def measure(folder: RunFolder, seed: int) -> Measured:
         envs,
         len(rows),
         seed,
-        publish_s=publish_s,
-        reload_s=reload_s,
+        export_s=float(timeline.work_s(exporting).mean()),
+        write_s=float(timeline.work_s(writing).mean()),
+        reload_s=float(timeline.work_s(loading).mean()),
         saturates_at=saturates_at,
-        overlap_speed=overlap_speed,
+        cores=cores,
         evaluations=_evaluations(config, evaluated, eval_work_s, len(envs), len(rows)),
     )
     discarded = any(row.get(key) for row in rows for key in ("filtered", "failures", "evictions"))
-    return Measured(scenario, (rows[-1]["time"] + publish_s - began_s) / len(rows), discarded)
+    return Measured(scenario, float(writing[-1, 1] - began_s) / len(rows), discarded)
 
 
-def _overlap_speed(config: Config, row: Row) -> float:
-    """Where trainer and server have more threads between them than there are cores, each thread gets its share."""
+def _trainer_spans(rows: list[Row]) -> list[Floats]:
+    """For each step, when it was trained, and when its weights were exported, written and loaded."""
+    export_s = median(
+        max(after["time"] - after["train_s"] - after.get("wait_for_batch_s", 0) - row["time"], 0)
+        for row, after in pairwise(rows)
+    )
+    publish_s, reload_s = (
+        median([row[key] for row in rows if row.get(key)] or [0]) for key in ("publish_s", "reload_s")
+    )
+    times = []
+    for row, after in zip(rows, [*rows[1:], {}], strict=True):
+        # A row is written before its weights are, so their time is in the next row.
+        published = row["time"] + max(after.get("publish_s") or publish_s, export_s)
+        times.append(
+            (row["time"] - row["train_s"], row["time"], row["time"] + export_s, published, published + reload_s)
+        )
+    return [np.column_stack([start, end, np.ones(len(rows))]) for start, end in pairwise(np.array(times).T)]
+
+
+def _cores(config: Config, row: Row) -> Cores | None:
     if not row.get("cpu_threads") or config.inference.urls:
-        return 1
-    cores: int = row["cpu_cores"]
-    threads: int = row["cpu_threads"] + (config.inference.cpu_threads or max(cores // 2, 1))
-    return min(1, cores / threads)
+        return None
+    return Cores(row["cpu_cores"], row["cpu_threads"], config.inference.cpu_threads or max(row["cpu_cores"] // 2, 1))
 
 
 def _scatter(groups: list[Group], work_s: Floats) -> float:
@@ -143,12 +158,12 @@ def _eval_groups(row: Row) -> int:
     return sum(figures["examples"] for figures in row["eval_env"].values())
 
 
-def _evaluation_spans(config: Config, rows: list[Row], began_s: float, handover_s: float) -> Floats:
+def _evaluation_spans(config: Config, rows: list[Row], served_s: dict[int, float]) -> Floats:
     """An evaluation starts when its version is served, and keeps its slots full. The first ends as training begins."""
     size = config.orchestrator.eval.rollouts_per_example if config.orchestrator.eval else 1
     spans = []
     for row in rows:
-        start_s = row["time"] + handover_s if row["step"] else began_s - row["eval_s"]
+        start_s = served_s[row["step"]] - (0 if row["step"] else row["eval_s"])
         spans.append((start_s, start_s + row["eval_s"], min(_eval_groups(row) * size, config.orchestrator.slots)))
     return np.array(spans).reshape(-1, 3)
 

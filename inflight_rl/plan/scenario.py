@@ -44,16 +44,31 @@ class Environment:
 
 
 @dataclass(frozen=True)
+class Cores:
+    """The CPU that trainer and server share, where there is no GPU."""
+
+    count: int
+    trainer_threads: int
+    server_threads: int
+
+    def speed(self, training: bool, generating: bool, copying: int) -> float:
+        """Of all who work, when threads outnumber cores. Writing weights takes a thread, and so does loading them."""
+        threads = self.trainer_threads * training + self.server_threads * generating + copying
+        return self.count / max(threads, self.count)
+
+
+@dataclass(frozen=True)
 class Scenario:
     name: str
     config: SchedulingConfig
     envs: list[Environment]
     steps: int
     seed: int = 0
-    publish_s: float = 0  # from the end of a step to its weights, while the trainer goes on
+    export_s: float = 0  # the trainer's time after a step, to hand its weights to a writer
+    write_s: float = 0  # that writer's time to publish them, while the trainer goes on
     reload_s: float = 0
     saturates_at: float | None = None  # see `rollout_speed`
-    overlap_speed: float = 1  # of the servers and of the trainer, while both work
+    cores: Cores | None = None
     evaluations: Evaluations | None = None
 
     def but(self, **keys: Any) -> Self:

@@ -61,7 +61,7 @@ class Simulation:
         self._scenario = scenario
         self._handle = handle
         self._samples = {env.name: env.samples for env in scenario.envs}
-        self._wall, self._servers, self._trainer = _Clock(), _Clock(), _Clock()
+        self._wall, self._servers, self._trainer, self._weights = _Clock(), _Clock(), _Clock(), _Clock()
         self._trace = Trace()
         self._generating: set[tuple[int, int]] = set()
         self._trainer_queue = deque[tuple[float, int | None]]()  # work, and the step that it ends
@@ -70,22 +70,27 @@ class Simulation:
         self._evaluating = Counter[int]()  # unscored groups by version
 
     def run(self) -> Trace:
-        scenario, wall, servers, trainer = self._scenario, self._wall, self._servers, self._trainer
+        scenario, cores = self._scenario, self._scenario.cores
+        clocks = servers, wall, trainer, weights = self._servers, self._wall, self._trainer, self._weights
         self._serve(0)
         while self._published < scenario.steps:
-            generating = len(self._generating)
-            server_speed = 0.0 if self._loading else rollout_speed(generating, scenario.saturates_at)
-            trainer_speed = 1.0
-            if generating and trainer.jobs:
-                server_speed, trainer_speed = server_speed * scenario.overlap_speed, scenario.overlap_speed
-            waits_s = (servers.next_in_s(server_speed), wall.next_in_s(1), trainer.next_in_s(trainer_speed))
+            generating = 0 if self._loading else len(self._generating)
+            speed = cores.speed(bool(trainer.jobs), bool(generating), len(weights.jobs)) if cores else 1
+            server_speed = speed * rollout_speed(generating, scenario.saturates_at) if generating else 0
+            waits_s = (
+                servers.next_in_s(server_speed),
+                wall.next_in_s(1),
+                trainer.next_in_s(speed),
+                weights.next_in_s(speed),
+            )
             wait_s = min(waits_s)
             assert wait_s < math.inf, "the scheduler has stalled"
-            wall.reading_s += wait_s
             servers.reading_s += wait_s * server_speed
-            trainer.reading_s += wait_s * trainer_speed
+            wall.reading_s += wait_s
+            trainer.reading_s += wait_s * speed
+            weights.reading_s += wait_s * speed
             self._trace.generation_s += wait_s * server_speed * generating
-            (servers, wall, trainer)[waits_s.index(wait_s)].finish_next()
+            clocks[waits_s.index(wait_s)].finish_next()
         return self._trace
 
     def _send(self, event: Event) -> None:
@@ -105,7 +110,7 @@ class Simulation:
                         group.step = step
                     self._train(sum(group.sample.train_s for group in groups), None)
                 case SealStep(step):
-                    self._train(0, step)
+                    self._train(self._scenario.export_s, step)
                 case WakeAt(time_s):  # a hair late, since the sum may round to just before it
                     self._wall.after(time_s - now_s + math.ulp(time_s), self._send, Tick())
 
@@ -157,7 +162,7 @@ class Simulation:
         if self._trainer_queue:
             self._trainer.after(self._trainer_queue[0][0], self._trained, now_s)
         if ends_step is not None:
-            self._wall.after(self._scenario.publish_s, self._publish, ends_step)
+            self._weights.after(self._scenario.write_s, self._publish, ends_step)
 
     def _publish(self, version: int) -> None:
         self._published = version
@@ -172,7 +177,7 @@ class Simulation:
             version = self._served if self._evaluating else min(version, next_due)
         if version > self._served and not self._loading:
             self._loading = True
-            self._wall.after(self._scenario.reload_s, self._serve, version)
+            self._weights.after(self._scenario.reload_s, self._serve, version)
 
     def _serve(self, version: int) -> None:
         evaluations, before = self._scenario.evaluations, self._served if version else -1

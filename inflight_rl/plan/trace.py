@@ -76,7 +76,7 @@ def sum_up(scenario: Scenario, trace: Trace) -> Outcome:
         if any(lengths_s):
             biases.append(fmean(lengths_s) / fmean(group.length_s for group in own) - 1)
 
-    handover_s = trace.training_s / scenario.steps + scenario.publish_s + scenario.reload_s
+    handover_s = trace.training_s / scenario.steps + scenario.write_s + scenario.reload_s
     cycles_s = [handover_s] * scenario.steps
     for step, group in trained:
         cycles_s[step - 1] = max(cycles_s[step - 1], max(group.durations_s) + group.sample.score_s + handover_s)

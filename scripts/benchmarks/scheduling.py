@@ -1,0 +1,100 @@
+"""Reserving against its two peers, on virtual time: synchronous training, and dropping what goes stale."""
+
+import random
+from collections import Counter
+from pathlib import Path
+
+from inflight_rl.plan.scenario import Scenario
+from inflight_rl.plan.simulation import Simulation, simulate
+from inflight_rl.plan.trace import Outcome, sum_up
+from inflight_rl.plan.workloads import read_workloads
+from orchestrator.scheduling import events
+from scripts.benchmarks.figure import Figure
+
+_WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
+_SEEDS = range(3)
+
+
+class DropStale:
+    """The usual design: keep every slot full, batch groups as they finish, and drop those that outlive the bound."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._config, self._envs = scenario.config, scenario.envs
+        self._random = random.Random(scenario.seed)
+        self._open: dict[int, events.Ticket] = {}
+        self._running = Counter[int]()
+        self._queued: list[events.StartRollout] = []
+        self._batch: list[int] = []
+        self._opened = self._served = self._sealed = 0
+
+    def handle(self, event: events.Event, now_s: float) -> list[events.Decision]:
+        decisions: list[events.Decision] = []
+        match event:
+            case events.VersionServed(version):
+                self._served = version
+            case events.RolloutEnded(group_id):
+                self._running[group_id] -= 1
+                if not self._running[group_id] and all(each.ticket.group_id != group_id for each in self._queued):
+                    decisions.append(events.ScoreGroup(self._open[group_id]))
+            case events.GroupScored(group_id) if group_id in self._open:
+                del self._open[group_id], self._running[group_id]
+                self._batch.append(group_id)
+                if len(self._batch) * self._config.rollouts_per_example == self._config.batch_size:
+                    decisions += self._seal()
+        while self._running.total() < self._config.slots and (self._queued or self._open_group()):
+            decisions.append(start := self._queued.pop(0))
+            self._running[start.ticket.group_id] += 1
+        return decisions
+
+    def _seal(self) -> list[events.Decision]:
+        self._sealed += 1
+        chunk, self._batch = events.WriteChunk(self._sealed, 0, tuple(self._batch)), []
+        stale = [ticket for ticket in self._open.values() if self._is_stale(ticket.version)]
+        for ticket in stale:
+            del self._open[ticket.group_id], self._running[ticket.group_id]
+        self._queued = [start for start in self._queued if start.ticket.group_id in self._open]
+        return [chunk, events.SealStep(self._sealed, 1), *(events.DiscardGroup(each, "evicted") for each in stale)]
+
+    def _open_group(self) -> bool:
+        if self._is_stale(self._served):
+            return False
+        [env] = self._random.choices(self._envs, [env.config.weight for env in self._envs])
+        example, size = self._random.randrange(len(env.samples)), self._config.rollouts_per_example
+        self._opened += 1
+        ticket = self._open[self._opened] = events.Ticket(self._opened, env.name, example, size, self._served)
+        self._queued = [events.StartRollout(ticket, index) for index in range(size)]
+        return True
+
+    def _is_stale(self, version: int) -> bool:
+        return self._sealed - version > self._config.max_staleness
+
+
+def _dropping(scenario: Scenario) -> Outcome:
+    trace = Simulation(scenario, DropStale(scenario).handle).run()
+    for group in trace.groups.values():  # it works on past the last step
+        if (group.step or 0) > scenario.steps:
+            group.step = None
+    return sum_up(scenario, trace)
+
+
+def _means(outcomes: list[Outcome]) -> dict[str, float]:
+    names = ("seconds_per_step", "mean_staleness", "wasted", "mix_error", "length_bias")
+    return {name: round(sum(getattr(each, name) for each in outcomes) / len(outcomes), 3) for name in names}
+
+
+def run() -> list[Figure]:
+    figures = []
+    for name, workload in read_workloads(_WORKLOADS).items():
+        scenarios = [workload.scenario(name, seed) for seed in _SEEDS]
+        ours = [sum_up(each, simulate(each)) for each in scenarios]
+        in_turn = [sum_up(each, simulate(each)) for each in (each.but(max_staleness=0) for each in scenarios)]
+        ratios = [peer.seconds_per_step / own.seconds_per_step for peer, own in zip(in_turn, ours, strict=True)]
+        details = {
+            "reserve": _means(ours),
+            "synchronous": _means(in_turn),
+            "drop_stale": _means([_dropping(each) for each in scenarios]),
+        }
+        figures.append(
+            Figure(f"{name}: simulated steps an hour, over synchronous training", ratios, 4.8, details=details)
+        )
+    return figures
