@@ -5,7 +5,6 @@ Nothing here waits, so a freed slot is filled in the same turn of the loop that 
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -13,19 +12,18 @@ import anyio
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import RunError
 from contracts.records import EncodedGroup, Group
 from orchestrator.evaluation.evaluation import Evaluation
+from orchestrator.failures import FailurePolicy
 from orchestrator.log.journal import Chunk, Closing, Transaction
 from orchestrator.reporting.meter import Meter
 from orchestrator.scheduling import Scheduler, events
 from orchestrator.servers.fleet import Fleet, Server
 from orchestrator.workers import messages
 from orchestrator.workers.pool import Pool
-from orchestrator.workers.process import Worker
+from orchestrator.workers.process import Death, Worker
 
 _COUNTED_AS = {"failed": "replaced", "unusable": "skipped", "constant": "filtered", "evicted": "evictions"}
-_WARNING_INTERVAL_S = 30
 
 
 @dataclass(slots=True)
@@ -37,8 +35,6 @@ class _Open:
     usual_server: str | None = None
     running: dict[int, Server | None] = field(default_factory=dict)
     started: set[int] = field(default_factory=set)
-    failure: messages.Failed | None = None  # the latest
-    crashes: int = 0
 
 
 class Driver:
@@ -60,8 +56,8 @@ class Driver:
         self._write = write
         self._open: dict[int, _Open] = {}
         self._evaluation: Evaluation | None = None
-        self._failed_in_a_row: Counter[str] = Counter()
-        self._warned_at: dict[str, float] = {}
+        self._failures = FailurePolicy(config.orchestrator, self.meter, pool.logs)
+        self._to_set_aside: list[str] = []
         self._alarm = anyio.CancelScope()
         pool.report_to(self)
 
@@ -73,6 +69,8 @@ class Driver:
             self._carry_out(decision, transaction, now_s)
         if transaction.entries or transaction.chunks or transaction.closings:
             self._write(transaction, self._scheduler)
+        if self._to_set_aside:
+            self.handle(events.LaneSetAside(self._to_set_aside.pop()))
 
     def evaluate(self, evaluation: Evaluation) -> None:
         self._evaluation = evaluation
@@ -100,18 +98,17 @@ class Driver:
             case messages.Scored() if group := self._open.get(report.group_id):
                 self._on_scored(group, report)
 
-    def on_restart(self, worker: Worker, cause: str | None) -> None:
+    def on_restart(self, worker: Worker, death: Death) -> None:
         self.meter.count(worker.label, "worker_restarts")
-        lost = [(group, sorted(group.started)) for group in self._open.values() if group.worker is worker]
-        for group, _ in lost:
-            group.started.clear()  # before any event, since each may start rollouts in any of these groups
-        for group, indices in lost:
-            group_id = group.ticket.group_id
-            if group_id in self._open:
-                # Nobody knows which rollout crashed the worker. Being there once is chance; twice is suspect.
-                group.crashes += cause is not None
-                group.failure = messages.Failed(group_id=group_id, indices=[], kind="error", summary=f"worker: {cause}")
-                self._fail(group, indices, charged=cause is not None and group.crashes > 1)
+        groups = [group for group in self._open.values() if group.worker is worker]
+        lost = {group.ticket: group.started for group in groups}
+        charged = self._failures.blame(death, lost)
+        for group in groups:
+            group.started = set()  # before any event, since each may start rollouts in any of these groups
+        for group in groups:
+            guilty = charged[group.ticket].indices if group.ticket in charged else []
+            self._fail(group, guilty, charged=True)
+            self._fail(group, sorted(lost[group.ticket].difference(guilty)), charged=False)
 
     def _carry_out(self, decision: events.Decision, transaction: Transaction, now_s: float) -> None:
         match decision:
@@ -150,6 +147,7 @@ class Driver:
         group.worker.send(
             messages.Run(
                 group_id=ticket.group_id,
+                group_size=ticket.size,
                 index=index,
                 example=ticket.example,
                 evaluation=evaluating,
@@ -162,6 +160,7 @@ class Driver:
     def _on_scored(self, group: _Open, report: messages.Scored) -> None:
         ticket = group.ticket
         self._close(group)
+        self._failures.scored(ticket)
         summary = Group(
             group_id=ticket.group_id,
             env=ticket.env,
@@ -176,7 +175,7 @@ class Driver:
         encoded = EncodedGroup(summary, report.body)
         event = events.GroupScored(ticket.group_id, tuple(each.reward for each in report.rollouts), report.tokens)
         if ticket.evaluation is None:
-            self._failed_in_a_row[ticket.env] = 0
+            self.meter.count(ticket.env, "timeouts", report.timeouts)
             self.meter.note_scored(ticket.env, report.rollouts)
             self.handle(event, encoded)
         else:
@@ -184,44 +183,30 @@ class Driver:
             self.handle(event)
 
     def _on_failure(self, group: _Open, failure: messages.Failed) -> None:
-        ticket, group.failure = group.ticket, failure
+        self._failures.note(group.ticket, failure)
         if failure.kind == "too_long":
-            logger.warning("{}: skipping {}", ticket.env, failure.summary)
-            self.handle(events.ExampleUnusable(ticket.group_id))
-            return
-        if failure.kind != "no_server":
-            if ticket.evaluation is None:
-                self.meter.count(
-                    ticket.env, "timeouts" if failure.kind == "timeout" else "failures", len(failure.indices)
-                )
-            logger.debug("{}: {}\n{}", ticket.env, failure.summary, failure.traceback)
-            if time.monotonic() - self._warned_at.get(ticket.env, -math.inf) > _WARNING_INTERVAL_S:
-                self._warned_at[ticket.env] = time.monotonic()
-                logger.warning("{}: a rollout failed, and is not trained on: {!r}", ticket.env, failure.summary)
-        group.started.difference_update(failure.indices)
-        self._fail(group, failure.indices, charged=failure.kind != "no_server")
+            self.handle(events.ExampleUnusable(failure.group_id))
+        elif failure.kind != "scoring_retry":
+            group.started.difference_update(failure.indices)
+            self._fail(group, failure.indices, charged=failure.kind != "no_server")
 
     def _fail(self, group: _Open, indices: list[int], charged: bool) -> None:
         for index in indices:
             self._leave_server(group, index)
-        self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged))
+        if indices:
+            self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged))
 
     def _discard(self, ticket: events.Ticket, reason: str) -> None:
-        failure = None
         if group := self._open.get(ticket.group_id):
             self._close(group)
             group.worker.send(messages.Drop(ticket.group_id))
-            failure = group.failure
+        failure = self._failures.forget(ticket)
         if ticket.evaluation is not None:
             self._note_evaluated(ticket, failure.summary if failure else reason)
             return
         self.meter.count(ticket.env, _COUNTED_AS[reason])
-        self._failed_in_a_row[ticket.env] += reason == "failed"
-        if failure and self._failed_in_a_row[ticket.env] >= self._config.max_failed_groups:
-            raise RunError(
-                f'"{ticket.env}" failed {self._config.max_failed_groups} groups in a row '
-                f"(orchestrator.max_failed_groups). The last was {failure.summary}\n{failure.traceback}".rstrip()
-            )
+        if reason == "failed" and failure and self._failures.replaced(ticket.env, failure):
+            self._to_set_aside.append(ticket.env)  # once the scheduler's present decisions are carried out
 
     def _note_evaluated(self, ticket: events.Ticket, outcome: EncodedGroup | str) -> None:
         assert self._evaluation is not None

@@ -1,12 +1,13 @@
 """`[[orchestrator.env]]`, and how it samples."""
 
 import os
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.scheduling import LaneConfig
 from contracts.config.section import Section, ServerUrl
+from contracts.config.venv import VenvConfig
 
 
 class SamplingConfig(Section):
@@ -47,6 +48,8 @@ class EnvConfig(LaneConfig):
     """Its name in metrics and batches. Defaults to the id; one id may be listed twice under two names."""
     args: dict[str, Any] = {}
     """Keyword arguments of `load_environment`."""
+    venv: VenvConfig | None = None
+    """Run it in a virtual environment of its own, which uv builds."""
     sampling: SamplingConfig = SamplingConfig()
     """Overrides keys of `orchestrator.sampling`."""
     teacher: TeacherConfig | None = None
@@ -55,6 +58,8 @@ class EnvConfig(LaneConfig):
     """If false, training rollouts are not scored, and only the teacher is learned from."""
     eval_metric: str | None = None
     """The reward component that evaluations report, where the reward means nothing outside its group."""
+    max_turns: PositiveInt | None = None
+    """The most calls in a rollout; one that asks for more ends as truncated, and is scored. By default, no limit."""
     workers: PositiveInt = 1
     """Worker processes."""
     threads: bool = True
@@ -63,6 +68,10 @@ class EnvConfig(LaneConfig):
     """Overrides `orchestrator.rollout_timeout_s`."""
     scoring_timeout_s: PositiveFloat = 300
     """The longest that one attempt at scoring may take."""
+    timeout_reward: float | None = None
+    """The reward of a rollout that misses either deadline, where the policy can cause that. By default, it fails."""
+    on_failure: Literal["stop", "set_aside"] = "stop"
+    """After `max_failed_groups` failed groups in a row: stop the run, or give its places to the other environments."""
     max_concurrent_scoring: PositiveInt | None = None
     """The most scorings at once, to spare a judge."""
 
@@ -80,6 +89,8 @@ class EnvConfig(LaneConfig):
     def _something_is_learned(self) -> Self:
         if not self.score and not self.teacher:
             raise ValueError("with score = false and no teacher there is nothing to learn from. Set one of them.")
+        if not self.score and self.timeout_reward is not None:
+            raise ValueError("timeout_reward is a reward, and score = false gives none. Remove one of them.")
         if not self.score and self.pools:
             raise ValueError("pools sort examples by reward, and score = false gives none. Remove one of them.")
         return self

@@ -42,6 +42,10 @@ class OrchestratorConfig(SchedulingConfig):
     def evaluated_envs(self) -> list[EnvConfig]:
         return (self.eval.env or self.env) if self.eval else []
 
+    def holds_out(self, env: EnvConfig) -> bool:
+        """Whether an environment that splits its own rows must keep some from training. One id may be listed twice."""
+        return any(each.id == env.id for each in self.evaluated_envs)
+
     def sampling_of(self, env: EnvConfig) -> SamplingConfig:
         return self.sampling.overlaid(env.sampling)
 

@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--transcripts", metavar="FILE", type=Path, help="by default, a new file in the run's evals/")
     parser.add_argument("--json", action="store_true", help="print a JSON line for each environment")
     config, arguments = parse_config_arguments(parser, argv)
-    config = _with_evaluation(config)
+    _with_evaluation(config)
     folder = RunFolder(config.output_dir)
     path = arguments.transcripts or folder.evals / f"eval_{time.strftime('%Y%m%d_%H%M%S')}.jsonl"
     if path.exists():
@@ -64,9 +64,10 @@ def main(argv: list[str]) -> int:
 
 
 async def evaluate(config: Config, endpoint: Endpoint, version: int, logs: Path) -> Evaluation:
+    written, config = config, _with_evaluation(config)  # only the config as written says what training held out
     settings, envs = config.orchestrator.eval, config.orchestrator.evaluated_envs
     assert settings is not None
-    pool = Pool(config, [], envs, key=endpoint.key, lineage=None, logs=logs, registry=None)
+    pool = Pool(written, [], envs, key=endpoint.key, lineage=None, logs=logs, registry=None)
     async with pool.running(), control_client() as client, anyio.create_task_group() as background:
         fleet = Fleet(endpoint.urls, version, pool.set_routes)
         for server in fleet.servers.values():
@@ -89,7 +90,8 @@ def _with_evaluation(config: Config) -> Config:
     if not orchestrator.evaluated_envs:
         raise ConfigError("there is nothing to evaluate on. Add an [[orchestrator.env]] table.")
     for env in orchestrator.evaluated_envs:
-        discovery.locate(env.id)
+        if env.venv is None:
+            discovery.locate(env.id)
     return config.model_copy(update={"orchestrator": orchestrator})
 
 

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -16,9 +17,24 @@ from orchestrator.envs.interface import Environment
 
 ENTRY_POINT_GROUP = "inflight_rl.envs"
 
+# Not entry points, because those can't be seen from an environment's own virtual environment.
+_FRAMEWORKS = {
+    "nemo-gym": "orchestrator.envs.nemo_gym.adapter:load_environment",
+    "openenv": "orchestrator.envs.openenv.adapter:load_environment",
+    "verifiers-server": "orchestrator.envs.verifiers.server:load_environment",
+    "verifiers-v1": "orchestrator.envs.verifiers.v1:load_environment",
+}
+
+# How the name of a base class of what `load_environment` returns begins, and the adapter that is called with it.
+_ADAPTERS = {
+    "verifiers.v1.env.": "orchestrator.envs.verifiers.v1:V1Environment",
+    "verifiers.": "orchestrator.envs.verifiers.adapter:VerifiersEnvironment",
+}
+
 
 def installed() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    ours = [EntryPoint(name, loader, ENTRY_POINT_GROUP) for name, loader in _FRAMEWORKS.items()]
+    return {entry.name: entry for entry in [*ours, *entry_points(group=ENTRY_POINT_GROUP)]}
 
 
 def locate(env_id: str) -> EntryPoint:
@@ -39,16 +55,16 @@ def locate(env_id: str) -> EntryPoint:
     )
 
 
-def load(env_id: str, args: Mapping[str, Any]) -> Environment:
+def load(env_id: str, args: Mapping[str, Any], evaluated: bool = False) -> Environment:
+    """A loader with a keyword-only parameter `evaluated` is told whether its held-out examples will be used."""
     entry = locate(env_id)
     loader = getattr(importlib.import_module(entry.module), entry.attr or "load_environment", None)
     if not callable(loader):
         raise ConfigError(f"the module {entry.module} has no load_environment function. Add one, or correct the id.")
-    _check_arguments(loader, args)
-    return _adapt(loader(**args))
+    return _adapt(loader(**_arguments(loader, args, evaluated)))
 
 
-def explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
     """Why loading failed, and where in the environment's own code."""
     if isinstance(error, RunError):
         return str(error)
@@ -56,20 +72,29 @@ def explain(error: Exception) -> str:
     return f"{type(error).__name__}: {error} (raised at {last.filename}:{last.lineno})"
 
 
-def _check_arguments(loader: Callable[..., object], args: Mapping[str, Any]) -> None:
+def _arguments(loader: Callable[..., object], args: Mapping[str, Any], evaluated: bool) -> dict[str, Any]:
     signature = inspect.signature(loader)
+    parameters = signature.parameters.values()
+    ours = {each.name: evaluated for each in parameters if each.name == "evaluated" and each.kind is each.KEYWORD_ONLY}
+    if ours.keys() & args.keys():
+        raise ConfigError("args: evaluated follows from [orchestrator.eval]. Remove it.")
     try:
-        signature.bind(**args)
+        signature.bind(**args, **ours)
     except TypeError as error:
-        takes = ", ".join(signature.parameters) or "none"
+        takes = ", ".join(name for name in signature.parameters if name not in ours) or "none"
         raise ConfigError(f"args: load_environment {error}. Its arguments are: {takes}.") from None
+    return {**args, **ours}
 
 
 def _adapt(loaded: object) -> Environment:
     if isinstance(loaded, Environment):
         return loaded
-    if any(kind.__module__.startswith("verifiers.") for kind in type(loaded).__mro__):
-        from orchestrator.envs.verifiers.adapter import VerifiersEnvironment
-
-        return VerifiersEnvironment(loaded)
-    raise ConfigError(f"load_environment returned a {type(loaded).__name__}. It must return a verifiers environment.")
+    bases = [f"{kind.__module__}.{kind.__qualname__}" for kind in type(loaded).__mro__]
+    for prefix, adapter in _ADAPTERS.items():
+        if any(base.startswith(prefix) for base in bases):
+            adapted: Environment = pkgutil.resolve_name(adapter)(loaded)
+            return adapted
+    raise ConfigError(
+        f"load_environment returned a {type(loaded).__name__}. "
+        "It must return an inflight_rl.env.Env, or a verifiers environment."
+    )

@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from contracts.records import Message
+from msgspec import Struct
+
+from contracts.records import Call, Message
 
 Example = Mapping[str, Any]
 """`example_id`, `prompt` and `answer` where it has them, and whatever else its environment needs."""
@@ -19,8 +21,56 @@ class Examples(Protocol):
     def __getitem__(self, position: int, /) -> Example: ...
 
 
-class PromptTooLongError(Exception):
+class LimitError(Exception):
+    """A call was not made, for want of room. Return the episode so far: it is scored, as truncated."""
+
+
+class PromptTooLongError(LimitError):
     """The prompt leaves no room in the context."""
+
+
+class TurnLimitError(LimitError):
+    """The rollout has made `max_turns` calls."""
+
+
+class DeadlineError(Exception):
+    """A rollout or its scoring ran out of time. Not a `TimeoutError`, which users' code raises for its own reasons."""
+
+    def __init__(self, message: str, where: str = "") -> None:
+        super().__init__(message)
+        self.where = where
+
+
+@dataclass(frozen=True, slots=True)
+class RunFacts:
+    model: str  # a hub name or a folder
+    chat_template: str | None  # a file that replaces the model's
+    max_seq_len: int
+    max_steps: int | None
+    scored: bool  # whether anything will be
+
+
+class Sampling(Struct, frozen=True):
+    max_tokens: int | None
+    temperature: float
+    top_p: float
+    top_k: int | None
+    stop: list[str]
+    chat_template_kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """Where an OpenAI client reaches one rollout's policy."""
+
+    base_url: str
+    api_key: str = field(repr=False)
+    model: str
+
+    @property
+    def variables(self) -> dict[str, str]:
+        urls = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self.base_url)
+        return {**urls, "OPENAI_API_KEY": self.api_key, "OPENAI_MODEL": self.model}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +83,44 @@ class Reply:
     completion_ids: list[int]
     logprobs: list[float]
 
+    @property
+    def text(self) -> str:
+        return self.message.get("content") or ""
+
 
 class Policy(Protocol):
     """The model, as one rollout sees it. It records every call, and samples as the run's config says."""
 
+    model: str
+    sampling: Sampling
+    max_turns: int | None
+    group_id: int
+    group_size: int
+    index: int  # in its group
+    evaluation: bool
+    version: int  # the oldest that may answer it
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        """Those answered so far, with whole prompts."""
+
+    @property
+    def transcript(self) -> list[Message]:
+        """The messages of all its calls so far."""
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether a call has raised a `LimitError`."""
+
     async def chat(
         self, messages: Sequence[Message], *, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()
     ) -> Reply: ...
+
+    async def complete(self, prompt: str | Sequence[int], *, stop: Sequence[str] = ()) -> Reply:
+        """Continue a text or token ids, with no chat template."""
+
+    async def endpoint(self) -> Endpoint:
+        """Its key dies with the rollout."""
 
 
 @dataclass(slots=True)
@@ -48,6 +129,8 @@ class Episode:
     state: Any = None  # whatever scoring needs; it never leaves the worker
     truncated: bool = False
     tool_errors: int = 0
+    notes: list[str] = field(default_factory=list)  # judges' replies, which are kept in the run folder
+    loss_masks: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by call, in the order they were answered
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +144,18 @@ class Environment(ABC):
     """Of the components that make up the reward."""
     eval_metric: str | None = None
     """The component that evaluations report, if the reward means nothing outside its group."""
+    needs_token_ids = False
+    """Whether replies must have their ids and log-probabilities in an evaluation too."""
+
+    def configure(self, run: RunFacts) -> None:  # noqa: B027
+        """Called once in a worker, just after loading."""
 
     @abstractmethod
     def examples(self, held_out: bool) -> Examples:
         """The training or the held-out examples, the same in every process. Empty if there are none."""
+
+    async def start(self) -> None:  # noqa: B027
+        """Called once on the worker's event loop, before any rollout."""
 
     @abstractmethod
     async def rollout(self, example: Example, policy: Policy) -> Episode: ...
@@ -76,8 +167,12 @@ class Environment(ABC):
     @abstractmethod
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]: ...
 
+    def weights_of(self, example: Example) -> Mapping[str, float]:
+        """For an environment whose `reward_weights` differ between examples."""
+        return self.reward_weights
+
     async def release(self, episode: Episode) -> None:  # noqa: B027
-        """Free what an episode held for its scoring. Called once for each, scored or not."""
+        """Free what an episode held for its scoring. Called once for each that `rollout` returned."""
 
     async def close(self) -> None:  # noqa: B027
         """Free what the environment holds."""

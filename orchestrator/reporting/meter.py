@@ -13,7 +13,16 @@ from orchestrator.servers.fleet import Fleet
 
 _LAG_INTERVAL_S = 0.05
 _MAX_LAG_SAMPLES = 100_000
-_COUNTED = ("failures", "timeouts", "skipped", "replaced", "filtered", "evictions", "worker_restarts")
+_COUNTED = (
+    "failures",
+    "timeouts",
+    "scoring_retries",
+    "skipped",
+    "replaced",
+    "filtered",
+    "evictions",
+    "worker_restarts",
+)
 _GAUGES = ("rollouts_inflight", "rollouts_waiting", "groups_scoring", "groups_ready")
 
 

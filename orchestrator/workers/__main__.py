@@ -1,16 +1,17 @@
 """A worker process: loads one environment, then obeys the orchestrator until their socket closes."""
 
 import asyncio
+import faulthandler
 import gc
+import mmap
 import os
 import resource
 import signal
 import sys
-import time
 import traceback
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 
 import anyio
 import msgspec
@@ -20,8 +21,9 @@ from loguru import logger
 
 from contracts.process import end_with_parent
 from orchestrator.envs import blocking, discovery
-from orchestrator.envs.interface import Environment, Examples
+from orchestrator.envs.interface import Environment, Examples, RunFacts
 from orchestrator.workers import channel
+from orchestrator.workers.activity import BOARD_BYTES, Activity
 from orchestrator.workers.groups import Groups
 from orchestrator.workers.messages import (
     Command,
@@ -42,38 +44,58 @@ _HEARTBEAT_S = 0.5
 _CLOSE_TIMEOUT_S = 2.0
 
 
+@dataclass(frozen=True)
+class _Ready:
+    env: Environment
+    examples: dict[bool, Examples]  # by whether they are for evaluation
+    report: Loaded
+
+
 def main() -> None:
     end_with_parent()
     with suppress(ValueError, OSError):  # each call in flight is an open socket
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most < 0 else most, most))
-    connection, settings = int(sys.argv[1]), msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Load)
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR2, all_threads=False)  # the orchestrator asks where a blocked loop stands
+    connection, board = map(int, sys.argv[1:])
+    activity = Activity(mmap.mmap(board, BOARD_BYTES))
+    os.close(board)
     os.set_inheritable(connection, False)
-    reports: list[Report] = []
+    settings = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Load)
+    outbox: channel.Outbox[Report] = channel.Outbox()
     logger.remove()
     logger.add(sys.stderr, diagnose=False)
-    with_user = logger.add(lambda line: reports.append(Notice(line.record["message"])), level="WARNING")
-    loaded = _load(settings, reports)  # outside the event loop, since a loader may run one of its own
-    logger.remove(with_user)
-    gc.freeze()  # what is loaded by now lives for good, and scanning it would stall every rollout
-    uvloop.run(_serve(connection, settings, loaded, reports))
-
-
-def _load(settings: Load, reports: list[Report]) -> tuple[Environment, dict[bool, Examples]] | None:
+    with_user = logger.add(lambda line: outbox.put(Notice(line.record["message"])), level="WARNING")
+    ready = None
     try:
-        if settings.threads:
-            blocking.use_threads()
-        env = discovery.load(settings.id, settings.args)
-        train = env.examples(held_out=False)
-        held_out = [] if settings.eval_examples == 0 else env.examples(held_out=True)
-        evaluated = held_out if len(held_out) else train
-        count = len(evaluated) if settings.eval_examples is None else min(len(evaluated), settings.eval_examples)
-        reports.append(Loaded(len(train), count, count if evaluated is train else _overlap(train, held_out, count)))
-    except Exception as error:
-        traceback.print_exc()
-        reports.append(LoadFailed(discovery.explain(error)))
-        return None
-    return env, {False: train, True: evaluated}
+        ready = _load(settings)  # outside the event loop, since a loader may run one of its own
+    except (Exception, SystemExit) as error:
+        _refuse(error, outbox)
+    with suppress(ValueError):  # the environment may have reset the logger
+        logger.remove(with_user)
+    gc.freeze()  # what is loaded by now lives for good, and scanning it would stall every rollout
+    uvloop.run(_serve(connection, settings, ready, activity, outbox))
+
+
+def _refuse(error: BaseException, outbox: channel.Outbox[Report]) -> None:
+    traceback.print_exception(error)
+    outbox.put(LoadFailed(discovery.explain(error)))
+
+
+def _load(settings: Load) -> _Ready:
+    if settings.threads:
+        blocking.use_threads()
+    evaluates = settings.eval_examples != 0
+    env = discovery.load(settings.id, settings.args, evaluated=settings.holds_out)
+    scored = settings.score or evaluates
+    env.configure(RunFacts(settings.model, settings.chat_template, settings.max_seq_len, settings.max_steps, scored))
+    train = env.examples(held_out=False)
+    held_out = env.examples(held_out=True) if evaluates else []
+    evaluated = held_out if len(held_out) else train
+    count = len(evaluated) if settings.eval_examples is None else min(len(evaluated), settings.eval_examples)
+    report = Loaded(len(train), count, count if evaluated is train else _overlap(train, held_out, count))
+    return _Ready(env, {False: train, True: evaluated}, report)
 
 
 def _overlap(train: Examples, held_out: Examples, count: int) -> int:
@@ -89,32 +111,46 @@ def _overlap(train: Examples, held_out: Examples, count: int) -> int:
 
 
 async def _serve(
-    connection: int, settings: Load, loaded: tuple[Environment, dict[bool, Examples]] | None, reports: list[Report]
+    connection: int, settings: Load, ready: _Ready | None, activity: Activity, outbox: channel.Outbox[Report]
 ) -> None:
-    # `asyncio.to_thread` in users' code would otherwise queue behind a handful of threads.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(blocking.MAX_THREADS))
-    stream = await UNIXSocketStream.from_socket(connection)
-    outbox: channel.Outbox[Report] = channel.Outbox()
-    for report in reports:
-        outbox.put(report)
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(blocking.threads)
+    blocking.threads.around_call = activity.on_thread
+    activity.watch(loop)
+
+    def show(line: object) -> None:
+        loop.call_soon_threadsafe(outbox.put, Notice(str(line).rstrip()))
+
+    logger.add(show, level="WARNING", format="{message}", filter="orchestrator")
     try:
-        await outbox.flush(stream)
-        if loaded:
-            env, examples = loaded
-            servers = Servers(settings.key, settings.lineage, outbox.put)
-            groups = Groups(env, examples, settings, servers, outbox.put)
+        stream = await UNIXSocketStream.from_socket(connection)
+        if ready and await _start(ready, outbox):
+            servers = Servers(settings, outbox.put)
+            groups = Groups(ready.env, ready.examples, settings, servers, activity, outbox.put)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(outbox.pump, stream)
-                tasks.start_soon(_beat, groups, outbox)
+                tasks.start_soon(_beat, settings, outbox)
                 await _obey(channel.receive(stream, Command), groups, servers)
                 tasks.cancel_scope.cancel()
             await groups.close(_CLOSE_TIMEOUT_S)
-            await asyncio.wait_for(env.close(), _CLOSE_TIMEOUT_S)
+            await asyncio.wait_for(ready.env.close(), _CLOSE_TIMEOUT_S)
+        else:
+            await outbox.flush(stream)
     except BaseException:
         traceback.print_exc()
     # A plain exit would wait for stuck threads, and leave behind the processes that the environment started.
     sys.stdout.flush()
     os.killpg(0, signal.SIGKILL)
+
+
+async def _start(ready: _Ready, outbox: channel.Outbox[Report]) -> bool:
+    try:
+        await ready.env.start()
+    except Exception as error:
+        _refuse(error, outbox)
+        return False
+    outbox.put(ready.report)
+    return True
 
 
 async def _obey(commands: AsyncIterator[Command], groups: Groups, servers: Servers) -> None:
@@ -130,13 +166,10 @@ async def _obey(commands: AsyncIterator[Command], groups: Groups, servers: Serve
                 servers.set_routes(command)
 
 
-async def _beat(groups: Groups, outbox: channel.Outbox[Report]) -> None:
+async def _beat(settings: Load, outbox: channel.Outbox[Report]) -> None:
     while True:
         await anyio.sleep(_HEARTBEAT_S)
-        missed = groups.last_deadline_at is not None and time.monotonic() - groups.last_deadline_at > _HEARTBEAT_S
-        if missed:
-            groups.last_deadline_at = None
-        outbox.put(Heartbeat(stuck=missed and blocking.has_stuck_thread()))
+        outbox.put(Heartbeat(stuck=blocking.threads.interrupt_abandoned() > settings.patience_s))
 
 
 if __name__ == "__main__":

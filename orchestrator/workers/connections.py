@@ -24,11 +24,14 @@ class Connections:
         self._urls: dict[str, httpx.URL] = {}
 
     async def post(self, url: str, body: bytes) -> tuple[int, bytes]:
+        return await self.request("POST", url, body)
+
+    async def request(self, method: str, url: str, body: bytes = b"") -> tuple[int, bytes]:
         """Cancelling this closes the connection, which stops the request on the server."""
         if url not in self._urls:
             self._urls[url] = httpx.URL(url)
         timeout = {"timeout": {"connect": _CONNECT_TIMEOUT_S}}
-        request = httpx.Request("POST", self._urls[url], headers=self._headers, content=body, extensions=timeout)
+        request = httpx.Request(method, self._urls[url], headers=self._headers, content=body, extensions=timeout)
         idle = self._idle[url]
         limits = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_S)
         transport = idle.pop() if idle else httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)

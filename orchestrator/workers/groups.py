@@ -1,36 +1,46 @@
 """A worker's groups, from their first rollout until they are scored and encoded."""
 
 import asyncio
-import math
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from loguru import logger
-
-from orchestrator.envs.interface import Environment, Example, Examples, Score
+from contracts.errors import leaf_errors
+from orchestrator.envs.interface import (
+    DeadlineError,
+    Environment,
+    Episode,
+    Example,
+    Examples,
+    PromptTooLongError,
+    Score,
+)
+from orchestrator.envs.notices import warn_once
+from orchestrator.workers import archive
+from orchestrator.workers.activity import WHOLE_GROUP, Activity
 from orchestrator.workers.encoding import Played, encode_group
-from orchestrator.workers.messages import Ended, Failed, FailureKind, Load, Notice, Report, Run
+from orchestrator.workers.messages import Ended, Failed, FailureKind, Load, Report, Run
 from orchestrator.workers.policy import RecordingPolicy
-from orchestrator.workers.servers import Servers
-from orchestrator.workers.tasks import DeadlineError, Tasks
+from orchestrator.workers.scoring import Scorer
+from orchestrator.workers.servers import CallError, Servers
+from orchestrator.workers.tasks import Tasks
 from orchestrator.workers.teacher import TeacherClient
 
-_FIRST_BACKOFF_S = 0.25
+_SUMMARY_CHARACTERS = 500
 
 
 @dataclass
 class _Group:
     group_id: int
-    example: Example
-    example_id: int | str
     evaluation: bool
+    example_id: int | str
+    tasks: Tasks
+    example: Example | None = None
     played: dict[int, Played] = field(default_factory=dict)
     scorings: dict[int, asyncio.Task[Failed | None]] = field(default_factory=dict)  # of single rollouts
-    tasks: Tasks = field(default_factory=Tasks)
 
 
 class Groups:
@@ -40,33 +50,29 @@ class Groups:
         examples: dict[bool, Examples],
         settings: Load,
         servers: Servers,
+        activity: Activity,
         report: Callable[[Report], None],
     ) -> None:
         self._env = env
         self._examples = examples  # by whether they are for evaluation
         self._settings = settings
         self._servers = servers
+        self._activity = activity
         self._report = report
         self._open: dict[int, _Group] = {}
-        self._user_tasks = Tasks()
-        limit = settings.max_concurrent_scoring
-        self._scoring_place: AbstractAsyncContextManager[Any] = asyncio.Semaphore(limit) if limit else nullcontext()
+        self._user_tasks = Tasks(activity)
+        self._scorer = Scorer(env, settings, self._user_tasks)
         self._teacher = TeacherClient(settings.teacher, settings.scoring_timeout_s) if settings.teacher else None
-        self._warned_of_overflow = False
-        self.last_deadline_at: float | None = None
 
     def run(self, job: Run) -> None:
         if job.group_id not in self._open:
-            example = self._examples[job.evaluation][job.example]
-            named = example.get("example_id")
-            example_id = named if isinstance(named, int | str) else job.example
-            self._open[job.group_id] = _Group(job.group_id, example, example_id, job.evaluation)
+            self._open[job.group_id] = _Group(job.group_id, job.evaluation, job.example, Tasks(self._activity))
         group = self._open[job.group_id]
-        self._start(group, [job.index], self._rollout(group, job))
+        self._start(group, job.index, [job.index], self._rollout(group, job))
 
     def score(self, group_id: int) -> None:
         group = self._open[group_id]
-        self._start(group, sorted(group.played), self._finish(group))
+        self._start(group, WHOLE_GROUP, sorted(group.played), self._finish(group))
 
     def drop(self, group_id: int) -> None:
         if group := self._open.pop(group_id, None):
@@ -78,115 +84,127 @@ class Groups:
             self.drop(group_id)
         await self._user_tasks.wind_down(timeout_s)
 
-    def _start(self, group: _Group, indices: list[int], work: Coroutine[Any, Any, Report]) -> None:
+    def _start(self, group: _Group, whose: int, indices: list[int], work: Coroutine[Any, Any, Report]) -> None:
         """Whatever happens in `work`, the orchestrator hears of it."""
 
         def tell(task: asyncio.Task[Report]) -> None:
             if task.cancelled():
                 return
             error = task.exception()
-            report = self._failure(group, indices, "error", error) if error else task.result()
+            report = self._failure(group, indices, error) if error else task.result()
             if isinstance(report, Failed):
+                for index in report.indices:
+                    if scoring := group.scorings.pop(index, None):
+                        scoring.cancel()
                 self._release([group.played.pop(index) for index in report.indices if index in group.played])
             self._report(report)
 
-        group.tasks.start(work).add_done_callback(tell)
+        group.tasks.start(work, (group.group_id, whose)).add_done_callback(tell)
 
     async def _rollout(self, group: _Group, job: Run) -> Report:
-        policy = RecordingPolicy(self._servers, self._settings, job)
-        started_at, clock = time.time(), time.monotonic()
-        timeout_s = self._settings.rollout_timeout_s
-        try:
-            episode = await self._user_tasks.within(timeout_s, self._env.rollout(group.example, policy))
-        except DeadlineError:
-            if policy.itinerary.stranded:
-                return self._failure(group, [job.index], "no_server", "it found no server to take its call")
-            return self._failure(group, [job.index], "timeout", f"it outlasted rollout_timeout_s = {timeout_s:g}")
-        except Exception as error:
-            return self._policy_failure(group, job, policy) or self._failure(group, [job.index], "error", error)
-        played = group.played[job.index] = Played(job, episode, policy, started_at, time.monotonic() - clock)
-        if failure := self._policy_failure(group, job, policy):
-            return failure
-        if policy.overflow and not self._warned_of_overflow:
-            self._warned_of_overflow = True
-            self._report(Notice("a history outgrew model.max_seq_len. Such rollouts end as truncated, and are scored."))
+        example = group.example = (
+            self._examples[job.evaluation][job.example] if group.example is None else group.example
+        )
+        if isinstance(named := example.get("example_id"), int | str):
+            group.example_id = named
+        policy = RecordingPolicy(self._servers, self._settings, job, self._env.needs_token_ids)
+        played, error = await self._play(example, job, policy)
+        group.played[job.index] = played
+        if isinstance(policy.limit, PromptTooLongError):
+            if not policy.calls:
+                return self._failure(group, [job.index], policy.limit, "too_long")
+            warn_once("a history outgrew model.max_seq_len. Such rollouts end as truncated, and are scored.")
+        if isinstance(error, DeadlineError) and policy.itinerary.stranded:
+            return self._failure(group, [job.index], DeadlineError("no server took its call"), "no_server")
+        if policy.error or (error and not (isinstance(error, DeadlineError) and self._scorer.penalise(played))):
+            return self._failure(group, [job.index], policy.error or error or Exception())
+        if not policy.calls:
+            raise CallError("the rollout made no call to its policy. Is its agent pointed at the rollout's endpoint?")
         if self._teacher and not job.evaluation:
             played.teaching = group.tasks.start(self._teacher.grade(policy.calls))
         if not (self._settings.score or job.evaluation):
             played.score = Score(0.0)
-        elif not self._env.needs_group(group.example):
+        elif played.score is None and not self._env.needs_group(example):
             group.scorings[job.index] = group.tasks.start(self._score(group, [played]))
         return Ended(group.group_id, job.index)
 
-    def _policy_failure(self, group: _Group, job: Run, policy: RecordingPolicy) -> Failed | None:
-        if policy.overflow and not policy.calls:
-            limit = self._settings.max_seq_len
-            cause = f"its prompt does not fit model.max_seq_len = {limit}. The server says: {policy.overflow}"
-            return self._failure(group, [job.index], "too_long", cause)
-        return self._failure(group, [job.index], "error", policy.error) if policy.error else None
+    async def _play(self, example: Example, job: Run, policy: RecordingPolicy) -> tuple[Played, Exception | None]:
+        started_at, clock, failure = time.time(), time.monotonic(), None
+        try:
+            rollout = self._env.rollout(example, policy)
+            episode = await self._user_tasks.within(self._settings.rollout_timeout_s, "rollout_timeout_s", rollout)
+        except Exception as error:
+            episode, failure = Episode(policy.transcript, truncated=True), error
+        finally:
+            policy.close()
+        return Played(job, episode, policy, started_at, time.monotonic() - clock, released=bool(failure)), failure
 
     async def _finish(self, group: _Group) -> Report:
+        assert group.example is not None
         played = [group.played[index] for index in sorted(group.played)]
         await asyncio.gather(*(each.teaching for each in played if each.teaching))
-        if self._env.needs_group(group.example) and played[0].score is None:
-            outcomes = [await self._score(group, played)]
+        if self._env.needs_group(group.example):
+            unscored = [each for each in played if each.score is None]
+            outcomes = [await self._score(group, unscored)] if unscored else []
         else:
             outcomes = [await scoring for scoring in group.scorings.values()]
         if failures := [outcome for outcome in outcomes if outcome]:
             failures[0].indices = sorted(index for failure in failures for index in failure.indices)
             return failures[0]
-        scored = encode_group(group.group_id, group.example_id, played, self._env.reward_weights)
+        scored = encode_group(group.group_id, group.example_id, played, self._env.weights_of(group.example))
         scored.distill_weight = self._settings.teacher.weight if self._settings.teacher else 0.0
         self._release(self._open.pop(group.group_id).played.values())
         return scored
 
     async def _score(self, group: _Group, played: Sequence[Played]) -> Failed | None:
-        """Scoring is tried again before anything is generated again: a judge that failed may well answer now."""
-        indices, timeout_s = [each.job.index for each in played], self._settings.scoring_timeout_s
-        for attempt in range(self._settings.scoring_retries + 1):
-            await asyncio.sleep(attempt and _FIRST_BACKOFF_S * 2 ** (attempt - 1))
-            try:
-                async with self._scoring_place:
-                    scoring = self._env.score(group.example, [each.episode for each in played])
-                    scores = await self._user_tasks.within(timeout_s, scoring)
-                for each, score in zip(played, scores, strict=True):
-                    each.score = self._checked(score, group.evaluation)
-            except DeadlineError:
-                return self._failure(group, indices, "timeout", f"scoring outlasted scoring_timeout_s = {timeout_s:g}")
-            except Exception as error:
-                failure = self._failure(group, indices, "error", error)
-                logger.debug("scoring attempt {} failed: {}", attempt + 1, failure.summary)
-            else:
-                if not self._env.needs_group(group.example):
-                    self._release(played)  # its sandbox need not wait for the group's slowest rollout
-                return None
-        return failure
+        assert group.example is not None
+        indices = [each.job.index for each in played]
 
-    def _checked(self, score: Score, evaluation: bool) -> Score:
-        components = {name: float(value) for name, value in score.components.items()}
-        reward = score.reward
-        if evaluation and (metric := self._settings.eval_metric or self._env.eval_metric):
-            if metric not in components:
-                raise ValueError(f'eval_metric "{metric}" is none of the reward components {sorted(components)}')
-            reward = components[metric]
-        if reward is None or not math.isfinite(reward):
-            raise ValueError(f"the reward is {reward}, not a finite number")
-        return Score(float(reward), components)
+        def on_retry(error: Exception) -> None:
+            self._report(self._failure(group, indices, error, "scoring_retry"))
+
+        try:
+            await self._scorer.score(group.example, played, on_retry)
+        except Exception as error:
+            return self._failure(group, indices, error)
+        for each in played:
+            if each.episode.notes and each.score:
+                self._keep(archive.JUDGES, group, each.job.index, reward=each.score.reward, notes=each.episode.notes)
+        if not self._env.needs_group(group.example):
+            self._release(played)  # its sandbox need not wait for the group's slowest rollout
+        return None
 
     def _release(self, played: Iterable[Played]) -> None:
+        async def release(episode: Episode) -> None:
+            try:
+                await self._user_tasks.within(timeout_s, "scoring_timeout_s", self._env.release(episode))
+            except Exception as error:
+                traceback.print_exc()
+                warn_once(f"cleaning up after a rollout failed with a {type(error).__name__}. See the worker's log.")
+
+        timeout_s = self._settings.scoring_timeout_s
         for each in played:
             if not each.released:
                 each.released = True
-                self._user_tasks.start(self._env.release(each.episode))
+                self._user_tasks.start(release(each.episode), (each.job.group_id, each.job.index))
 
-    def _failure(self, group: _Group, indices: list[int], kind: FailureKind, cause: BaseException | str) -> Failed:
-        if kind == "timeout":
-            self.last_deadline_at = time.monotonic()
-        trace = ""
-        if isinstance(cause, BaseException):
-            trace = "".join(traceback.format_exception(cause))
-            while not str(cause) and cause.__cause__:  # verifiers wraps errors in ones with no message
-                cause = cause.__cause__
-            cause = f"{type(cause).__name__}: {cause}"
-        summary = f"example {group.example_id}: {cause}"
+    def _failure(
+        self, group: _Group, indices: list[int], error: BaseException, kind: FailureKind | None = None
+    ) -> Failed:
+        late = isinstance(error, DeadlineError)
+        kind = kind or ("timeout" if late else "error")
+        trace = error.where if isinstance(error, DeadlineError) else "".join(traceback.format_exception(error))
+        error = leaf_errors(error)[0]
+        while not str(error) and error.__cause__:  # verifiers wraps errors in ones with no message
+            error = error.__cause__
+        cause = str(error) if late or kind == "too_long" else f"{type(error).__name__}: {error}"
+        for index in indices:
+            episode = group.played[index].episode if index in group.played else Episode([])
+            kept = {"traceback": trace, "messages": episode.messages, "notes": episode.notes}
+            self._keep(archive.FAILURES, group, index, kind=kind, cause=cause, **kept)
+        summary = f"example {group.example_id}: {cause[:_SUMMARY_CHARACTERS]}"
         return Failed(group_id=group.group_id, indices=indices, kind=kind, summary=summary, traceback=trace)
+
+    def _keep(self, name: str, group: _Group, index: int, **fields: Any) -> None:
+        where = {"example_id": group.example_id, "group_id": group.group_id, "index": index}
+        archive.keep(Path(self._settings.logs, name), self._settings.label, **where, **fields)

@@ -5,15 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from contracts.records import Rollout, Route
+from orchestrator.envs.interface import Sampling
 
-
-class Sampling(Struct, frozen=True):
-    max_tokens: int | None
-    temperature: float
-    top_p: float
-    top_k: int | None
-    stop: list[str]
-    chat_template_kwargs: dict[str, Any]
+_GRACE_S = 3
 
 
 class Teacher(Struct, frozen=True):
@@ -29,21 +23,34 @@ class Load(Struct, kw_only=True):
     """Which environment to be, and how to run it. It comes on standard input, since it holds the key."""
 
     id: str
+    label: str
+    logs: str  # a folder
     args: dict[str, Any]
     key: str  # of the servers
     lineage: str | None  # None: the servers are someone else's, and only plain OpenAI requests go to them
+    model: str
+    chat_template: str | None
+    max_steps: int | None
     max_seq_len: int
+    max_turns: int | None
     sampling: Sampling
     eval_sampling: Sampling
+    holds_out: bool
     eval_metric: str | None
     eval_examples: int | None  # how many held-out examples are used; None for all
     rollout_timeout_s: float
     scoring_timeout_s: float
+    timeout_reward: float | None
     scoring_retries: int
     max_concurrent_scoring: int | None
     threads: bool
     score: bool
     teacher: Teacher | None
+
+    @property
+    def patience_s(self) -> float:
+        """Code that holds the loop, or a thread that nobody waits for, this long is past any use."""
+        return min(self.rollout_timeout_s, self.scoring_timeout_s) + _GRACE_S
 
 
 class SetRoutes(Struct, tag=True):
@@ -53,6 +60,7 @@ class SetRoutes(Struct, tag=True):
 
 class Run(Struct, tag=True, kw_only=True):
     group_id: int
+    group_size: int
     index: int
     example: int
     evaluation: bool
@@ -90,7 +98,8 @@ class Ended(Struct, tag=True):
     index: int
 
 
-FailureKind = Literal["error", "timeout", "too_long", "no_server"]
+# After a "scoring_retry" the worker goes on by itself. After any other, it has forgotten those rollouts.
+FailureKind = Literal["error", "timeout", "too_long", "no_server", "scoring_retry"]
 
 
 class Failed(Struct, tag=True, kw_only=True):
@@ -107,6 +116,7 @@ class Scored(Struct, tag=True, kw_only=True):
     rollouts: list[Rollout]
     reward_weights: dict[str, float]
     distill_weight: float = 0.0
+    timeouts: int = 0  # rollouts that got `timeout_reward`
     tokens: int
     body: bytes
 

@@ -10,8 +10,9 @@ import anyio
 from contracts.config import Config
 from contracts.config.env import EnvConfig, SamplingConfig
 from contracts.store.processes import Processes
+from orchestrator.envs.interface import Sampling
 from orchestrator.wakeup import Wakeup
-from orchestrator.workers.messages import Load, Loaded, Sampling, SetRoutes, Teacher
+from orchestrator.workers.messages import Load, Loaded, SetRoutes, Teacher
 from orchestrator.workers.process import Listener, Worker
 
 
@@ -27,6 +28,7 @@ class Pool:
         logs: Path,
         registry: Processes | None,
     ) -> None:
+        self.logs = logs.absolute()
         self._routes = SetRoutes([], [])
         self._workers: dict[tuple[str, bool], list[Worker]] = {}  # by label, and whether for evaluation
         self._all: list[Worker] = []
@@ -35,8 +37,8 @@ class Pool:
             workers = []
             for index in range(env.workers):
                 name = f"env-{len(self._all) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
-                settings = _settings(config, env, index, env in evaluated, key, lineage)
-                workers.append(Worker(env.label, name, settings, logs / f"{name}.log", registry, lambda: self._routes))
+                settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs)
+                workers.append(Worker(name, settings, env.venv, registry, lambda: self._routes))
             self._all += workers
             for evaluation, envs in ((False, trained), (True, evaluated)):
                 if env in envs:
@@ -71,22 +73,32 @@ class Pool:
             worker.send(routes)
 
 
-def _settings(config: Config, env: EnvConfig, index: int, evaluated: bool, key: str, lineage: str | None) -> Load:
+def worker_settings(
+    config: Config, env: EnvConfig, index: int, evaluated: bool, key: str, lineage: str | None, logs: Path
+) -> Load:
     orchestrator, evaluation = config.orchestrator, config.orchestrator.eval
     sampling = orchestrator.sampling_of(env)
     scoring = env.max_concurrent_scoring
     return Load(
         id=env.id,
+        label=env.label,
+        logs=str(logs),
         args=env.args,
         key=key,
         lineage=lineage,
+        model=config.model.name,
+        chat_template=config.model.chat_template,
+        max_steps=config.max_steps,
         max_seq_len=config.model.max_seq_len,
+        max_turns=env.max_turns,
         sampling=_sampling(sampling),
         eval_sampling=_sampling(sampling.overlaid(evaluation.sampling) if evaluation else sampling),
+        holds_out=orchestrator.holds_out(env),
         eval_metric=env.eval_metric,
         eval_examples=(evaluation.num_examples if evaluation else None) if evaluated else 0,
         rollout_timeout_s=env.rollout_timeout_s or orchestrator.rollout_timeout_s,
         scoring_timeout_s=env.scoring_timeout_s,
+        timeout_reward=env.timeout_reward,
         scoring_retries=orchestrator.max_retries,
         max_concurrent_scoring=scoring and len(range(index, scoring, env.workers)),
         threads=env.threads,

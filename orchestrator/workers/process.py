@@ -4,80 +4,100 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Literal, Protocol
 
 import anyio
 import msgspec
 from anyio.abc import Process, UNIXSocketStream
 from loguru import logger
 
+from contracts.config.venv import VenvConfig
 from contracts.errors import ConfigError, RunError
 from contracts.process import child_environment, python_command
 from contracts.store.processes import Processes
-from orchestrator.workers import channel
+from orchestrator.workers import activity, channel, venvs
 from orchestrator.workers.messages import Command, Heartbeat, Load, Loaded, LoadFailed, Notice, Report, SetRoutes
 
 _LOAD_TIMEOUT_S = 3600  # a loader may download a data set
-_SILENCE_GRACE_S = 5
 _EXIT_TIMEOUT_S = 5
+_STACK_DUMP_S = 0.2
+_LAST_WORDS_BYTES = 4000
+
+
+@dataclass(frozen=True)
+class Death:
+    """Why a worker's life ended. "stuck" is nobody's fault any more: it was counted when its deadline passed."""
+
+    kind: Literal["crash", "blocked", "stuck"]
+    cause: str
+    suspects: set[activity.Owner] = field(default_factory=set)  # whose code was running
+    last_words: str = ""  # the end of its log
 
 
 class Listener(Protocol):
     def on_report(self, report: Report) -> None: ...
 
-    def on_restart(self, worker: "Worker", cause: str | None) -> None:
-        """All that the worker held is gone. `cause` is None if the rollouts to blame have been reported already."""
+    def on_restart(self, worker: "Worker", death: Death) -> None:
+        """All that the worker held is gone."""
 
 
 class Worker:
     def __init__(
         self,
-        label: str,
         name: str,
         settings: Load,
-        log: Path,
+        venv: VenvConfig | None,
         registry: Processes | None,
         routes: Callable[[], SetRoutes],
     ) -> None:
-        self.label = label
+        self.label = settings.label
         self.loaded: Loaded | None = None
         self.listener: Listener | None = None
         self.open_groups = 0
         self._name = name
         self._settings = settings
-        self._log = log
+        self._venv = venv
+        self._log = Path(settings.logs, f"{name}.log")
         self._registry = registry
         self._routes = routes
         self._outbox: channel.Outbox[Command] = channel.Outbox()
+        self._notices: set[str] = set()
 
     def send(self, command: Command) -> None:
         self._outbox.put(command)
 
     async def run(self, on_loaded: Callable[[], None]) -> None:
+        python = await venvs.interpreter(self._venv, self.label)
         while True:
-            cause = await self._live(on_loaded)
-            logger.warning("{}: restarting its worker, since {}", self.label, cause or "code outlived its deadline")
+            with tempfile.TemporaryFile() as board:
+                board.truncate(activity.BOARD_BYTES)
+                death = await self._live(python, board, on_loaded)
+            logger.warning("{}: restarting its worker, since {}. See {}", self.label, death.cause, self._log)
             self._outbox = channel.Outbox()
             self.send(self._routes())
             if self.listener:
-                self.listener.on_restart(self, cause)
+                self.listener.on_restart(self, death)
 
-    async def _live(self, on_loaded: Callable[[], None]) -> str | None:
-        """One life of the process. Returns why it ended."""
+    async def _live(self, python: venvs.Interpreter, board: IO[bytes], on_loaded: Callable[[], None]) -> Death:
+        """One life of the process."""
         ours, theirs = socket.socketpair()
         stream = await UNIXSocketStream.from_socket(ours)
         with theirs, self._log.open("ab") as log:
+            shared, log_start = [theirs.fileno(), board.fileno()], log.tell()
             process = await anyio.open_process(
-                python_command("orchestrator.workers", str(theirs.fileno())),
+                python_command("orchestrator.workers", *map(str, shared), python=str(python.path)),
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=child_environment(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1"),
-                pass_fds=[theirs.fileno()],
+                env=child_environment(PYTHONUNBUFFERED="1", **python.variables),
+                pass_fds=shared,
                 start_new_session=True,
             )
+        exit_timeout_s = _EXIT_TIMEOUT_S
         try:
             with ExitStack() as listed:
                 if self._registry:
@@ -89,45 +109,53 @@ class Worker:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._outbox.pump, stream)
                     tasks.start_soon(_end_group_on_exit, process)
-                    cause = await self._listen(stream, process, on_loaded)
+                    death = await self._listen(stream, process, on_loaded)
                     tasks.cancel_scope.cancel()
-                return cause
+            if death.kind == "stuck":
+                return death
+            exit_timeout_s = 0
+            suspects = activity.suspects(os.pread(board.fileno(), activity.BOARD_BYTES, 0))
+            return Death(death.kind, death.cause, suspects, self._last_words(log_start))
         finally:
             with anyio.CancelScope(shield=True):
                 await stream.aclose()  # its cue to clean up and exit
-                with anyio.move_on_after(_EXIT_TIMEOUT_S if self.loaded else 0):
+                with anyio.move_on_after(exit_timeout_s if self.loaded else 0):
                     await process.wait()
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                _end_group(process)
                 await process.wait()
 
-    async def _listen(self, stream: UNIXSocketStream, process: Process, on_loaded: Callable[[], None]) -> str | None:
-        # A loop that is blocked for this long has let every rollout or scoring on it miss its deadline.
-        patience_s = min(self._settings.rollout_timeout_s, self._settings.scoring_timeout_s) + _SILENCE_GRACE_S
-        ready = False
+    async def _listen(self, stream: UNIXSocketStream, process: Process, on_loaded: Callable[[], None]) -> Death:
+        patience_s, ready = self._settings.patience_s, False
         with anyio.move_on_after(_LOAD_TIMEOUT_S) as silence:
             async for report in channel.receive(stream, Report):
                 match report:
                     case Heartbeat(stuck=True):
-                        return None
-                    case Heartbeat():
-                        silence.deadline = anyio.current_time() + patience_s
+                        return Death("stuck", "code that outlived its deadline can't be stopped")
                     case Loaded():
-                        ready, silence.deadline = True, anyio.current_time() + patience_s
+                        ready = True
                         self._accept(report)
                         on_loaded()
                     case LoadFailed():
                         raise ConfigError(f'the environment "{self.label}" did not load: {report.message}')
-                    case Notice():
-                        logger.warning("{}: {}", self.label, report.message)
+                    case Notice(message) if message not in self._notices:  # a restarted worker repeats them
+                        self._notices.add(message)
+                        logger.warning("{}: {}", self.label, message)
                     case _ if self.listener:
                         self.listener.on_report(report)
-        with anyio.move_on_after(0 if silence.cancelled_caught else 1):
-            await process.wait()
-        ended = "it stopped answering" if silence.cancelled_caught else f"it died ({_how(process.returncode)})"
+                if ready:
+                    silence.deadline = anyio.current_time() + patience_s
+        if silence.cancelled_caught:
+            with suppress(ProcessLookupError):
+                process.send_signal(signal.SIGUSR2)
+            await anyio.sleep(_STACK_DUMP_S)
+            death = Death("blocked", f"it was blocked for {patience_s if ready else _LOAD_TIMEOUT_S:g} s")
+        else:
+            with anyio.move_on_after(1):
+                await process.wait()
+            death = Death("crash", f"it died ({_how(process.returncode)})")
         if not ready:
-            raise RunError(f'the worker of "{self.label}" did not finish loading: {ended}. See {self._log}.')
-        return f"{ended}; see {self._log}"
+            raise RunError(f'the worker of "{self.label}" did not finish loading: {death.cause}. See {self._log}.')
+        return death
 
     def _accept(self, loaded: Loaded) -> None:
         if self.loaded and loaded.train_examples != self.loaded.train_examples:
@@ -137,10 +165,20 @@ class Worker:
             )
         self.loaded = loaded
 
+    def _last_words(self, start: int) -> str:
+        with suppress(OSError), self._log.open("rb") as log:
+            log.seek(max(start, log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+            return log.read().decode(errors="replace")
+        return ""
+
 
 async def _end_group_on_exit(process: Process) -> None:
     """A child that the worker forked would keep the socket open after the worker's death."""
     await process.wait()
+    _end_group(process)
+
+
+def _end_group(process: Process) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
 

@@ -27,7 +27,9 @@ class VersionSpan(Struct):
 
 class Choice(Struct):
     message: dict[str, Any] = {}
+    text: str = ""
     finish_reason: str | None = None
+    prompt_token_ids: list[int] | None = None  # from the completions route
     token_ids: list[int] | None = None
     logprobs: Logprobs | None = None
     prompt_logprobs: list[dict[str, TokenLogprob] | None] | None = None
@@ -57,5 +59,5 @@ def error_message(content: bytes) -> str:
         return content[:500].decode(errors="replace")
 
 
-def is_too_long(status: int, message: str) -> bool:
-    return status == 400 and any(phrase in message.lower() for phrase in _TOO_LONG)
+def is_too_long(message: str) -> bool:
+    return any(phrase in message.lower() for phrase in _TOO_LONG)

@@ -11,10 +11,10 @@ import httpx
 import msgspec
 
 from contracts.records import Route, label_version, weights_label
-from orchestrator.envs.interface import PromptTooLongError
 from orchestrator.wakeup import Wakeup
 from orchestrator.workers.connections import Connections
-from orchestrator.workers.messages import Run, ServerFailed, SetRoutes
+from orchestrator.workers.context import Context
+from orchestrator.workers.messages import Load, Run, ServerFailed, SetRoutes
 from orchestrator.workers.replies import Completion, error_message, is_too_long
 
 _OVERLOADED = (429, 503)
@@ -44,9 +44,10 @@ class Itinerary:
 
 
 class Servers:
-    def __init__(self, key: str, lineage: str | None, report: Callable[[ServerFailed], None]) -> None:
-        self._connections = Connections(key)
-        self._lineage = lineage
+    def __init__(self, settings: Load, report: Callable[[ServerFailed], None]) -> None:
+        self._connections = Connections(settings.key)
+        self._context = Context(self._connections, settings.max_seq_len)
+        self._lineage = settings.lineage
         self._report = report
         self._routes: dict[str, Route] = {}
         self._newest: dict[str, int] = {}
@@ -57,6 +58,7 @@ class Servers:
         self._routes = {route.url: route for route in message.routes}
         self._newest.update((route.url, route.newest) for route in message.routes)
         for url in message.lost:
+            self._context.forget(url)
             for scope in self._calls[url]:
                 scope.cancel()
         self._changed.notify()
@@ -73,12 +75,9 @@ class Servers:
             elif status in _OVERLOADED:
                 self._report(ServerFailed(route.url, f"it is overloaded (HTTP {status})", overloaded=True))
             elif status is not None:
-                message = error_message(content)
-                if is_too_long(status, message):
-                    raise PromptTooLongError(message)
                 server_errors += 1
                 if status < 500 or server_errors >= _MAX_SERVER_ERRORS:
-                    raise CallError(f"{route.url} answered HTTP {status}: {message}")
+                    raise CallError(f"{route.url} answered HTTP {status}: {error_message(content)}")
             itinerary.server, itinerary.stranded = None, True
             await anyio.sleep(backoff_s * random.uniform(0.5, 1.5))
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
@@ -104,7 +103,11 @@ class Servers:
         with anyio.CancelScope() as scope:
             self._calls[route.url].add(scope)
             try:
-                return await self._connections.post(route.url + path, msgspec.json.encode(request))
+                request = await self._context.fit(route.url, request)
+                status, content = await self._connections.post(route.url + path, msgspec.json.encode(request))
+                if status == 400 and is_too_long(refusal := error_message(content)):
+                    raise await self._context.explain(route.url, request, refusal)
+                return status, content
             except httpx.TransportError as error:
                 self._report(ServerFailed(route.url, f"a call failed ({error!r})", overloaded=False))
             finally:

@@ -1,16 +1,17 @@
 """A verifiers environment, unchanged, behind our interface."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from functools import update_wrapper
 from typing import Any
 
 import verifiers as vf
 from loguru import logger
 
 from contracts.errors import ConfigError
-from orchestrator.envs.blocking import Awaited
-from orchestrator.envs.interface import Environment, Episode, Example, Examples, Policy, Score
+from orchestrator.envs.blocking import Awaited, is_async
+from orchestrator.envs.interface import DeadlineError, Environment, Episode, Example, Examples, Policy, Score
 from orchestrator.envs.verifiers import rubrics
 from orchestrator.envs.verifiers.client import PolicyClient
 
@@ -23,12 +24,12 @@ class VerifiersEnvironment(Environment):
         if not isinstance(env, vf.Environment):
             raise ConfigError(f"load_environment returned a {type(env).__name__}, not a verifiers Environment.")
         self._env = env
-        self.reward_weights = {name: weight for name, weight in rubrics.weights(env.rubric).items() if weight}
         self.eval_metric = getattr(env, "eval_metric", None)
         for leaf in _leaves(env):
+            self.reward_weights = {**self.reward_weights, **rubrics.weights(leaf.rubric)}
+            leaf.init_state = _remembering(leaf.init_state)
             if isinstance(leaf, vf.ToolEnv):
                 leaf.error_formatter = _counting(leaf.error_formatter)
-                leaf.tool_map.update({name: Awaited(tool) for name, tool in leaf.tool_map.items()})
             if ignored := {*leaf.sampling_args, *leaf.sampling_args["extra_body"]} - {"n", "extra_body", "stop"}:
                 logger.warning("its own sampling_args ({}) are not used: the config decides", ", ".join(ignored))
 
@@ -37,40 +38,60 @@ class VerifiersEnvironment(Environment):
         return (self._env.build_eval_dataset() if held_out else self._env.build_dataset()) or []
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
-        client, episode = PolicyClient(policy, _MODEL), Episode(messages=[])
+        client, episode, leaf = PolicyClient(policy, _MODEL), Episode(messages=[]), self._leaf(example)
         _episode.set(episode)
-        sampling_args = dict(self._leaf(example).sampling_args)
-        state = episode.state = await self._env.rollout(dict(example), client, _MODEL, sampling_args)
-        # An environment that stops at a malformed tool call has judged the policy; it has not failed.
-        if isinstance(error := state.get("error"), vf.ToolParseError):
-            episode.tool_errors += 1
-        elif error is not None:
-            await self.release(episode)
-            raise error
-        episode.messages = await client.plain_messages([*state["prompt"], *(state["completion"] or [])])
+        _thread_tools(leaf)
+        try:
+            state = episode.state = await self._env.rollout(dict(example), client, _MODEL, dict(leaf.sampling_args))
+            # An environment that stops at a malformed tool call has judged the policy; it has not failed.
+            if isinstance(error := state.get("error"), vf.ToolParseError):
+                episode.tool_errors += 1
+            elif error is not None:
+                raise error
+            if state.get("timed_out"):  # verifiers also ends up here on any `TimeoutError` of the environment's
+                raise DeadlineError("it outlasted the environment's timeout_seconds, or raised a TimeoutError")
+            episode.messages = await client.plain_messages([*state["prompt"], *(state["completion"] or [])])
+        except BaseException:
+            if episode.state is not None:
+                await self._rubric(example).cleanup(episode.state)
+            raise
         episode.truncated = bool(state.get("is_truncated"))
         return episode
 
     def needs_group(self, example: Example) -> bool:
-        return rubrics.needs_group(self._leaf(example).rubric)
+        return rubrics.needs_group(self._rubric(example))
+
+    def weights_of(self, example: Example) -> Mapping[str, float]:
+        return rubrics.weights(self._rubric(example))
 
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
-        rubric, states = self._leaf(example).rubric, [episode.state for episode in episodes]
+        rubric, states = self._rubric(example), [episode.state for episode in episodes]
         rubrics.watch(rubric)
-        with rubrics.raising_errors():
-            if self.needs_group(example) or not rubrics.can_score_alone(rubric):
-                await rubric.score_group(states)
-            else:
-                for state in states:
-                    await rubric.score_rollout(state)
-        return [Score(state["reward"], dict(state["metrics"] or {})) for state in states]
+        try:
+            with rubrics.raising_errors():
+                if self.needs_group(example) or not rubrics.can_score_alone(rubric):
+                    await rubric.score_group(states)
+                else:
+                    for state in states:
+                        await rubric.score_rollout(state)
+        except BaseException:
+            _note_judges(episodes)
+            for state in states:
+                state.pop("judge_response", None)  # `JudgeRubric` would give the same unusable reply again
+            raise
+        _note_judges(episodes)
+        return [Score(state["reward"], rubrics.components(state)) for state in states]
 
     async def release(self, episode: Episode) -> None:
-        await self._leaf(episode.state).rubric.cleanup(episode.state)
+        await self._rubric(episode.state).cleanup(episode.state)
 
     async def close(self) -> None:
         for leaf in _leaves(self._env):
             await leaf._teardown()
+
+    def _rubric(self, example: Example) -> Any:
+        own = self._env.rubric
+        return self._leaf(example).rubric if type(own).__name__ == "EnvGroupRubric" else own
 
     def _leaf(self, example: Example) -> Any:
         """The member of an `EnvGroup` that an example belongs to. The group's own rubric scores a lost route 0."""
@@ -88,6 +109,32 @@ def _leaves(env: Any) -> Iterator[Any]:
             yield from _leaves(member)
     else:
         yield env
+
+
+def _thread_tools(env: Any) -> None:
+    """At each rollout, since an environment may add tools as it runs."""
+    if isinstance(env, vf.ToolEnv):
+        for name, tool in env.tool_map.items():
+            if not is_async(tool):
+                env.tool_map[name] = update_wrapper(Awaited(tool), tool)
+
+
+def _remembering(init_state: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    """A rollout that raises or is cancelled returns no state, and its rubric still has to clean up."""
+
+    async def remembering(*args: Any, **kwargs: Any) -> Any:
+        state = await init_state(*args, **kwargs)
+        if episode := _episode.get(None):
+            episode.state = state
+        return state
+
+    return remembering
+
+
+def _note_judges(episodes: Sequence[Episode]) -> None:
+    for episode in episodes:
+        replies = episode.state.get("judge_response") or {}
+        episode.notes += map(str, replies.values() if isinstance(replies, dict) else [replies])
 
 
 def _counting(format_error: Callable[[Exception], str]) -> Callable[[Exception], str]:

@@ -7,7 +7,7 @@ import verifiers as vf
 from verifiers.types import Response, ResponseMessage, ResponseTokens, ToolCall, Usage
 
 from contracts.records import Message
-from orchestrator.envs.interface import Policy, PromptTooLongError, Reply
+from orchestrator.envs.interface import LimitError, Policy, Reply
 
 
 class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
@@ -31,7 +31,7 @@ class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
             return await self._policy.chat(
                 _without_nulls(prompt), tools=tools or (), stop=[stop] if isinstance(stop, str) else stop
             )
-        except PromptTooLongError as error:
+        except LimitError as error:
             raise vf.OverlongPromptError from error
 
     async def raise_from_native_response(self, response: Reply) -> None:

@@ -5,6 +5,7 @@ verifiers logs a reward function's exception and goes on with 0.0, which would b
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -13,6 +14,11 @@ from typing import Any
 import verifiers as vf
 
 from orchestrator.envs.blocking import Awaited
+from orchestrator.envs.rewards import component_name, finite, one_each, reward_number
+from orchestrator.envs.verifiers.mathematics import WatchedPool
+
+# Stands in for a metric that gave no number, since verifiers would multiply a NaN into the reward.
+_ABSENT = math.ulp(0.0)
 
 _errors: ContextVar[list[Exception]] = ContextVar("reward errors")
 
@@ -36,13 +42,25 @@ def can_score_alone(rubric: Any) -> bool:
 
 
 def weights(rubric: Any) -> dict[str, float]:
-    return {_name(f): weight for part in parts(rubric) for f, weight in zip(part.funcs, part.weights, strict=True)}
+    watch(rubric)
+    return {f.__name__: w for part in parts(rubric) for f, w in zip(part.funcs, part.weights, strict=True) if w}
+
+
+def components(state: Any) -> dict[str, float]:
+    return {name: value for name, value in (state["metrics"] or {}).items() if value != _ABSENT}
 
 
 def watch(rubric: Any) -> None:
     """Wrap the reward functions that are not yet wrapped. Environments may add more as they run."""
+    names = {f.__name__ for part in parts(rubric) for f in part.funcs if hasattr(f, "watched")}
     for part in parts(rubric):
-        part.funcs[:] = [f if hasattr(f, "watched") else _watched(f, part._is_group_func(f)) for f in part.funcs]
+        for index, (function, weight) in enumerate(zip(part.funcs, part.weights, strict=True)):
+            if not hasattr(function, "watched"):
+                names.add(name := component_name(function, names))
+                part.funcs[index] = _watched(function, name, part._is_group_func(function), weight)
+        grades_mathematics = any(kind.__name__ == "MathRubric" for kind in type(part).__mro__)  # importing it is slow
+        if grades_mathematics and isinstance(getattr(part, "executor", None), ProcessPoolExecutor):
+            part.executor = WatchedPool(part, lambda: _errors.get([]))
 
 
 @contextmanager
@@ -66,34 +84,20 @@ def _overrides(rubric: Any, method: str) -> bool:
     return owner not in (vf.Rubric, vf.RubricGroup) and owner.__name__ != "EnvGroupRubric"
 
 
-def _name(function: Any) -> str:
-    named = getattr(function, "func", function)  # a partial has no name of its own
-    return str(getattr(function, "__name__", None) or getattr(named, "__name__", type(named).__name__))
+def _watched(function: Callable[..., Any], name: str, scores_group: bool, weight: float) -> Callable[..., Any]:
+    call = Awaited(function)
 
-
-def _number(value: Any, name: str) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(f"the reward function {name} returned {value!r}, which is not a finite number")
-    return number
-
-
-def _watched(function: Callable[..., Any], scores_group: bool) -> Callable[..., Any]:
-    call, name = Awaited(function), _name(function)
+    def number(value: Any) -> float:
+        return _ABSENT if not weight and finite(value) is None else reward_number(value, name)
 
     @wraps(function)  # verifiers picks the arguments by the signature
     async def watched(*args: Any, **kwargs: Any) -> float | list[float]:
         try:
             result = await call(*args, **kwargs)
             if not scores_group:
-                return _number(result, name)
-            sizes = {len(kwargs[key]) for key in ("states", "completions", "prompts", "answers") if key in kwargs}
-            if sizes - {len(result)}:
-                raise ValueError(f"the reward function {name} gave {len(result)} scores to a group of {sizes.pop()}")
-            return [_number(value, name) for value in result]
+                return number(result)
+            lists = (kwargs[key] for key in ("states", "completions", "prompts", "answers", "infos") if key in kwargs)
+            return [number(value) for value in one_each(result, len(next(lists, result)), name)]
         except Exception as error:
             _errors.get([]).append(error)
             raise

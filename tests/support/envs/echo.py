@@ -1,6 +1,7 @@
 """Repeat a letter. Written to our own interface, so that its worker starts without importing verifiers."""
 
 import asyncio
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -35,6 +36,8 @@ class Echo(Environment):
             await asyncio.Event().wait()
         if self._strikes(example, "crash"):
             os._exit(3)
+        if self._strikes(example, "segfault"):
+            await Awaited(ctypes.string_at)(0)
         if self._strikes(example, "block"):
             time.sleep(3600)
         for turn in range(self._turns):
@@ -49,6 +52,8 @@ class Echo(Environment):
     async def score(self, example, episodes):
         if self._strikes(example, "endless_grader"):
             await Awaited(time.sleep)(3600)
+        if self._strikes(example, "spinning_grader"):
+            await Awaited(_spin)()
         if self._strikes(example, "judge_down"):
             raise ConnectionError("the judge is down")
         rewards = [float(episode.messages[-1]["content"] == example["answer"]) for episode in episodes]
@@ -63,6 +68,11 @@ class Echo(Environment):
         first = not marker.exists()
         marker.touch()
         return first
+
+
+def _spin():
+    while True:
+        time.sleep(0.001)
 
 
 load_environment = Echo

@@ -1,0 +1,86 @@
+"""A JSON server on a loopback port, on the worker's own event loop."""
+
+import asyncio
+import contextvars
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import uvicorn
+
+MAX_BODY_BYTES = 64 * 2**20
+_KEEP_ALIVE_S = 600  # longer than any client's, so that no request meets a closing connection
+
+Event = dict[str, Any]
+App = Callable[[Event, Callable[[], Awaitable[Event]], Callable[[Event], Awaitable[None]]], Awaitable[None]]
+
+_serving: set[asyncio.Task[None]] = set()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    path: str
+    headers: dict[str, str]  # by lower-case name
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    body: bytes
+    status: int = 200
+    content_type: str = "application/json"
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+
+async def serve(app: App, host: str = "127.0.0.1", port: int = 0) -> int:
+    """Serve an ASGI app until the event loop ends. Returns its port."""
+    listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    options: dict[str, Any] = {"ws": "none", "lifespan": "off", "log_config": None, "access_log": False}
+    config = uvicorn.Config(app, interface="asgi3", timeout_keep_alive=_KEEP_ALIVE_S, **options)
+    # In a context of its own, since it outlives the rollout that happened to start it.
+    task = asyncio.create_task(_Server(config).serve([listener]), context=contextvars.Context())
+    _serving.add(task)
+    task.add_done_callback(_serving.discard)
+    return int(listener.getsockname()[1])
+
+
+def handling(handler: Callable[[Request], Coroutine[Any, Any, Response]]) -> App:
+    """An ASGI app. It cancels `handler` if the client hangs up."""
+
+    async def app(
+        scope: Event, receive: Callable[[], Awaitable[Event]], send: Callable[[Event], Awaitable[None]]
+    ) -> None:
+        body, more = bytearray(), True
+        while more and len(body) <= MAX_BODY_BYTES:
+            event = await receive()
+            if event["type"] == "http.disconnect":
+                return
+            body += event["body"]
+            more = event["more_body"]
+        if more:
+            response = Response(b'{"error": {"message": "The request is too large."}}', 413)
+        else:
+            headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+            answer = asyncio.create_task(handler(Request(scope["method"], scope["path"], headers, bytes(body))))
+            hang_up = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                hang_up.cancel()
+                answer.cancel()
+            if not answer.done():
+                return
+            response = answer.result()
+        fields = [(b"content-type", response.content_type.encode()), (b"content-length", b"%d" % len(response.body))]
+        await send({"type": "http.response.start", "status": response.status, "headers": fields})
+        await send({"type": "http.response.body", "body": response.body})
+
+    return app

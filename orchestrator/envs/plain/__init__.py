@@ -1,0 +1,1 @@
+"""Environments made of plain functions, TRL's among them."""

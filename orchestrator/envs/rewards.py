@@ -1,0 +1,39 @@
+"""What adapters need alike to call users' reward functions."""
+
+import math
+from collections.abc import Container
+from typing import Any
+
+
+def component_name(function: Any, taken: Container[str]) -> str:
+    """Two lambdas, or two partials of one function, get different names."""
+    named = getattr(function, "func", function)  # a partial has no name of its own
+    base = str(getattr(function, "__name__", None) or getattr(named, "__name__", type(named).__name__))
+    name, number = base, 1
+    while name in taken:
+        number += 1
+        name = f"{base}_{number}"
+    return name
+
+
+def finite(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def reward_number(value: Any, name: str) -> float:
+    if (number := finite(value)) is None:
+        raise ValueError(f"the reward function {name} returned {value!r}, which is not a finite number")
+    return number
+
+
+def one_each(values: Any, size: int, name: str) -> list[Any]:
+    """What a reward function gave for a group."""
+    if isinstance(values, str | dict) or not hasattr(values, "__len__"):
+        raise ValueError(f"the reward function {name} returned {values!r} for a group, and not a list of {size} scores")
+    if len(values) != size:
+        raise ValueError(f"the reward function {name} gave {len(values)} scores to a group of {size}")
+    return list(values)

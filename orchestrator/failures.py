@@ -1,0 +1,122 @@
+"""What a failure costs: who is charged with it, how it is counted and shown, and when an environment is given up."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Set
+from pathlib import Path
+
+from loguru import logger
+
+from contracts.config.orchestrator import OrchestratorConfig
+from contracts.errors import RunError
+from orchestrator.reporting.meter import Meter
+from orchestrator.scheduling.events import Ticket
+from orchestrator.workers import archive
+from orchestrator.workers.activity import WHOLE_GROUP
+from orchestrator.workers.messages import Failed
+from orchestrator.workers.process import Death
+
+_COUNTED_AS = {"error": "failures", "timeout": "timeouts", "scoring_retry": "scoring_retries"}
+_WARNING_INTERVAL_S = 30
+_SKIPS_SHOWN = 20
+_DEATHS_BY_CHANCE = 2
+
+
+class FailurePolicy:
+    def __init__(self, config: OrchestratorConfig, meter: Meter, logs: Path) -> None:
+        self._config = config
+        self._meter = meter
+        self._archive = logs / archive.FAILURES
+        self._trained = {env.label: env for env in config.env}  # but for those set aside
+        self._latest: dict[int, Failed] = {}  # by open group
+        self._deaths_seen: dict[int, Counter[int]] = {}  # by open group, then by rollout
+        self._in_a_row: Counter[str] = Counter()
+        self._skipped: Counter[str] = Counter()
+        self._warned_at: dict[str, float] = {}
+
+    def note(self, ticket: Ticket, failure: Failed) -> None:
+        env, summary = ticket.env, _as_text(" ".join(failure.summary.split()))
+        logger.debug("{}: {}\n{}", env, summary, _as_text(failure.traceback))
+        if failure.kind != "scoring_retry":
+            self._latest[ticket.group_id] = failure
+        if ticket.evaluation is None and failure.kind in _COUNTED_AS:
+            self._meter.count(env, _COUNTED_AS[failure.kind], len(failure.indices))
+        if failure.kind == "too_long":
+            self._skipped[env] += 1
+            if self._skipped[env] <= _SKIPS_SHOWN:
+                rest = f" Any more are only listed in {self._archive}." if self._skipped[env] == _SKIPS_SHOWN else ""
+                logger.warning("{}: skipping {}{}", env, summary, rest)
+        elif failure.kind in ("error", "timeout") and self._may_warn(env):
+            logger.warning("{}: a rollout failed, and is not trained on: {} (see {})", env, summary, self._archive)
+
+    def blame(self, death: Death, lost: Mapping[Ticket, Set[int]]) -> dict[Ticket, Failed]:
+        """The lost rollouts that are charged with a worker's death. The others run again for free.
+
+        If the code of just one was running, it is the culprit. Otherwise being there once or twice is chance.
+        """
+        if death.kind == "stuck":
+            return {}
+        tickets = {ticket.group_id: ticket for ticket in lost}
+        named = [
+            (ticket, lost[ticket] if index == WHOLE_GROUP else lost[ticket] & {index})
+            for group_id, index in death.suspects
+            if (ticket := tickets.get(group_id)) and (index == WHOLE_GROUP or index in lost[ticket])
+        ]
+        guilty: dict[Ticket, set[int]] = {}
+        for ticket, indices in named or lost.items():
+            seen = self._deaths_seen.setdefault(ticket.group_id, Counter())
+            seen.update(indices)
+            if found := {index for index in indices if len(named) == 1 or seen[index] > _DEATHS_BY_CHANCE}:
+                guilty.setdefault(ticket, set()).update(found)
+        return {ticket: self._charge(ticket, sorted(indices), death) for ticket, indices in guilty.items()}
+
+    def scored(self, ticket: Ticket) -> None:
+        self.forget(ticket)
+        if ticket.evaluation is None:
+            self._in_a_row[ticket.env] = 0
+
+    def forget(self, ticket: Ticket) -> Failed | None:
+        """The group is closed. Returns its latest failure."""
+        self._deaths_seen.pop(ticket.group_id, None)
+        return self._latest.pop(ticket.group_id, None)
+
+    def replaced(self, env: str, failure: Failed) -> bool:
+        """A training group has used up its retries. Returns whether to set the environment aside."""
+        self._in_a_row[env] += 1
+        if env not in self._trained or self._in_a_row[env] < self._config.max_failed_groups:
+            return False
+        message = _as_text(
+            f'"{env}" failed {self._in_a_row[env]} groups in a row (orchestrator.max_failed_groups). '
+            f"The last was {failure.summary}\n{failure.traceback}".rstrip()
+        )
+        if self._trained.pop(env).on_failure == "stop" or not self._trained:
+            raise RunError(message)
+        logger.warning("{}\n{} is set aside until the run is started again: the others get its places.", message, env)
+        return True
+
+    def _charge(self, ticket: Ticket, indices: list[int], death: Death) -> Failed:
+        failure = Failed(
+            group_id=ticket.group_id,
+            indices=indices,
+            kind="timeout" if death.kind == "blocked" else "error",
+            summary=f"the example at position {ticket.example}: it stopped its worker: {death.cause}",
+            traceback=death.last_words,
+        )
+        where = {"position": ticket.example, "group_id": ticket.group_id}
+        for index in indices:
+            what = {"kind": death.kind, "cause": death.cause, "traceback": death.last_words}
+            archive.keep(self._archive, ticket.env, **where, index=index, **what)
+        self.note(ticket, failure)
+        return failure
+
+    def _may_warn(self, env: str) -> bool:
+        due = time.monotonic() - self._warned_at.get(env, -math.inf) > _WARNING_INTERVAL_S
+        if due:
+            self._warned_at[env] = time.monotonic()
+        return due
+
+
+def _as_text(text: str) -> str:
+    """An error may quote the model, whose words must not steer a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
