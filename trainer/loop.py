@@ -107,14 +107,18 @@ class _Loop:
         tally.join(self._world)
         if step <= self._published:
             return
-        # Batches copied from another run were sampled by its versions. Only the base model is common to both.
-        if step == 1 or all(group.lineage == self._folder.lineage for group in tally.groups):
+        if self._holds_the_served_version(tally):
             self._watch.check(step, tally.evidence("fresh"), tally.evidence("stale"))
         row = self._metrics(tally, time.monotonic() - started - feed.waited_s, feed.waited_s)
         if self._world.leads:
             self._folder.metrics.append("trainer", step, row)
         line = "step {step}: loss {loss:.4f}, gradient norm {grad_norm:.3g}, {train_tokens} tokens in {train_s:.2f} s"
         logger.log(self._level, line, step=step, **row)
+
+    def _holds_the_served_version(self, tally: Tally) -> bool:
+        """A replay under other settings gives other weights. So only the base and what we published can be compared."""
+        own = all(group.lineage == self._folder.lineage for group in tally.groups)
+        return tally.step == 1 or (own and tally.step - 1 > self._published)
 
     def _metrics(self, tally: Tally, busy_s: float, waited_s: float) -> dict[str, Any]:
         on_cpu = self._world.device.type == "cpu"

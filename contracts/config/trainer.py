@@ -57,7 +57,7 @@ class TrainerConfig(Section):
     layout: Literal["auto", "tree", "plain"] = "auto"
     """Prefix trees, or one sequence at a time. "auto" is trees where they give the model's own results."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one forward and backward pass. By default 8192 on GPUs and 1024 on CPUs."""
+    """Tokens of prefix trees in one forward and backward pass. By default 8192 on GPUs and 1024 on CPUs."""
     activation_checkpointing: bool | None = None
     """Recompute each layer in the backward pass, to save memory. By default, on for GPUs and off for CPUs."""
     compile: bool = False

@@ -78,7 +78,9 @@ def results(request, cases, half_done_runs, tmp_path_factory):
         run = shutil.copytree(config.output_dir, tmp_path_factory.mktemp("resumed") / name)
         for done in ("weights", "checkpoints"):
             shutil.rmtree(run / done / "step_2")
-        resumed[name] = config.model_copy(update={"output_dir": run})
+        # One rank is under FSDP only in mixed precision, as on a single GPU.
+        trainer = config.trainer.model_copy(update={"dtype": "bfloat16" if request.param == "1" else "float32"})
+        resumed[name] = config.model_copy(update={"output_dir": run, "trainer": trainer})
         jobs[f"resume {name}"] = training, resumed[name]
     ranks, nodes = WORLDS[request.param]
     return ranks, compared, resumed, on_ranks(jobs, ranks, nodes)
@@ -101,19 +103,18 @@ def test_a_rank_holds_only_its_shard(results):
     assert found["share"] == pytest.approx(1 / ranks, rel=0.2)
 
 
-def weights(config):
-    path = RunFolder(config.output_dir).weights.folder(2)
+def weights(config, step=2):
+    path = RunFolder(config.output_dir).weights.folder(step)
     return {name: each for file in path.glob("*.safetensors") for name, each in load_file(file).items()}
 
 
 def test_a_checkpoint_resumes_at_another_rank_count(results, half_done_runs):
     for name, config in results[2].items():
         expected, folder = weights(half_done_runs[name]), RunFolder(config.output_dir)
-        assert relative_error(weights(config), expected) < 1e-6
-        assert_probe_holds(folder, 2)
-        # And back: these ranks' checkpoint, on one.
+        exact = config.trainer.dtype == "float32"
+        assert relative_error(weights(config), expected) < (1e-6 if exact else 1e-3)
+        assert_probe_holds(folder, 2, tolerance=1e-4 if exact else 0.5)
+        # And back: these ranks' checkpoint, on one rank with no FSDP. An empty step publishes it as it is.
         write_step(folder.path, 3, [])
-        training(World(), config.model_copy(update={"max_steps": 3}))
-        assert folder.weights.manifest(3).probe.logprobs == pytest.approx(
-            folder.weights.manifest(2).probe.logprobs, abs=1e-4
-        )
+        training(World(), half_done_runs[name].model_copy(update={"output_dir": folder.path, "max_steps": 3}))
+        assert relative_error(weights(config, 3), weights(config)) == 0

@@ -60,10 +60,12 @@ def load_policy(config: Config, world: World, text: list[int], frozen: bool = Fa
         if world.size > 1 or stored != compute or trainer.cpu_offload:
             _shard(policy, config, world)
 
-    model = _from_pretrained(config, stored, torch.device("cpu") if trainer.cpu_offload else world.device, prepare)
+    model = _from_pretrained(config, stored, world.device, prepare)
     (policy,) = policies
-    for buffer in model.buffers():
-        buffer.data = buffer.to(world.device)
+    if trainer.cpu_offload:
+        policy.cpu()
+        for buffer in model.buffers():  # FSDP moves only weights back
+            buffer.data = buffer.to(world.device)
     if frozen:
         model.requires_grad_(False)
     elif trainer.lora:

@@ -49,8 +49,13 @@ def meet(config: Config) -> Meeting:
         if config.trainer.nodes == 1:
             raise ConfigError(f"can't listen on {host}:{port}: {error}. Remove trainer.rendezvous.") from None
         _wait(config, f"the trainer node at {host}:{port}").block_until(lambda: _answers(ip, port), poll_s=0.2)
-        store = TCPStore(ip, port, timeout=timedelta(seconds=60))
-        node = store.add("guests", 1)
+        try:
+            store = TCPStore(ip, port, timeout=timedelta(seconds=60))
+            node = store.add("guests", 1)
+        except DistError:
+            raise RunError(
+                f"what listens on {host}:{port} is no trainer. Give trainer.rendezvous a free port."
+            ) from None
         if node >= config.trainer.nodes:
             raise ConfigError(f"{host}:{port} has all its nodes. Raise trainer.nodes, or stop them first.") from None
     else:

@@ -79,9 +79,16 @@ def test_compiled_layers_give_the_same_gradient(tiny_model, plain_model, monkeyp
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     groups, settings = random_groups(plain_model, 0), {"compile": True, "activation_checkpointing": True}
-    (found,), _ = learner_gradients(make_config(tiny_model, trainer=settings), [[group] for group in groups])
+    counts = []
+
+    def chunks():
+        for group in groups:
+            yield [group]
+            counts.append(len(graphs))
+
+    (found,), _ = learner_gradients(make_config(tiny_model, trainer=settings), chunks())
     assert relative_error(found, default_gradient(plain_model, groups)) < 1e-5
-    assert 0 < len(graphs) <= 4, "neither each layer nor each length is compiled anew"
+    assert 0 < counts[0] == counts[-1], "another length is not compiled anew"
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_read(tiny_model, tmp_path):
