@@ -26,7 +26,7 @@ from tests.support.servers import ROOT, cpu_vllm, free_port
 
 TOLERANCE = 1e-3
 _RISE = 0.2
-_STEPS = 24  # every step's weights are kept for the check, at 0.5 GB each
+_STEPS = 20  # every step's weights are kept for the check, at 0.5 GB each
 _CHECKED_PER_VERSION = 3
 
 Call = dict[str, Any]

@@ -10,6 +10,7 @@ from contracts.config import Config
 from contracts.errors import ConfigError
 from contracts.gpus import visible_gpus
 from contracts.process import python_command
+from inference import guard
 from inference.vllm.flags import check_flags
 from inference.vllm.installation import Installation
 from inference.vllm.tool_parser import guess_tool_parser
@@ -20,6 +21,11 @@ _CPU_DEFAULTS = ["--enforce-eager", "--block-size=32"]
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
 # These would replace our key, override the cache's size, or start a front end that loads no middleware.
 _UNSET = {"VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE", "VLLM_USE_RUST_FRONTEND"}
+# Files of ours that vLLM imports, under these names. With our whole environment on its path it would find our torch.
+EXTENSIONS = {
+    "inflight_guard": Path(guard.__file__),
+    "inflight_cpu_worker": Path(__file__).with_name("cpu_worker.py"),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--kv-cache-memory-bytes": kv_cache_gib and int(kv_cache_gib * 2**30),
         "--tool-call-parser": guess_tool_parser(config.model) if tool_parser == "auto" else tool_parser,
         "--reasoning-parser": settings.reasoning_parser,
+        "--worker-cls": "inflight_cpu_worker.Worker" if vllm.on_cpu and vllm.is_before((0, 35)) else None,
     }
     words = [
         *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
@@ -58,6 +65,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         *(_CPU_DEFAULTS if vllm.on_cpu else []),
         *_lora_words(config),
         *settings.args,
+        "--middleware=inflight_guard.KeyGuard",  # the last is the outermost
     ]
     command = python_command("vllm.entrypoints.cli.main", "serve", config.model.name, *words, python=vllm.python)
     return Command(command, _environment(config, vllm))

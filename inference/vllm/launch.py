@@ -18,19 +18,17 @@ from contracts.config import Config
 from contracts.process import python_command
 from contracts.waiting import Wait
 from inference import guard
-from inference.vllm.command import Command
+from inference.vllm.command import EXTENSIONS, Command
 from inference.vllm.failure import explain_exit
 
-_GUARD_MODULE = "inflight_guard"
 _STOP_GRACE_S = 2.0
 
 
 def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
     """Serve until interrupted. vLLM ending by itself is an error."""
     with _kept_group() as (group, scratch), log.open("ab") as output:
-        # vLLM gets this one file: our whole environment on its path would shadow its own packages.
-        shutil.copy(guard.__file__, scratch / f"{_GUARD_MODULE}.py")
-        words = [*command.words, f"--middleware={_GUARD_MODULE}.{guard.KeyGuard.__name__}"]
+        for module, source in EXTENSIONS.items():
+            shutil.copy(source, scratch / f"{module}.py")
         environment = {
             **command.environment,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch), command.environment.get("PYTHONPATH")])),
@@ -39,11 +37,11 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
             guard.KEY_VARIABLE: key,
             guard.HOST_VARIABLE: config.inference.host,
         }
-        logger.debug("running {}", shlex.join(words))
+        logger.debug("running {}", shlex.join(command.words))
         logger.info("vLLM's output goes to {}", log)
         start = output.tell()
         process = subprocess.Popen(
-            words, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=group
+            command.words, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=group
         )
         try:
             _wait_for_start(process, config, log)

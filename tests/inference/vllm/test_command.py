@@ -52,7 +52,7 @@ def test_lora_is_served_at_the_next_rank_that_vllm_takes(configure):
 
 def test_other_flags_pass_through_word_for_word(configure):
     words = ["--max-num-seqs", "512", "--watermark", "0.1", "-O3", "--compilation-config", '{"a": "b c"}', "--x", "-1"]
-    assert build_command(configure({"args": words}), FOR_CPUS).words[-len(words) :] == words
+    assert build_command(configure({"args": words}), FOR_CPUS).words[-len(words) - 1 : -1] == words
 
 
 @pytest.mark.parametrize(
