@@ -12,5 +12,6 @@ def check_environments(config: Config) -> None:
         known = ", ".join(sorted(discovery.installed()))
         raise ConfigError(f"there is nothing to train on. Add an [[orchestrator.env]] table with an id: {known}.")
     for env in [*orchestrator.env, *orchestrator.evaluated_envs]:
-        discovery.locate(env.id)
+        if env.venv is None:  # otherwise only its worker can look
+            discovery.locate(env.id)
     advantage_function(config)

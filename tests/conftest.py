@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from tests.support.tiny_model import build_tiny_model, half_sure_echo
+
+# Tiny models gain nothing from threads, and idle ones spin against the processes under test.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture
@@ -17,7 +22,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def echo_model(tmp_path_factory):
     """The folder of a tiny model that answers a letter with a letter, often the wrong one."""
-    return build_tiny_model(tmp_path_factory.mktemp("echo"), lesson=half_sure_echo)
+    return build_tiny_model(tmp_path_factory.mktemp("echo"), lesson=half_sure_echo, lesson_steps=100)
 
 
 def pytest_runtest_setup(item):

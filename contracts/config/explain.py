@@ -35,10 +35,10 @@ def explain(
     return "\n".join(f"{where} {' Or it '.join(found)}" for where, found in causes.items())
 
 
-def _table_in(annotation: Any) -> type[BaseModel] | None:
+def table_in(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
         return annotation
-    return next((table for inner in get_args(annotation) if (table := _table_in(inner))), None)
+    return next((table for inner in get_args(annotation) if (table := table_in(inner))), None)
 
 
 def _key_path(schema: type[BaseModel], location: Sequence[str | int]) -> list[str | int]:
@@ -49,7 +49,7 @@ def _key_path(schema: type[BaseModel], location: Sequence[str | int]) -> list[st
         if isinstance(part, str):
             if table is None:
                 break
-            table = _table_in(table.model_fields[part].annotation) if part in table.model_fields else None
+            table = table_in(table.model_fields[part].annotation) if part in table.model_fields else None
         path.append(part)
     return path
 
@@ -57,7 +57,7 @@ def _key_path(schema: type[BaseModel], location: Sequence[str | int]) -> list[st
 def _all_keys(table: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in table.model_fields.items():
         yield prefix + name
-        if inner := _table_in(field.annotation):
+        if inner := table_in(field.annotation):
             yield from _all_keys(inner, f"{prefix}{name}.")
 
 

@@ -39,8 +39,8 @@ class Meter:
 
     def note_scored(self, env: str, rollouts: Sequence[Rollout]) -> None:
         self._counts[env]["tokens"] += sum(rollout.completion_tokens for rollout in rollouts)
-        self._server_s += sum(rollout.generation_s for rollout in rollouts)
-        self._rollout_s += sum(rollout.duration_s for rollout in rollouts)
+        self._server_s[env] += sum(rollout.generation_s for rollout in rollouts)
+        self._rollout_s[env] += sum(rollout.duration_s for rollout in rollouts)
 
     def advance(self, now_s: float) -> None:
         """Book the time since the last call. Call it just before the scheduler's state changes."""
@@ -52,10 +52,12 @@ class Meter:
 
     def close_step(self) -> dict[str, Any]:
         step_s = max(self._booked_until - self._started, 1e-9)
-        envs: dict[str, dict[str, float]] = {}
+        envs: dict[str, dict[str, Any]] = {}
         for name, gauges in self._scheduler.gauges().items():
             counts = self._counts[name]
             envs[name] = {**gauges, **{key: counts[key] for key in _COUNTED}, "tokens_per_s": counts["tokens"] / step_s}
+            envs[name]["slot_use"] = self._rollout_s[name] / (step_s * self._slots)
+            envs[name]["server_wait_share"] = _share(self._server_s[name], self._rollout_s[name])
         shares = {reason: seconds / (step_s * self._slots) for reason, seconds in self._slot_s.items()}
         lags = sorted(self._lags_s) or [0.0]
         servers = self._fleet.servers.values()
@@ -64,7 +66,7 @@ class Meter:
             "step_s": step_s,
             "slot_use": shares.pop("busy", 0.0),
             "slots_idle": shares,
-            "server_wait_share": self._server_s / self._rollout_s if self._rollout_s else None,
+            "server_wait_share": _share(sum(self._server_s.values()), sum(self._rollout_s.values())),
             "loop_lag_p99_s": lags[len(lags) * 99 // 100],
             "loop_lag_max_s": lags[-1],
             "servers": len(self._fleet.routes),
@@ -86,5 +88,10 @@ class Meter:
         self._started = self._booked_until
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._slot_s: dict[str, float] = defaultdict(float)
-        self._server_s = self._rollout_s = 0.0
+        self._server_s: dict[str, float] = defaultdict(float)
+        self._rollout_s: dict[str, float] = defaultdict(float)
         self._lags_s: list[float] = []
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

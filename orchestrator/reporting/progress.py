@@ -22,6 +22,7 @@ class Progress:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
         self._of = f"/{config.max_steps}" if config.max_steps else ""
+        self._metrics = {env.label: env.eval_metric for env in config.orchestrator.env}
         self._offsets: dict[Writer, int] = {"trainer": 0, "orchestrator": 0}
         self._rows: dict[int, Row] = {}
 
@@ -32,7 +33,7 @@ class Progress:
                 if each >= step:
                     self._rows.setdefault(each, {}).update(row)
         row = self._rows.pop(step, {})
-        rewards = [f"{name} {env['reward']:.2f}" for name, env in row.get("env", {}).items() if "reward" in env]
+        rewards = [self._reward_of(name, env) for name, env in row.get("env", {}).items() if "reward" in env]
         parts = [
             f"step {step}{self._of}",
             _shown(row, "reward", "reward {:.3f}") + (f" ({', '.join(rewards)})" if len(rewards) > 1 else ""),
@@ -43,6 +44,12 @@ class Progress:
             *(f"{key} {row[key]}" for key in ("failures", "timeouts", "skipped", "evictions") if row.get(key)),
         ]
         say("  ".join(part for part in parts if part))
+
+    def _reward_of(self, name: str, env: Row) -> str:
+        """A reward that is relative to its group has the same mean at every step, so its metric is shown instead."""
+        if (metric := self._metrics.get(name)) in env["components"]:
+            return f"{name} {metric} {env['components'][metric]:.2f}"
+        return f"{name} {env['reward']:.2f}"
 
     def show_summary(self, step: int) -> None:
         evaluations = self._folder.metrics.read("eval")[0]

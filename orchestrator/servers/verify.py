@@ -11,7 +11,7 @@ from contracts.errors import RunError
 from contracts.store.weights import Manifest
 
 # Mean gaps in nats. Rounding stays well below these; another model or a stale one, in time, goes far above.
-_EXACT_TOLERANCE = 0.02
+_EXACT_TOLERANCE = 0.005
 _ROUNDED_TOLERANCE = 0.5
 # Weights that moved the trainer's answer by this much can't leave the server's answer the same to the last bit.
 _EXACT_MOVEMENT = 1e-3

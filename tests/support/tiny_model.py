@@ -63,10 +63,9 @@ def build_tiny_model(folder, seed=0, lesson=None, lesson_steps=60):
 
 
 def half_sure_echo(rng):
-    """Asked a letter, reply with one: the same one a little more often than chance. That leaves RL its work."""
-    letter = rng.choice(LETTERS)
-    reply = letter if rng.random() < 0.2 else rng.choice(LETTERS)
-    return [{"role": "user", "content": letter}], None, reply
+    """Asked a letter, mostly say the one before it. That teaches reading the question, and leaves RL its work."""
+    asked = rng.randrange(len(LETTERS))
+    return [{"role": "user", "content": LETTERS[asked]}], None, LETTERS[asked if rng.random() < 0.3 else asked - 1]
 
 
 def _teach(model, tokenizer, lesson, steps, rng):

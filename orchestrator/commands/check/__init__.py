@@ -1,0 +1,1 @@
+"""`rl check`: a trial of each environment before any training."""

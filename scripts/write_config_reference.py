@@ -1,0 +1,64 @@
+"""Write docs/config.md from the config's own definitions: `uv run scripts/write_config_reference.py`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from contracts.config import Config
+from contracts.config.explain import table_in
+
+PAGE = Path(__file__).parents[1] / "docs" / "config.md"
+INTRODUCTION = """\
+# Config
+
+<!-- Written by scripts/write_config_reference.py from contracts/config/. Edit those. -->
+
+One TOML file drives every process. An unknown key is an error, and so is a key that would have no effect. Any key can
+be [overridden on the command line](commands.md). Paths are relative to the folder that the command runs in.
+"""
+
+
+def page() -> str:
+    return "\n".join([INTRODUCTION, *_tables(Config, "", "Top level", {})])
+
+
+def _tables(table: type[BaseModel], path: str, title: str, shown: dict[type[BaseModel], str]) -> Iterator[str]:
+    if table in shown:
+        yield f"The keys are those of {shown[table]}.\n"
+        return
+    shown[table] = title
+    if not path:
+        yield f"## {title}\n"
+    yield "| key | default | meaning |\n|---|---|---|"
+    for name, field in table.model_fields.items():
+        if not table_in(field.annotation):
+            yield f"| `{name}` | {_default(field)} | {_meaning(field)} |"
+    yield ""
+    for name, field in table.model_fields.items():
+        if inner := table_in(field.annotation):
+            inner_title = f"`[[{path}{name}]]`" if get_origin(field.annotation) is list else f"`[{path}{name}]`"
+            yield f"## {inner_title}\n"
+            if field.description:
+                yield f"{_meaning(field)}\n"
+            yield from _tables(inner, f"{path}{name}.", inner_title, shown)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return "" if field.default is None else f"`{json.dumps(field.default)}`"
+
+
+def _meaning(field: FieldInfo) -> str:
+    meaning = " ".join((field.description or "").split()).replace("|", r"\|")
+    if get_origin(field.annotation) is Literal:
+        meaning += f" One of {', '.join(f'`{json.dumps(choice)}`' for choice in get_args(field.annotation))}."
+    return meaning
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
