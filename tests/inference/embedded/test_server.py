@@ -28,7 +28,8 @@ def connect(server):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    with running_server(tiny_model, tmp_path_factory.mktemp("server"), settings={"model.max_seq_len": 2048}) as running:
+    options = {"model.max_seq_len": 2048, "inference.dtype": "float32"}
+    with running_server(tiny_model, tmp_path_factory.mktemp("server"), settings=options) as running:
         yield running
     assert "Traceback" not in running.output.read_text()
 
@@ -142,9 +143,11 @@ def test_a_full_server_says_so_and_takes_requests_again_when_clients_leave(http)
     assert http.post("/v1/completions", json={"prompt": "a"}).is_success
 
 
-@pytest.mark.parametrize(("mode", "max_tokens", "reason"), [("abort", 2000, "abort"), ("wait", 300, "length")])
-def test_pausing_may_end_running_requests_or_wait_for_them(http, mode, max_tokens, reason):
-    with http.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": max_tokens, "stream": True}) as stream:
+@pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "length")])
+def test_pausing_may_end_running_requests_or_wait_for_them(http, mode, reason):
+    if mode == "abort":
+        Control(http).pause()  # so that the request can't end by itself first
+    with http.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": 300, "stream": True}) as stream:
         Control(http).post("/pause", mode=mode)
         *_, last, done = filter(None, stream.iter_lines())
     assert (json.loads(last.removeprefix("data: "))["choices"][0]["finish_reason"], done) == (reason, "data: [DONE]")
@@ -155,11 +158,11 @@ def test_sigterm_answers_running_requests_and_ends_quietly(tiny_model, tmp_path)
     options = {"model.max_seq_len": 2048, "inference.dtype": "bfloat16"}
     with running_server(tiny_model, tmp_path, settings=options) as server, connect(server) as http:
         with ThreadPoolExecutor() as pool:
-            reply = pool.submit(http.post, "/v1/completions", json=ENDLESS | {"n": 8})
-            Control(http).wait_for_running(8)
+            reply = pool.submit(http.post, "/v1/completions", json=ENDLESS | {"n": 128})
+            Control(http).wait_for_running(128)
             server.process.send_signal(signal.SIGTERM)
             assert reply.result().status_code == 503
-        assert server.process.wait(timeout=20) == ExitCode.INTERRUPTED
+        assert server.process.wait(timeout=60) == ExitCode.INTERRUPTED
     _, serving = server.output.read_text().splitlines()
     assert "in bfloat16" in serving
 
