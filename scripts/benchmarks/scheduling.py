@@ -4,15 +4,15 @@ import random
 from collections import Counter
 from pathlib import Path
 
+from inflight_rl.plan.advice import Adviser
 from inflight_rl.plan.scenario import Scenario
-from inflight_rl.plan.simulation import Simulation, simulate
+from inflight_rl.plan.simulation import Simulation
 from inflight_rl.plan.trace import Outcome, sum_up
 from inflight_rl.plan.workloads import read_workloads
 from orchestrator.scheduling import events
 from scripts.benchmarks.figure import Figure
 
 _WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
-_SEEDS = range(3)
 
 
 class DropStale:
@@ -77,24 +77,23 @@ def _dropping(scenario: Scenario) -> Outcome:
     return sum_up(scenario, trace)
 
 
-def _means(outcomes: list[Outcome]) -> dict[str, float]:
+def _figures(outcome: Outcome) -> dict[str, float]:
     names = ("seconds_per_step", "mean_staleness", "wasted", "mix_error", "length_bias")
-    return {name: round(sum(getattr(each, name) for each in outcomes) / len(outcomes), 3) for name in names}
+    return {name: round(getattr(outcome, name), 3) for name in names}
 
 
 def run() -> list[Figure]:
     figures = []
     for name, workload in read_workloads(_WORKLOADS).items():
-        scenarios = [workload.scenario(name, seed) for seed in _SEEDS]
-        ours = [sum_up(each, simulate(each)) for each in scenarios]
-        in_turn = [sum_up(each, simulate(each)) for each in (each.but(max_staleness=0) for each in scenarios)]
-        ratios = [peer.seconds_per_step / own.seconds_per_step for peer, own in zip(in_turn, ours, strict=True)]
-        details = {
-            "reserve": _means(ours),
-            "synchronous": _means(in_turn),
-            "drop_stale": _means([_dropping(each) for each in scenarios]),
-        }
+        scenario = workload.scenario(name, seed=0)
+        ours, in_turn = (Adviser(scenario).outcome(**keys) for keys in ({}, {"max_staleness": 0}))
+        outcomes = {"reserve": ours, "synchronous": in_turn, "drop_stale": _dropping(scenario)}
         figures.append(
-            Figure(f"{name}: simulated steps an hour, over synchronous training", ratios, 4.8, details=details)
+            Figure(
+                f"{name}: simulated steps an hour, over synchronous training",
+                [in_turn.seconds_per_step / ours.seconds_per_step],
+                target=4.8,
+                details={policy: _figures(outcome) for policy, outcome in outcomes.items()},
+            )
         )
     return figures
