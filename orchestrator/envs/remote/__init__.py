@@ -1,0 +1,1 @@
+"""What the adapters share whose environments run in another process."""
