@@ -18,7 +18,7 @@ from tests.support.servers import KEY, running_server
 from tests.support.tiny_model import LETTERS, build_tiny_model, half_sure_echo
 
 NAMES = [*PRESETS, "lora", "distillation"]
-STEPS = 30
+STEPS = 20
 LEAST_RISE = 0.2
 
 
@@ -38,7 +38,7 @@ def train(name: str, student: Path, folder: Path) -> tuple[float, float]:
         if name == "lora":
             trainer |= {"lora": {"rank": 8}, "lr": 1e-3}
         if name == "distillation":  # with no rewards at all
-            teacher = build_tiny_model(folder / "teacher", seed=1, lesson=sure_echo)
+            teacher = build_tiny_model(folder / "teacher", seed=1, lesson=sure_echo, lesson_steps=100)
             server = stack.enter_context(running_server(teacher, teacher, settings={"model.max_seq_len": 512}))
             env |= {"score": False, "teacher": {"url": server.url, "api_key_env": "TEACHER_KEY"}}
         config = write_config(folder, student, max_steps=STEPS, trainer=trainer, orchestrator=orchestrator)
@@ -56,7 +56,7 @@ def main() -> int:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     rises = []
     with tempfile.TemporaryDirectory() as scratch:
-        student = build_tiny_model(Path(scratch, "student"), lesson=half_sure_echo)
+        student = build_tiny_model(Path(scratch, "student"), lesson=half_sure_echo, lesson_steps=100)
         for name in names:
             before, after = train(name, student, Path(scratch, name))
             print(f"{name:14} {before:.2f} -> {after:.2f}", flush=True)

@@ -24,4 +24,4 @@ def run() -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         Qwen3ForCausalLM(config).save_pretrained(folder)
         build_tokenizer().save_pretrained(folder)
-        return [compare(folder, workload, "cuda", repeats=1) for workload in WORKLOADS]
+        return [compare(folder, workload, "cuda") for workload in WORKLOADS]

@@ -1,7 +1,8 @@
 """The trainer's forward and backward pass on SmolLM2-135M, against transformers on padded batches.
 
 Each measurement has a process of its own, so that its peak memory is its own too. That memory is what the pass adds
-to the loaded model: gradients, activations and logits.
+to the loaded model: gradients, activations and logits. The two sides run at once, on one thread each, and are timed
+in CPU seconds, which other work on the machine disturbs far less than it does the clock.
 """
 
 import multiprocessing
@@ -10,11 +11,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import psutil
 import torch
+from loguru import logger
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from contracts.config import Config
 from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
@@ -39,6 +43,7 @@ class Workload:
     sampled: int
     turns: int = 1  # each adds what was sampled, and as many tokens from the environment
     peer_batch: int = 4  # calls in each of the peer's passes
+    repeats: int = 1
 
     def draw(self) -> list[list[Calls]]:
         rng = random.Random(0)
@@ -59,7 +64,7 @@ class Workload:
 WORKLOADS = [
     Workload("groups of 16, 256 + 32 tokens", 3.5, groups=1, rollouts=16, prompt=256, sampled=32),
     Workload("eight turns", 3.0, groups=1, rollouts=1, prompt=64, sampled=16, turns=8, peer_batch=1),
-    Workload("nothing shared or padded", 0.95, groups=3, rollouts=1, prompt=128, sampled=128),
+    Workload("nothing shared or padded", 0.95, groups=3, rollouts=1, prompt=128, sampled=128, repeats=2),
 ]
 Pass = Callable[[list[list[Calls]]], None]
 
@@ -117,37 +122,43 @@ def _measure(
     side: Callable[[str, World, int], Pass], model: str, workload: Workload, device: str
 ) -> tuple[float, float]:
     """Seconds and GiB."""
+    logger.remove()
+    disable_progress_bar()
+    torch.set_num_threads(1)
     world, groups = World(torch.device(device)), workload.draw()
     if on_gpu := device == "cuda":
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     run = side(model, world, workload.peer_batch)
     resting = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
     run(groups if on_gpu else [[[([1, 2], [3])]]])  # on a GPU, compiling depends on the shapes
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    started = time.perf_counter()
+
+    def clock() -> float:
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter() if on_gpu else time.process_time()
+
+    started = clock()
     run(groups)
-    synchronize()
-    return time.perf_counter() - started, (peak_memory_bytes(world.device) - resting) / 2**30
+    return clock() - started, (peak_memory_bytes(world.device) - resting) / 2**30
 
 
-def compare(model: str, workload: Workload, device: str, repeats: int) -> Figure:
+def compare(model: str, workload: Workload, device: str) -> Figure:
     context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
     context.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        pairs = [
-            [pool.submit(_measure, side, model, workload, device).result() for side in (_ours, _peer)]
-            for _ in range(repeats)
-        ]
+    with ProcessPoolExecutor(2 if device == "cpu" else 1, context, max_tasks_per_child=1) as pool:
+        results = list(
+            pool.map(
+                partial(_measure, model=model, workload=workload, device=device), [_ours, _peer] * workload.repeats
+            )
+        )
+    ours, peer = results[::2], results[1::2]
     details = {
-        f"{side}_{unit}": round(min(pair[s][u] for pair in pairs), 2)
-        for s, side in enumerate(("our", "peer"))
-        for u, unit in enumerate(("s", "gib"))
+        f"{side}_{unit}": round(min(values), 2)
+        for side, measured in (("our", ours), ("peer", peer))
+        for unit, values in zip(("s", "gib"), zip(*measured, strict=True), strict=True)
     }
-    return Figure(
-        f"trainer: {workload.name}", [peer[0] / ours[0] for ours, peer in pairs], workload.target, False, details
-    )
+    ratios = [theirs / own for (own, _), (theirs, _) in zip(ours, peer, strict=True)]
+    return Figure(f"trainer: {workload.name}", ratios, workload.target, details=details)
 
 
 def run() -> list[Figure]:
-    return [compare(MODEL, workload, "cpu", repeats=2) for workload in WORKLOADS]
+    return [compare(MODEL, workload, "cpu") for workload in WORKLOADS]

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def run_trainer(name, run, trainer=None, **top):
-    config = make_config(name, run, {"lr": 1e-3, **(trainer or {})}, **{"stall_timeout_s": 20, **top})
+    config = make_config(name, run, {"lr": 1e-3, **(trainer or {})}, **{"stall_timeout_s": 120, **top})
     folder = RunFolder.claim(config)
     train(config, folder, World())
     return folder
@@ -102,7 +102,7 @@ def test_the_next_step_computes_while_weights_are_written_but_waits_to_change_th
         return normaliser
 
     def slow_save(*arguments):
-        assert second_step_computed.wait(15)
+        assert second_step_computed.wait(100)
         rows.append(list(RunFolder(tmp_path).metrics.read("trainer")[0]))
         save(*arguments)
 

@@ -62,7 +62,7 @@ class BlockPlan:
             _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scale, softcap).transpose(1, 2)
             for q, k, v, mask in zip(*blocks, self._masks, strict=True)
         ]
-        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
+        return torch.cat(outputs, 1)
 
 
 def _attend(

@@ -96,8 +96,14 @@ def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, p
             return model
 
         loader: Any = type(kind.__name__, (kind,), {"__new__": build, "__module__": kind.__module__})
+        # Older transformers would choose a kernel that ignores the cap.
+        attention = "eager" if getattr(settings.get_text_config(), "attn_logit_softcapping", None) else None
         model, report = loader.from_pretrained(
-            config.model.name, dtype=dtype, device_map={"": device}, output_loading_info=True
+            config.model.name,
+            dtype=dtype,
+            device_map={"": device},
+            attn_implementation=attention,
+            output_loading_info=True,
         )
         if report["missing_keys"]:
             raise ValueError(f"its files lack {min(report['missing_keys'])}")

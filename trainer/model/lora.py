@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from peft import LoraConfig as PeftConfig
@@ -27,13 +28,14 @@ def add_adapter(policy: Policy, lora: LoraConfig, seed: int) -> None:
         raise ConfigError(
             f'trainer.lora.target_modules: "{min(unknown)}" is no linear layer. Choose: {", ".join(sorted(linears))}.'
         )
+    base = Path(model.name_or_path)
     settings = PeftConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=lora.target_modules or sorted(linears),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linears.values()),
-        base_model_name_or_path=model.name_or_path,
+        base_model_name_or_path=str(base.resolve()) if base.is_dir() else model.name_or_path,
     )
     torch.manual_seed(seed)  # every rank must start from the same adapter
     inject_adapter_in_model(settings, model, _ADAPTER)

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from trainer.model.resources import LESS_MEMORY
 from trainer.world import World
 
 _PR_SET_PDEATHSIG = 1
+_ECHO_DELAY_S = 10  # torchrun names only the first rank that it finds dead, which should be the one at fault
 
 
 class _Report(msgspec.Struct, order=True):
@@ -45,8 +47,11 @@ def run_rank(config: Config, by_hand: bool, launcher: int, reports: Path) -> Non
             train(config, folder, world, "INFO" if by_hand else "DEBUG")
     except BaseException as error:  # torch's checkpoint errors are no `Exception`
         try:
-            files.commit_record(reports / f"{rank}.json", _describe(error, rank, log))
+            report = _describe(error, rank, log)
+            files.commit_record(reports / f"{rank}.json", report)
             logger.opt(exception=error).debug("rank {} failed", rank)
+            if report.is_echo:
+                time.sleep(_ECHO_DELAY_S)
         finally:
             os._exit(ExitCode.FAILED)  # a thread may be stuck in a collective
 

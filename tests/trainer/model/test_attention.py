@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -80,6 +81,15 @@ def test_flex_tiles_and_mask_give_exactly_the_edges(seed, window):
     allowed |= listed(mask.full_kv_num_blocks, mask.full_kv_indices)
     expected = torch.block_diag(edges(tree, window), torch.eye(len(tokens) - len(tree.ids), dtype=torch.bool))
     assert torch.equal(allowed, expected)
+
+
+def test_flex_attention_forward_gives_the_blockwise_result(monkeypatch):
+    """Through torch's reference for the kernel, which has no backward pass on the CPU."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    tree = Tree([Path.of_text([0] * 100 + [branch] * 70) for branch in range(3)])
+    inputs = [torch.randn(1, heads, len(tree.ids), 16) for heads in (4, 2, 2)]
+    found, expected = (kind(tree, 150, CPU).attend(*inputs, 0.31, 2.0) for kind in (FlexPlan, BlockPlan))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu

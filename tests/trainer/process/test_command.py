@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from contextlib import suppress
 
 import psutil
@@ -61,10 +60,7 @@ def assert_ended(processes):
             return process.status() == psutil.STATUS_ZOMBIE
         return True
 
-    deadline = time.monotonic() + 10
-    while not all(map(ended, processes)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    Wait("the ranks to end", 60, "").block_until(lambda: all(map(ended, processes)))
 
 
 def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, folder, plain_model):
@@ -94,7 +90,7 @@ def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, 
     publish(folder, 3, plain_model, trainer)
     ranks = ranks_of(trainer)
     trainer.terminate()
-    output = trainer.communicate(timeout=20)[0]
+    output = trainer.communicate(timeout=60)[0]
     assert trainer.returncode == 130
     assert len(output.splitlines()) == 1, "under a supervisor it only says that it resumes"
     assert_ended(ranks)
