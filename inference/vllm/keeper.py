@@ -7,11 +7,12 @@ import os
 import shutil
 import signal
 import sys
+import time
 from contextlib import suppress
 
 import psutil
 
-_CLEANUP_S = 1.0
+_CLEANUP_S = 10.0
 
 
 def keep(scratch: str) -> None:
@@ -19,7 +20,11 @@ def keep(scratch: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.read()
     try:
-        psutil.wait_procs(_kill_all_but_trackers(), _CLEANUP_S)
+        deadline = time.monotonic() + _CLEANUP_S
+        for tracker in _kill_all_but_trackers():
+            with suppress(psutil.Error):
+                while tracker.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.02)
         shutil.rmtree(scratch, ignore_errors=True)
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)

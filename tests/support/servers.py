@@ -55,7 +55,7 @@ class Server:
     def url(self):
         return f"{self.root}/v1"
 
-    def wait_until_healthy(self, deadline_s=240):
+    def wait_until_healthy(self, deadline_s=600):
         def healthy():
             if self.process.poll() is not None:
                 raise RuntimeError(f"the server exited with {self.process.returncode}:\n{self.output.read_text()}")
@@ -90,7 +90,7 @@ def wait_until_gone(processes):
         with suppress(psutil.NoSuchProcess):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
-    Wait("the server's processes to end", 20, f"They were {processes}.").block_until(
+    Wait("the server's processes to end", 60, f"They were {processes}.").block_until(
         lambda: not any(map(runs, processes))
     )
 

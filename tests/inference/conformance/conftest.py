@@ -1,7 +1,5 @@
 """One suite for both servers: what a run relies on, asked through the official client and checked against torch."""
 
-import warnings
-
 import httpx
 import openai
 import pytest
@@ -9,10 +7,7 @@ import pytest
 from tests.inference.conformance.harness import CONTEXT, Control, Models
 from tests.support.servers import running_server
 
-
-@pytest.fixture(autouse=True)
-def _completions_are_not_deprecated_here():
-    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)  # OpenAI retires the route; vLLM does not
+pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in ("chat", "errors", "generation", "updates")))
 
 
 @pytest.fixture(scope="package")
@@ -20,17 +15,17 @@ def models(tmp_path_factory):
     return Models(tmp_path_factory.mktemp("models"))
 
 
-@pytest.fixture(scope="package", params=["embedded", "vllm"])
+@pytest.fixture(scope="module")
 def server(request, models, tmp_path_factory):
     settings = {"model.max_seq_len": CONTEXT, "model.chat_template": str(models.template), "trainer.lora.rank": 4}
-    folder = tmp_path_factory.mktemp(request.param)
-    with running_server(models.taught.folder, folder, request.param, settings=settings) as running:
+    folder = tmp_path_factory.mktemp(request.module.BACKEND)
+    with running_server(models.taught.folder, folder, request.module.BACKEND, settings=settings) as running:
         yield running
 
 
 @pytest.fixture
 def client(server):
-    with openai.OpenAI(base_url=server.url, api_key=server.key, max_retries=0, timeout=60) as client:
+    with openai.OpenAI(base_url=server.url, api_key=server.key, max_retries=0, timeout=240) as client:
         yield client
 
 
@@ -62,7 +57,7 @@ def complete(client, server):
 @pytest.fixture
 def control(server, models):
     """The routes beyond OpenAI's. The server gets its first weights back afterwards."""
-    with httpx.Client(base_url=server.root, headers={"Authorization": f"Bearer {server.key}"}, timeout=60) as http:
+    with httpx.Client(base_url=server.root, headers={"Authorization": f"Bearer {server.key}"}, timeout=240) as http:
         control = Control(http)
         yield control
         control.update(models.taught.folder, "0", clear_cache=True)

@@ -2,10 +2,10 @@
 
 import json
 import re
+from itertools import chain
 
 import pytest
 
-from contracts.waiting import Wait
 from tests.support.reference import Reference
 from tests.support.tiny_model import CHAT_TEMPLATE, build_tiny_model, build_tokenizer
 
@@ -92,9 +92,21 @@ class Control:
         assert values, f"/metrics has no vllm:{name}"
         return sum(map(float, values))
 
-    def wait_for_running(self, count):
-        wait = Wait(f"{count} running requests", 30, "")
-        wait.block_until(lambda: self.metric("num_requests_running") == count)
+    def running(self):
+        return self.metric("num_requests_running")
+
+    def pause_during(self, start_stream, clear_cache):
+        """Pause with a stream under way, and return its chunks, which go on after `resume`."""
+        for _ in range(10):  # on a busy machine a stream may end before the pause arrives
+            stream = start_stream()
+            first = next(stream)
+            self.pause()
+            if self.running():
+                self.pause(clear_cache)
+                return chain([first], stream)
+            stream.close()
+            self.resume()
+        raise AssertionError("no request was running when the server paused")
 
 
 def streamed_tokens(chunks):

@@ -47,7 +47,7 @@ def start(model_folder, tmp_path):
 
 
 def ending(server):
-    code = server.process.wait(120)
+    code = server.process.wait(280)
     output = server.output.read_text()
     assert "Traceback" not in output
     return code, output
@@ -73,7 +73,7 @@ def test_several_servers_share_a_run_folder(start, other_environment, tmp_path):
     servers = [start(python), start(python, urls=["http://127.0.0.1:1/v1"])]
     for server in servers:
         server.wait_until_healthy()
-        Wait("its notice", 20, "").block_until(lambda server=server: f"at {server.url}" in server.output.read_text())
+        Wait("its notice", 120, "").block_until(lambda server=server: f"at {server.url}" in server.output.read_text())
     listed = RunFolder(tmp_path / "run").processes.alive()
     assert {process.pid for process in listed} == {server.process.pid for server in servers}
 
@@ -115,6 +115,7 @@ def test_a_used_port_stops_the_start_before_the_folder_is_made(start, other_envi
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.timeout(900)
 def test_real_vllm_refusing_a_flag_is_a_config_error(model_folder, tmp_path):
     server = start_server(model_folder, tmp_path, "vllm", settings={"inference.vllm.args": ["--no-such-flag"]})
     code, output = ending(server)

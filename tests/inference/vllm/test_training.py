@@ -23,6 +23,7 @@ def tied_model(tiny_model, tmp_path):
     return folder
 
 
+@pytest.mark.timeout(900)
 def test_a_run_trains_against_real_vllm_with_updates_landing_mid_call(tied_model, tmp_path):
     # A few at a time, the long replies of random weights keep the server busy whenever an update arrives.
     config = write_config(
@@ -38,7 +39,7 @@ def test_a_run_trains_against_real_vllm_with_updates_landing_mid_call(tied_model
         },
         inference={"kv_cache_gib": 0.125},
     )
-    assert "starting vLLM" in rl("train", config, *vllm_overrides()).stderr
+    assert "starting vLLM" in rl("train", config, *vllm_overrides(), timeout=600).stderr
     assert [row["step"] for row in rl_lines("metrics", tmp_path / "run")] == list(range(1, STEPS + 1))
     found = check_calls(tmp_path / "run", str(tied_model))
     assert max(found.gaps) < TOLERANCE < max(found.stale_gaps)

@@ -36,10 +36,10 @@ def test_a_reload_changes_the_weights_and_the_label(complete, control, models):
 @pytest.mark.parametrize("clear_cache", [False, True])
 def test_a_running_request_goes_on_with_the_new_weights(complete, control, models, clear_cache):
     control.post("/update_weight_version", {"new_version": "0"})
-    stream = complete(PROMPT, TO_THE_LIMIT | {"return_weight_versions": True}, max_tokens=LONG_REPLY, stream=True)
-    chunks = [next(stream)]
-    control.update(models.other.folder, "1", clear_cache)
-    chunks += stream
+    extra = TO_THE_LIMIT | {"return_weight_versions": True}
+    stream = control.pause_during(lambda: complete(PROMPT, extra, max_tokens=LONG_REPLY, stream=True), clear_cache)
+    control.update(models.other.folder, "1")
+    chunks = list(stream)
     ids, served = streamed_tokens(chunks)
     assert len(ids) == len(served) == LONG_REPLY
 
@@ -115,12 +115,11 @@ def test_an_adapter_is_served_under_its_name_until_it_is_unloaded(client, comple
 def test_a_running_request_survives_a_new_adapter(complete, control, models):
     old, new = models.adapters
     control.load_adapter(old.folder)
-    stream = complete(PROMPT, TO_THE_LIMIT, model="adapter", max_tokens=200, stream=True)
-    chunks = [next(stream)]
-    control.pause(clear_cache=True)
+    options = {"model": "adapter", "max_tokens": 200, "stream": True}
+    stream = control.pause_during(lambda: complete(PROMPT, TO_THE_LIMIT, **options), clear_cache=True)
     control.load_adapter(new.folder)
     control.resume()
-    ids, served = streamed_tokens([*chunks, *stream])
+    ids, served = streamed_tokens(stream)
     assert len(ids) == 200
     for value, *either in zip(served, old.logprobs(PROMPT, ids), new.logprobs(PROMPT, ids), strict=True):
         assert value in [close_to(expected) for expected in either]

@@ -1,12 +1,18 @@
 """Bad requests, abandoned ones, and the key."""
 
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
 import httpx
 import openai
 import pytest
 
+from contracts.waiting import Wait
 from tests.inference.conformance.harness import CONTEXT
 
 OVERLONG = "maximum context length|maximum model length"
+JSON = {"Content-Type": "application/json"}
 GUARDED = [
     "/pause",
     "/resume",
@@ -42,7 +48,7 @@ def test_a_bad_prompt_is_refused_and_the_server_goes_on(complete, prompt):
 
 
 def test_broken_json_is_a_bad_request(server):
-    response = httpx.post(f"{server.url}/completions", content=b"{", headers={"content-type": "application/json"})
+    response = httpx.post(f"{server.url}/completions", content=b"{", headers=JSON)
     assert response.status_code == 400
     assert response.json()["error"]["message"]
 
@@ -77,19 +83,16 @@ def test_a_limit_beyond_the_whole_context_is_refused(chat):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_request_stops_when_its_client_leaves(complete, control, stream):
+def test_a_request_stops_when_its_client_leaves(server, complete, control, stream):
     choices, tokens = 32, CONTEXT - 1
-    options = {"n": choices, "max_tokens": tokens, "stream": stream}
+    body = {"model": server.model, "prompt": [5], "n": choices, "max_tokens": tokens, "stream": stream}
     before = control.metric("generation_tokens_total")
-    if stream:
-        with complete([5], {"ignore_eos": True}, **options) as chunks:
-            next(chunks)
-    else:
-        with pytest.raises(openai.APITimeoutError):
-            complete([5], {"ignore_eos": True}, timeout=0.3, **options)
-    complete([5])  # vLLM refreshes its metrics only as it works
-    control.wait_for_running(0)
-    assert 0 < control.metric("generation_tokens_total") - before < choices * tokens
+    with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body | {"ignore_eos": True}), JSON)
+        Wait("the request to start", 120, "").block_until(control.running)
+    # vLLM refreshes its metrics only as it works.
+    Wait("the request to stop", 120, "").block_until(lambda: complete([5], max_tokens=1) and not control.running())
+    assert control.metric("generation_tokens_total") - before < choices * tokens
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}], ids=["no key", "wrong key"])

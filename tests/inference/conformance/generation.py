@@ -1,4 +1,3 @@
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -63,12 +62,12 @@ def test_requests_of_many_lengths_at_once_do_not_disturb_each_other(complete, mo
 
 def test_samples_follow_the_models_distribution_and_not_its_generation_config(complete, models):
     draws = 256
-    counts = Counter(choice.token_ids[0] for choice in complete(PROMPT, max_tokens=1, n=draws).choices)
-    probabilities = models.taught.distributions(PROMPT, [0])[0].exp()
-    assert len(counts) > 2  # the generation config's top_k
-    for token in probabilities.topk(3).indices.tolist():
-        share = probabilities[token].item()
-        assert abs(counts[token] - draws * share) < 5 * (draws * share * (1 - share)) ** 0.5 + 1
+    tokens = [choice.token_ids[0] for choice in complete(PROMPT, max_tokens=1, n=draws).choices]
+    logprobs = models.taught.distributions(PROMPT, [0])[0]
+    # The mean log-probability of true samples is minus the entropy, give or take its standard error.
+    mean = logprobs.exp() @ logprobs
+    error = (logprobs.exp() @ (logprobs - mean) ** 2 / draws) ** 0.5
+    assert abs(logprobs[tokens].mean() - mean) < 6 * error
 
 
 def test_n_gives_that_many_different_choices(complete):

@@ -1,0 +1,5 @@
+"""The suite against real vLLM."""
+
+from tests.inference.conformance.suite import *  # noqa: F403
+
+BACKEND = "vllm"
