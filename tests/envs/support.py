@@ -1,0 +1,65 @@
+"""Plays an environment with replies that are fixed in advance, and provides what the packages need."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+from importlib.util import find_spec
+from pathlib import Path
+
+from orchestrator.envs.interface import Reply
+
+ROOT = Path(__file__).parents[2]
+
+
+class ScriptedPolicy:
+    """A reply is text, or a list of (tool name, arguments). The last one repeats."""
+
+    def __init__(self, replies):
+        self._replies = list(replies)
+        self.offered = []
+
+    async def chat(self, messages, *, tools=(), stop=()):
+        self.offered = tools
+        said = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
+        said = said(messages) if callable(said) else said
+        if isinstance(said, str):
+            return Reply({"role": "assistant", "content": said}, "stop", 1, 1, [], [], [])
+        calls = [
+            {"id": f"call-{index}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+            for index, (name, arguments) in enumerate(said)
+        ]
+        return Reply({"role": "assistant", "content": None, "tool_calls": calls}, "tool_calls", 1, 1, [], [], [])
+
+
+async def play(env, example, *replies):
+    """The score of one rollout."""
+    episode = await env.rollout(example, ScriptedPolicy(replies))
+    return (await env.score(example, [episode]))[0]
+
+
+def question(example):
+    return example["prompt"][-1]["content"]
+
+
+def uv(*arguments):
+    program = shutil.which("uv") or Path(sys.executable).with_name("uv")
+    subprocess.run([program, *map(str, arguments)], check=True, timeout=240)
+
+
+def provide_reasoning_gym():
+    """Where the extra is not installed, fetch it but for pycosat, which needs a C compiler and serves one task."""
+    if find_spec("reasoning_gym"):
+        return
+    folder = ROOT / ".venv-reasoning-gym" / sys.implementation.cache_tag
+    if not (folder / "pycosat.py").exists():
+        extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][
+            "reasoning-gym"
+        ]
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "left-out.txt").write_text("pycosat\n")
+        options = ["--no-config", "--python", sys.executable, "--target", folder, "--excludes", folder / "left-out.txt"]
+        uv("pip", "install", "--quiet", *options, *extra)
+        (folder / "pycosat.py").touch()  # reasoning-gym imports it whatever the task
+    sys.path.append(str(folder))

@@ -1,0 +1,53 @@
+import math
+import re
+import sys
+
+import pytest
+
+from orchestrator.envs import discovery
+from tests.envs.support import play, question
+
+pytestmark = pytest.mark.usefixtures("reasoning_gym")
+
+
+def load(**args):
+    return discovery.load("reasoning_gym_tasks", {"train": 10, "held_out": 2, **args})
+
+
+@pytest.mark.anyio
+async def test_a_task_takes_its_settings_and_grades_the_tagged_answer():
+    env = load(tasks={"gcd": {"min_numbers": 3, "max_numbers": 3}})
+    for example in env.examples(False):
+        numbers = list(map(int, re.findall(r"\d+", question(example))))
+        tagged = f"<answer>{math.gcd(*numbers)}</answer>"
+        replies = [f"<think>Hm.</think> {tagged}", f"<think>{tagged}", str(math.gcd(*numbers)), "<answer>x</answer>"]
+        assert len(numbers) == 3
+        assert [(await play(env, example, reply)).reward for reply in replies] == [1, 0, 0, 0]
+
+
+@pytest.mark.anyio
+async def test_each_default_task_accepts_its_own_answer():
+    env = load(train=18)
+    for example in env.examples(False):
+        assert (await play(env, example, f"<answer>{example['answer']}</answer>")).reward == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"tasks": "leg_countin"}, "The closest are leg_counting"),
+        ({"tasks": ["countdown"]}, "runs the model's answer as Python"),
+        ({"tasks": ["spiral_matrix"]}, "runs the model's answer as Python"),
+        ({"tasks": {"gcd": {"min_value": 1, "max_value": 2}}}, "Lower train and held_out"),
+    ],
+)
+def test_refusals(args, message):
+    with pytest.raises(ValueError, match=message):
+        load(**args)
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.delitem(sys.modules, "reasoning_gym_tasks", raising=False)
+    monkeypatch.setitem(sys.modules, "reasoning_gym.factory", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[reasoning-gym\]"'):
+        load()
