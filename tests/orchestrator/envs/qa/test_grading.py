@@ -1,0 +1,149 @@
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import openai
+import pytest
+
+from contracts.errors import ConfigError
+from orchestrator.envs.interface import DeadlineError
+from orchestrator.envs.qa import load_environment
+from orchestrator.envs.qa.grading.judge import UnclearVerdictError
+from tests.envs.support import play, question
+
+pytestmark = pytest.mark.anyio
+CITIES = {"choices": ["Rome", "Paris", "A coruna"]}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(rows, **args):
+        (tmp_path / "q.jsonl").write_text("\n".join(json.dumps({"question": "Which?", **row}) for row in rows))
+        return load_environment(path=str(tmp_path / "q.jsonl"), **args)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("args", "row", "right", "wrong"),
+    [
+        (
+            {"grader": "exact"},
+            {"answer": ["New York", "NYC"]},
+            [" new  york.\n", "**NYC**", "<think>Rome</think>NYC", "So \\boxed{\\text{NYC}}", "<answer>NYC</answer>"],
+            ["York", "New York or Rome", "", "<think>\\boxed{NYC}", "\\boxed{NYC} \\boxed{Rome}"],
+        ),
+        ({"grader": "exact"}, {"answer": "007"}, ["007"], ["7", "-007", ".007"]),
+        ({"grader": "exact", "case_sensitive": True}, {"answer": "Co"}, ["Co"], ["CO"]),
+        (
+            {"grader": "number"},
+            {"answer": "3 + 4 is 7.\n#### 1,250.5"},
+            ["1250.50", "From 3 we get $1,250.5.", "\\boxed{\\frac{2501}{2}} in 2 steps", "1.2505e3", "1 250.5 m"],
+            ["1250", "-1250.5", "1250.5 or 3", "11250.5", "none", "1/0", "9" * 5000, "1e999999999"],
+        ),
+        ({"grader": "number"}, {"answer": "-0.5"}, ["\u22121/2", "x = -.5"], ["0.5", "3-0.5"]),
+        ({"grader": "number"}, {"answer": "3,5"}, ["3,5", "3.5"], ["35", "5"]),
+        ({"grader": "number", "decimal_mark": ","}, {"answer": "1.234"}, ["1234"], ["1,234"]),
+        ({"grader": "number"}, {"answer": 10**17 + 1}, [str(10**17 + 1)], [str(10**17)]),
+        ({"grader": "number", "tolerance": 0.01}, {"answer": 200}, ["198", "202"], ["197.9", "202.1"]),
+        (
+            {"grader": "math"},
+            {"answer": "$\\frac{\\sqrt{2}}{2}$"},
+            ["\\boxed{\\frac{1}{\\sqrt{2}}}", "\\sqrt{2}/2", "The answer is $\\sqrt{1/2}$."],
+            ["\\boxed{\\sqrt{2}}", "", "no idea"],
+        ),
+        ({"grader": "math"}, {"answer": "2"}, ["It must be 2.", "4/2"], ["2\\sqrt{3}", "x+2", "2\\pi r"]),
+        ({"grader": "regex"}, {"answer": r"\bcolou?r\b"}, ["A Color."], ["colours"]),
+        ({"grader": "regex", "pattern": r"Final: (\w+)"}, {"answer": "b"}, ["Final: a\nFinal: B!"], ["b", "Final: bb"]),
+        (
+            {"grader": "choice"},
+            {**CITIES, "answer": "paris"},
+            ["B", "(b)", "B. Paris", "Paris.", "Not A. The answer is **B**.", "\\boxed{B}", "Answer: B\nIt is big."],
+            ["A", "Rome", "B or C", "B, C", "B) Paris\nC) A coruna", "Because", "", "B. or C."],
+        ),
+        ({"grader": "choice"}, {**CITIES, "answer": "A"}, ["A"], ["A coruna", "A city"]),
+        ({"grader": "choice", "first_choice": 0}, {"choices": "['2', '1']", "answer": 1}, ["B"], ["A"]),
+        ({"grader": "choice", "first_choice": 1}, {"A": "x", "B": "y", "C": "", "answer": 1}, ["A"], ["B"]),
+        ({"grader": "choice", "choices_column": ["no", "yes"]}, {"yes": 1, "no": 2, "answer": 1}, ["B"], ["A"]),
+        ({"grader": "choice"}, {"answer": "(d)"}, ["D"], ["A"]),
+    ],
+)
+async def test_what_counts_as_right(load, args, row, right, wrong):
+    env = load([row], **args)
+    rewards = {reply: (await play(env, env.examples(False)[0], reply)).reward for reply in [*right, *wrong]}
+    assert rewards == {**dict.fromkeys(right, 1), **dict.fromkeys(wrong, 0)}
+
+
+def test_choices_are_shown_with_their_letters(load):
+    (example,) = load([{**CITIES, "answer": "Paris"}], grader="choice").examples(False)
+    assert question(example).startswith("Which?\n\nA. Rome\nB. Paris\nC. A coruna\n")
+    assert example["answer"] == "B"
+
+
+@pytest.mark.parametrize(
+    ("grader", "rows", "message"),
+    [
+        ("number", [{"answer": 1}, {"answer": "about 3"}], "q.jsonl:2: the answer 'about 3' is not a number"),
+        ("number", [{"answer": "2.5"}, {"answer": "3,5"}], "q.jsonl:2: the answer '3,5' is not a number"),
+        ("regex", [{"answer": "("}], "q.jsonl:1: '(' is not a regular expression"),
+        ("choice", [{**CITIES, "answer": "D"}], "q.jsonl:1: the answer 'D' names none of the choices"),
+        ("choice", [{**CITIES, "answer": 1}], "first_choice = 0 or 1"),
+        ("choice", [{"choices": "Rome or Paris", "answer": "A"}], "q.jsonl:1: the choices are"),
+    ],
+)
+def test_an_answer_that_cannot_be_graded_is_refused(load, grader, rows, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load(rows, grader=grader)
+
+
+async def test_math_that_times_out_is_no_zero(load, monkeypatch):
+    monkeypatch.setattr("orchestrator.envs.qa.grading.numbers._MATH_TIMEOUT_S", 1)
+    env = load([{"answer": "2"}], grader="math")
+    with pytest.raises(DeadlineError):
+        await play(env, env.examples(False)[0], "\\boxed{9^{9^{8}}!}")
+
+
+class ScriptedJudge(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.seen = (
+            self.headers["authorization"],
+            json.loads(self.rfile.read(int(self.headers["content-length"]))),
+        )
+        self.send_response(400 if self.server.says is None else 200)
+        self.send_header("content-type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({"choices": [{"message": {"content": self.server.says}}]}).encode())
+
+
+@pytest.fixture
+def judge():
+    with HTTPServer(("127.0.0.1", 0), ScriptedJudge) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+async def test_a_judge_decides_and_anything_but_a_verdict_is_a_failure(load, judge, monkeypatch):
+    url = f"http://127.0.0.1:{judge.server_port}/v1"
+    args = {"grader": "judge", "judge_model": "wise", "judge_url": url, "judge_key_env": "JUDGE_KEY"}
+    with pytest.raises(ConfigError, match="JUDGE_KEY, which is not set"):
+        load([{"answer": "Paris"}], **args)
+    monkeypatch.setenv("JUDGE_KEY", "secret")
+    env = load([{"answer": "Paris"}], **args)
+
+    async def reward(says):
+        judge.says = says
+        return (await play(env, env.examples(False)[0], "The capital, {answer}")).reward
+
+    verdicts = ["CORRECT", "Looks incorrect at first.\n**Correct**", "Verdict: INCORRECT.", "CORRECT?\nINCORRECT"]
+    assert [await reward(says) for says in verdicts] == [1, 1, 0, 0]
+    key, request = judge.seen
+    assert (key, request["model"]) == ("Bearer secret", "wise")
+    assert all(part in request["messages"][0]["content"] for part in ("Which?", "Paris", "The capital, {answer}"))
+    for says in ("That is not correct.", "CORRECT or INCORRECT", "", "<think>Hm.\nCORRECT"):
+        with pytest.raises(UnclearVerdictError, match=re.escape(repr(says))):
+            await reward(says)
+    with pytest.raises(openai.BadRequestError):
+        await reward(None)
+    await env.close()
