@@ -42,7 +42,7 @@ class Workload:
     prompt: int
     sampled: int
     turns: int = 1  # each adds what was sampled, and as many tokens from the environment
-    peer_batch: int = 4  # calls in each of the peer's passes
+    peer_batch: int = 4  # calls in each of the peer's passes; 1 where their lengths differ
     repeats: int = 1
 
     def draw(self) -> list[list[Calls]]:
