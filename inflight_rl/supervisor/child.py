@@ -16,11 +16,12 @@ from contracts.process import python_command
 
 _TAIL_LINES = 200
 _MAX_LINE_BYTES = 65536
-_DRAIN_S = 2.0
+_DRAIN_S = 10.0
 _CAUSE_CHARACTERS = 1000
 # What `run_main` prints for a failure that it knows, and the last line of a traceback.
 _OUR_ERROR = re.compile(r"\d\d:\d\d:\d\d [^:]+: error: (.+)")
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception): .+)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # loguru colours even a pipe in some IDEs and CI systems
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Child:
 
     def _cause(self) -> str | None:
         self._relay.join(_DRAIN_S)
-        lines = [line.decode(errors="replace").strip() for line in list(self._tail)]
+        lines = [_COLOUR.sub("", line.decode(errors="replace")).strip() for line in list(self._tail)]
         for pattern in (_OUR_ERROR, _EXCEPTION):
             if found := [match[1] for line in lines if (match := pattern.fullmatch(line))]:
                 return _printable(found[-1])

@@ -54,7 +54,7 @@ class Supervisor:
             if not working:
                 return True
             if done and not last_wait:
-                advice = f"It was the last part at work; its log is in {self._folder.logs}."
+                advice = f"Its log is in {self._folder.logs}. For a longer last evaluation, raise stall_timeout_s."
                 last_wait = Wait(f"{working[0].part.name} to finish", self._config.stall_timeout_s, advice)
             if last_wait:
                 last_wait.check()

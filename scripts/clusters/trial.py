@@ -1,6 +1,5 @@
 """The run that the scripts stage: a tiny model learns to repeat a letter, on a trainer of two nodes."""
 
-import random
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from contracts.errors import RunError
 from contracts.store.folder import RunFolder
 from inflight_rl.launch.progress import is_finished
 from tests.support.runs import merged, write_config
-from tests.support.tiny_model import LETTERS, build_tiny_model
+from tests.support.tiny_model import build_tiny_model, half_sure_echo
 
 STEPS = 20
 _LEAST_GAIN = 0.3
@@ -21,14 +20,9 @@ _SETTINGS = {
 }
 
 
-def _mostly_the_letter_before(rng: random.Random) -> tuple[list[dict[str, str]], None, str]:
-    index = rng.randrange(len(LETTERS))
-    return [{"role": "user", "content": LETTERS[index]}], None, LETTERS[index if rng.random() < 0.3 else index - 1]
-
-
 def prepare(scratch: Path, **changes: Any) -> Path:
     """Returns the config file."""
-    model = build_tiny_model(scratch / "model", lesson=_mostly_the_letter_before, lesson_steps=100)
+    model = build_tiny_model(scratch / "model", lesson=half_sure_echo, lesson_steps=100)
     return write_config(scratch, model, **merged(_SETTINGS, changes))
 
 

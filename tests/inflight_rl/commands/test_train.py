@@ -1,0 +1,212 @@
+"""`rl train` with its real parts and the tiny model."""
+
+import os
+import signal
+import socket
+import subprocess
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from contracts.config import load_config
+from contracts.preflight import check_port
+from contracts.store.folder import RunFolder
+from contracts.waiting import Wait
+from tests.support.runs import command, rl, rl_lines, write_config
+
+
+class Training:
+    """A running `rl train`. Its processes are known by a mark in their environment, whoever their parent is."""
+
+    def __init__(self, config_file, **options):
+        self.config = load_config(config_file)
+        self.folder = RunFolder(self.config.output_dir)
+        self._output = config_file.with_name("output")
+        self._mark = uuid.uuid4().hex
+        with self._output.open("w") as file:
+            self.process = subprocess.Popen(
+                command("rl", "train", config_file),
+                stdout=file,
+                stderr=file,
+                env={**os.environ, "TEST_MARK": self._mark},
+                start_new_session=True,
+                **options,
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def wait_for(self, done):
+        Wait("the run", 200, "").block_until(lambda: done() or self.process.poll() is not None, poll_s=0.1)
+        assert done(), self.output
+
+    def wait_for_step(self):
+        self.wait_for(self.folder.weights.newest)
+
+    def wait_for_parts(self):
+        self.wait_for(lambda: "orchestrator" in self.listed())
+
+    def listed(self):
+        return {each.role: psutil.Process(each.pid) for each in self.folder.processes.alive()}
+
+    def processes(self):
+        marked = psutil.process_iter(["environ"], ad_value={})
+        return [each for each in marked if (each.info["environ"] or {}).get("TEST_MARK") == self._mark]
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def assert_ends(self, code, last_words):
+        assert self.process.wait(100) == code, self.output
+        assert last_words in self.output.splitlines()[-1], self.output
+        self.assert_nothing_is_left()
+
+    def assert_nothing_is_left(self):
+        assert self.processes() == []
+        assert self.folder.processes.alive() == []
+        check_port(self.config.inference.host, self.config.inference.port)
+
+
+@pytest.fixture
+def start(tmp_path, tiny_model):
+    started = []
+
+    def start(preexec_fn=None, **changes):
+        config_file = write_config(tmp_path, tiny_model, **{"max_steps": None, **changes})
+        started.append(Training(config_file, preexec_fn=preexec_fn))
+        return started[-1]
+
+    yield start
+    for training in started:
+        for process in training.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def test_a_run_finishes_and_a_second_start_only_says_so(start, tmp_path):
+    training = start(max_steps=2, orchestrator={"eval": {}})
+    training.wait_for_parts()
+    second = rl("train", tmp_path / "config.toml", check=False)
+    assert second.returncode == 2
+    assert f"in use by a running supervisor (pid {training.process.pid}" in second.stderr
+    assert training.process.wait(200) == 0, training.output
+    assert str(training.folder.weights.folder(2)) in training.output
+    assert "Traceback" not in training.output
+    training.assert_nothing_is_left()
+    assert rl_lines("status", training.folder.path, "--json") == [{"step": 2, "processes": []}]
+
+    logs = {path: path.read_bytes() for path in training.folder.logs.iterdir()}
+    assert "This run finished at step 2" in rl("train", tmp_path / "config.toml").stdout
+    assert {path: path.read_bytes() for path in training.folder.logs.iterdir()} == logs
+
+
+@pytest.mark.parametrize(
+    ("role", "name"),
+    [("inference", "the inference server"), ("trainer", "the trainer"), ("orchestrator", "the orchestrator")],
+)
+def test_a_killed_part_is_named_and_nothing_is_left(start, role, name):
+    training = start()
+    training.wait_for_step()
+    training.listed()[role].kill()
+    training.assert_ends(1, f"{name} was killed by SIGKILL")
+
+
+def test_a_killed_rank_is_named_and_nothing_is_left(start):
+    training = start(trainer={"ranks": 2})
+    training.wait_for_step()
+    training.listed()["trainer"].children()[-1].kill()
+    training.assert_ends(1, "the trainer failed: rank ")
+
+
+def test_a_killed_supervisor_takes_everything_along(start):
+    training = start()
+    training.wait_for_step()
+    training.process.kill()
+    Wait("the parts to end", 60, "").block_until(lambda: not training.processes(), poll_s=0.2)
+    training.assert_nothing_is_left()
+
+
+def test_ctrl_c_stops_a_run_that_trains(start):
+    training = start()
+    training.wait_for_step()
+    training.press_ctrl_c()
+    training.assert_ends(130, "The same command resumes the run")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_stops_a_run_that_is_starting(start, number):
+    training = start()
+    training.wait_for_parts()
+    training.process.send_signal(number)
+    training.assert_ends(130, "stopped at step")
+
+
+def test_a_second_ctrl_c_does_not_wait_for_deaf_parts(start):
+    training = start(
+        lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]), cluster={"stop_timeout_s": 1000}
+    )
+    training.wait_for_parts()
+    training.press_ctrl_c()
+    training.wait_for(lambda: "Another Ctrl-C" in training.output)
+    with pytest.raises(subprocess.TimeoutExpired):
+        training.process.wait(1)
+    training.press_ctrl_c()
+    training.assert_ends(130, "stopped at step")
+
+
+def test_a_mistake_that_only_a_part_can_see_is_the_last_line(start, monkeypatch):
+    monkeypatch.setenv("LOGURU_COLORIZE", "1")
+    training = start(orchestrator={"env": [{"id": "tests.support.envs.echo", "args": {"trian": 1}}]})
+    training.assert_ends(2, "the orchestrator failed: ")
+    assert "trian" in training.output.splitlines()[-1]
+    assert "x1b" not in training.output.splitlines()[-1]
+
+
+def assert_refused(config_file, overrides, message):
+    result = rl("train", config_file, *overrides, check=False)
+    assert result.returncode == 2
+    (line,) = result.stderr.splitlines()
+    assert message in line
+    assert not list(config_file.parent.glob("*/logs/*"))  # no part has started
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["--trainer.rnaks", "2"], "Did you mean ranks?"),
+        (["--orchestrator.batch_size", "18"], "Set batch_size to 16 or 20"),
+        (["--orchestrator.env.0.id", "word-recal"], "Did you mean word-recall?"),
+        (["--model.name", "./missing"], "there is no folder missing"),
+        (["--in-job"], "inside a Slurm job"),
+    ],
+)
+def test_a_mistake_stops_the_start(tmp_path, tiny_model, overrides, message):
+    assert_refused(write_config(tmp_path, tiny_model), overrides, message)
+
+
+def test_a_used_port_stops_the_start(tmp_path, tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        overrides = ["--inference.port", holder.getsockname()[1]]
+        assert_refused(write_config(tmp_path, tiny_model), overrides, "choose another with --inference.port")
+
+
+def test_another_runs_folder_stops_the_start(tmp_path, tiny_model):
+    config_file = write_config(tmp_path, tiny_model)
+    folder = RunFolder.claim(load_config(config_file))
+    with folder.processes.hold("trainer"):
+        assert_refused(config_file, [], f"in use by a running trainer (pid {os.getpid()}")
+    folder.weights.folder(1).mkdir(parents=True)
+    assert_refused(config_file, ["--seed", "1"], "holds another run: seed was 0 and is now 1")
+
+
+@pytest.mark.gpu
+def test_the_parts_train_on_one_shared_gpu(start, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    training = start(max_steps=3, inference={"backend": "embedded", "cpu_threads": None}, trainer={"cpu_threads": None})
+    assert training.process.wait(280) == 0, training.output
+    assert training.output.count(" on GPU ") >= 2
+    assert training.folder.weights.manifest(3).dtype == "bfloat16"
+    training.assert_nothing_is_left()
