@@ -69,7 +69,11 @@ def explain(error: BaseException) -> str:
     if isinstance(error, RunError):
         return str(error)
     last = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} (raised at {last.filename}:{last.lineno})"
+    cause = f"{type(error).__name__}: {error} (raised at {last.filename}:{last.lineno})"
+    verifiers = sys.modules.get("verifiers")
+    if verifiers and "'verifiers" in str(error) and not hasattr(verifiers, "Rubric"):
+        cause += '. verifiers 0.4 dropped the earlier API: add "verifiers>=0.3.1,<0.4" to venv.install.'
+    return cause
 
 
 def _arguments(loader: Callable[..., object], args: Mapping[str, Any], evaluated: bool) -> dict[str, Any]:

@@ -25,10 +25,9 @@ WORKER_LIBRARIES = (
     "httpx>=0.27",
     "loguru>=0.7",
     "msgspec>=0.19",
-    "starlette>=0.37",
     "uvicorn>=0.30",
     "uvloop>=0.21",
-    "websockets>=13",
+    "websockets>=15",
 )
 # Linked in one by one: putting their folder on the path would bring along all our dependencies, in our versions.
 _OUR_PACKAGES = [Path(__file__).resolve().parents[2] / name for name in ("contracts", "orchestrator", "inflight_rl")]

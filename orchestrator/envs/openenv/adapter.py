@@ -94,7 +94,7 @@ class OpenEnvEnvironment(Environment):
         else:
             await await_server(self.url)
         try:
-            async with httpx.AsyncClient(timeout=60, follow_redirects=True) as client:
+            async with httpx.AsyncClient(timeout=60, follow_redirects=True, trust_env=False) as client:
                 schemas = (await client.get(f"{self.url}/schema")).raise_for_status().json()
             self._schema = dialogue.ActionSchema(schemas["action"])
         except (httpx.HTTPError, ValueError, KeyError) as error:

@@ -97,7 +97,7 @@ class Sessions:
         try:
             # No pings: a server that is busy with a long step may not answer them.
             session = Session(
-                await connect(self._url, max_size=_MAX_MESSAGE_BYTES, ping_interval=None, open_timeout=None)
+                await connect(self._url, max_size=_MAX_MESSAGE_BYTES, proxy=None, ping_interval=None, open_timeout=None)
             )
             try:
                 yield session

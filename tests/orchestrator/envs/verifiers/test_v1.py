@@ -77,6 +77,15 @@ def test_a_cloud_sandbox_without_a_key_is_refused_at_the_start(tmp_path, monkeyp
         pass
 
 
+def test_an_older_environment_that_got_0_4_is_told_what_to_pin(tmp_path):
+    (tmp_path / "older.py").write_text("from verifiers import SingleTurnEnv")
+    with (
+        pytest.raises(ConfigError, match="dropped the earlier API"),
+        bench(tmp_path, tmp_path, id="older", venv=VERIFIERS_V1),
+    ):
+        pass
+
+
 def test_our_own_verifiers_is_too_old_and_the_error_says_what_to_do():
     with pytest.raises(ConfigError, match=r"needs verifiers 0.4, and 0.3.* venv = "):
         discovery.load("verifiers-v1", {"env": LETTERS})

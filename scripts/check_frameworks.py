@@ -1,0 +1,147 @@
+"""Train a tiny model on environments of every framework at once, in a real `rl train` run.
+
+    uv run scripts/check_frameworks.py kinds       # one environment of each kind, at shares of their own
+    uv run scripts/check_frameworks.py published   # environments that others wrote, installed unchanged
+
+It fails unless each environment gets its share of every step, those that should make several calls and use tools do,
+and the trainer's log-probabilities match the server's. The model only knows the replies' form: rewards say nothing.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tests.support.frameworks import venvs
+from tests.support.frameworks.gym.rows import write_rows
+from tests.support.runs import rl, rl_lines, write_config
+from tests.support.tiny_model import LETTERS, build_tiny_model
+
+STEPS = 3
+GROUP = 4
+LARGEST_GAP = 1e-3
+Table = dict[str, Any]
+Prompt = tuple[list[Table], list[str], list[str]]  # messages, the tools' names, and replies to choose from
+
+
+def user(text: str) -> list[Table]:
+    return [{"role": "user", "content": text}]
+
+
+def calling(name: str, **arguments: int) -> str:
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def kinds(folder: Path) -> tuple[list[Table], list[Prompt], Path]:
+    gym = {"path": write_rows(folder / "rows.jsonl", *[{"start": 10, "target": 15}] * 4), "configs": ["tally.yaml"]}
+    v1 = {"env": {"taskset": {"id": "letters-v1"}, "agent": {"runtime": {"type": "subprocess"}}}}
+    openenv = {"app": "openenv_apps:guessing", "folder": str(venvs.HERE), "system_prompt": ""}
+    envs = [
+        {"name": "verifiers 0.3", "id": "tests.support.frameworks.longest_reply", "weight": 2},
+        {"name": "verifiers 0.4", "id": "verifiers-v1", "args": v1, "venv": venvs.VERIFIERS_V1},
+        {"name": "OpenEnv", "id": "openenv", "args": openenv, "venv": venvs.OPENENV, "max_turns": 3, "weight": 3},
+        {"name": "NeMo Gym, tools", "id": "nemo-gym", "args": gym, "venv": venvs.nemo_gym(), "weight": 2},
+        {"name": "plain, rewriting", "id": "tests.support.frameworks.rewriting"},
+        {"name": "openai client, tools", "id": "tests.support.frameworks.stock_agent"},
+    ]
+    letters, first = list(LETTERS), {"role": "assistant", "content": "a"}
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"n": 5}}}]}
+    prompts: list[Prompt] = [
+        *((user(text), [], letters) for text in ("a", "c", "guess", "you said b")),
+        ([*user("guess"), first, *user("later")], [], letters),
+        ([*user("speak"), first, *user("again")], [], ["a", "ab", "abc"]),
+        *[(user("tally"), ["add"], [calling("add", n=5), calling("add", n=2)])] * 3,
+        ([*user("tally"), called, {"role": "tool", "content": "15"}], ["add"], letters),
+    ]
+    return envs, prompts, venvs.HERE / "gym"
+
+
+def published(folder: Path) -> tuple[list[Table], list[Prompt], Path]:
+    gym = venvs.nemo_gym()
+    shipped = next(Path(venvs.python_of(gym)).parents[1].glob("lib/*/site-packages/resources_servers"))
+    envs, prompts = [], list[Prompt]()
+    for name, label, replies in (
+        ("example_session_state_mgmt", "tools", [calling("increment_counter", count=n) for n in (1, 2, 3)]),
+        ("math_advanced_calculations", "tools", [calling("add", a=1, b=n) for n in (0, 8)]),
+        ("blackjack", "turns", ["<action>hit</action>", "<action>stand</action>"]),
+    ):
+        rows = shipped / name / "data" / "example.jsonl"
+        args = {"path": str(rows), "configs": [f"resources_servers/{name}/configs/{name}.yaml"]}
+        envs.append({"name": f"{name}, {label}", "id": "nemo-gym", "args": args, "venv": gym, "max_turns": 3})
+        for line in rows.read_text().splitlines():
+            request = json.loads(line)["responses_create_params"]
+            prompts.append((request["input"], [tool["name"] for tool in request.get("tools", [])], replies))
+    scaffold = [Path(venvs.python_of(venvs.OPENENV)).with_name("openenv"), "init", "echo"]
+    subprocess.run(scaffold, cwd=folder, check=True, capture_output=True)
+    echo = {"app": "echo.server.app:app"}
+    stardata = {"install": ["staros-stardata[env]==0.1.1", "verifiers==0.3.1"]}
+    envs += [
+        {"name": "openenv init, turns", "id": "openenv", "args": echo, "venv": venvs.OPENENV, "max_turns": 2},
+        {"name": "stardata constraint_gym", "id": "stardata.envs.constraint_gym", "venv": stardata},
+    ]
+    return envs, prompts, folder
+
+
+def train(envs: list[Table], prompts: list[Prompt], folder: Path, cwd: Path) -> Path:
+    def lesson(rng: Any) -> tuple[list[Table], list[Table], str]:
+        messages, tools, replies = rng.choice(prompts)
+        return messages, [{"type": "function", "function": {"name": name}} for name in tools], rng.choice(replies)
+
+    model = build_tiny_model(folder / "model", lesson=lesson, lesson_steps=200)
+    orchestrator = {"env": envs, "max_staleness": 0, "rollouts_per_example": GROUP, "sampling": {"max_tokens": 72}}
+    orchestrator["batch_size"] = GROUP * sum(env.get("weight", 1) for env in envs)
+    settings = {"model": {"max_seq_len": 2048}, "trainer": {"lr": 1e-4}, "orchestrator": orchestrator}
+    rl("train", write_config(folder, model, max_steps=STEPS, **settings), cwd=cwd, timeout=1800)
+    return folder / "run"
+
+
+def report(envs: list[Table], run: Path) -> list[str]:
+    """Print the figures, and return what is wrong with them."""
+    steps, rollouts, faults = rl_lines("metrics", run), rl_lines("rollouts", run, "--tokens"), []
+    for env in envs:
+        name, own = env["name"], [rollout for rollout in rollouts if rollout["env"] == env["name"]]
+        several = sum(len(rollout["calls"]) > 1 for rollout in own)
+        tools = sum(any(message["role"] == "tool" for message in rollout["messages"]) for rollout in own)
+        rewritten = sum(_is_rewritten(rollout["calls"]) for rollout in own)
+        print(
+            f"{name:36} {len(own):3} rollouts: {several:3} of several calls, {tools:3} with tools, "
+            f"{rewritten:3} whose prompts don't extend each other; reward {fmean(each['reward'] for each in own):.2f}"
+        )
+        if list(Counter(rollout["step"] for rollout in own).values()) != [GROUP * env.get("weight", 1)] * STEPS:
+            faults.append(f"{name} did not get its share")
+        wanted = {"turns": several, "tools": tools, "rewriting": rewritten}
+        faults += [f"{name} showed no {what}" for what, seen in wanted.items() if name.endswith(what) and not seen]
+    gap = max(step["logprob_gap_max"] for step in steps)
+    norms = ", ".join(f"{step['grad_norm']:.2g}" for step in steps)
+    failures = sum(step["failures"] for step in steps)
+    print(f"largest log-probability gap {gap:.1e}; gradient norms {norms}; {failures} failures")
+    return faults + ["the log-probabilities differ"] * (not gap < LARGEST_GAP)
+
+
+def _is_rewritten(calls: list[Table]) -> bool:
+    return any(b["prompt_ids"][: len(a["prompt_ids"])] != a["prompt_ids"] for a, b in pairwise(calls))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("which", choices=["kinds", "published"])
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work in this new folder, and leave it")
+    arguments = parser.parse_args()
+    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := (arguments.keep or Path(scratch, "work")).absolute()).mkdir(parents=True)
+        envs, prompts, cwd = {"kinds": kinds, "published": published}[arguments.which](folder)
+        faults = report(envs, train(envs, prompts, folder, cwd))
+    print("\n".join(faults) or "passed")
+    return int(bool(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
