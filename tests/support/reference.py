@@ -11,8 +11,9 @@ class Reference:
 
     @cached_property
     def model(self):
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, logging
 
+        logging.disable_progress_bar()
         return AutoModelForCausalLM.from_pretrained(self.folder, dtype="float32").requires_grad_(False)
 
     def distributions(self, prompt, sampled, temperature=1.0):
