@@ -1,5 +1,6 @@
 """Attention over a prefix tree, as an implementation that transformers' models can be switched to."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from trainer.layout.paths import Array
 from trainer.layout.tree import Tree
 from trainer.model.flex import FlexPlan
 
@@ -24,31 +26,9 @@ class BlockPlan:
     """
 
     def __init__(self, tree: Tree, window: int | None, device: torch.device) -> None:
-        positions, ends, reach = tree.positions, tree.ends, window or len(tree.positions)
-        branches = np.append(np.flatnonzero(np.diff(positions) != 1) + 1, len(positions))
-        self._sizes: list[int] = []
-        self._masks: list[Tensor | None] = []
-        keys, start = [], 0
-        while start < len(positions):
-            if positions[start] == 0:  # a tree's first path is a plain sequence, and needs no mask
-                stop = min(int(branches[np.searchsorted(branches, start, "right")]), start + reach)
-                tree_end, seen, mask = ends[start], np.arange(start, stop), None
-                if stop - start < _BLOCK and stop < tree_end:
-                    stop = start  # too short to be worth a call of its own
-            else:
-                stop = start
-            if stop == start:
-                # Deep blocks are larger, so that the gathered keys stay within a few times the row.
-                stop = int(min(start + max(_BLOCK, min(positions[start], reach) // 4), tree_end))
-                queries = np.arange(start, stop)[:, None]
-                seen = np.flatnonzero((ends[:stop] > start) & (positions[:stop] + reach > positions[queries].min()))
-                allowed = (seen <= queries) & (queries < ends[seen]) & (positions[queries] < positions[seen] + reach)
-                mask = torch.as_tensor(np.where(allowed, np.float32(0), np.float32("-inf")), device=device)
-            self._sizes.append(stop - start)
-            self._masks.append(mask)
-            keys.append(seen)
-            start = stop
-        self._key_counts = [len(seen) for seen in keys]
+        self._sizes, keys, masks = zip(*_blocks(tree, window or len(tree.ids)), strict=True)
+        self._masks = [None if mask is None else torch.as_tensor(mask, device=device) for mask in masks]
+        self._key_counts = tuple(map(len, keys))
         self._keys = None if self._key_counts == self._sizes else torch.as_tensor(np.concatenate(keys), device=device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None) -> Tensor:
@@ -63,6 +43,27 @@ class BlockPlan:
             for q, k, v, mask in zip(*blocks, self._masks, strict=True)
         ]
         return torch.cat(outputs, 1)
+
+
+def _blocks(tree: Tree, reach: int) -> Iterator[tuple[int, Array, Array | None]]:
+    """Each block's number of queries, its keys, and its mask, or None if that is plainly causal."""
+    positions, ends = tree.positions, tree.ends
+    branches = np.append(np.flatnonzero(np.diff(positions) != 1) + 1, len(positions))
+    for root in np.flatnonzero(positions == 0).tolist():
+        start, end = root, int(ends[root])
+        # A tree's first path is a plain sequence. Unless it is short, that is worth a block of its own.
+        stop = min(int(branches[np.searchsorted(branches, root, "right")]), root + reach)
+        if stop - root >= _BLOCK or stop == end:
+            yield stop - root, np.arange(root, stop), None
+            start = stop
+        while start < end:
+            # Deep blocks are larger, so that the gathered keys stay within a few times the row.
+            stop = min(start + max(_BLOCK, min(int(positions[start]), reach) // 4), end)
+            queries = np.arange(start, stop)[:, None]
+            keys = np.flatnonzero((ends[:stop] > start) & (positions[:stop] + reach > positions[queries].min()))
+            allowed = (keys <= queries) & (queries < ends[keys]) & (positions[queries] < positions[keys] + reach)
+            yield stop - start, keys, np.where(allowed, np.float32(0), np.float32("-inf"))
+            start = stop
 
 
 def _attend(
