@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ from tested_code.sandbox import Sandbox, SandboxError
 from contracts.waiting import Wait
 from orchestrator.envs import discovery
 from tests.envs.support import play
+from tests.support.servers import wait_until_gone
 
 pytestmark = pytest.mark.anyio
 TESTS = json.dumps([[[], 0], [[1], 1], [[2, 3], 5], [[4, -9], -5]])
@@ -88,20 +90,25 @@ async def test_a_solution_reaches_nothing_outside(sandbox, tmp_path, monkeypatch
     assert dict(zip(attempts, results, strict=True)) == attempts
 
 
-async def test_a_sleeper_is_ended_and_so_is_a_cancelled_call(sandbox, monkeypatch):
-    monkeypatch.setattr("tested_code.sandbox._WALL_PER_CPU", 0.5)
-    sleeper = "import time\ntime.sleep(600)"
-    assert await sandbox.call(sleeper, "solve", [[]]) == []
+async def test_a_sleeper_is_ended(sandbox, monkeypatch):
+    monkeypatch.setattr("tested_code.sandbox._WALL_PER_CPU", 0.2)
+    assert await sandbox.call("import time\ntime.sleep(600)", "solve", [[]]) == []
 
-    def inside():
-        return [child for child in psutil.Process().children(recursive=True) if "/runner.py" in child.cmdline()]
 
-    call = asyncio.create_task(sandbox.call(sleeper, "solve", [[]]))
-    await Wait("the sandbox", 20, "").until(lambda: len(inside()) == 3)
-    processes = inside()
+async def test_a_cancelled_call_leaves_no_process(sandbox, monkeypatch):
+    monkeypatch.setattr("tested_code.sandbox._WALL_PER_CPU", 600)
+
+    def solutions():
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process().children(recursive=True)
+            return [child for child in children if child.cmdline()[1:] == ["-I", "-S", "/runner.py"]]
+
+    call = asyncio.create_task(sandbox.call("import time\ntime.sleep(600)", "solve", [[]]))
+    await Wait("the sandbox", 60, "").until(solutions)
+    running = solutions()
     call.cancel()
     await asyncio.wait([call])
-    await Wait("its end", 20, "").until(lambda: not processes[-1].is_running())
+    wait_until_gone(running)
 
 
 def test_it_is_refused_without_a_working_sandbox(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""`rl new-env`, and the package that it writes."""

@@ -1,0 +1,39 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from contracts.errors import ConfigError
+from inflight_rl.scaffold.command import main
+from tests.envs.support import uv
+from tests.support.runs import rl
+
+
+def test_a_new_package_passes_its_test_and_once_installed_is_listed_and_runs(tmp_path, monkeypatch, tiny_model):
+    monkeypatch.chdir(tmp_path)
+    assert "rl train ./my-task/config.toml" in rl("new-env", "my-task").stdout
+    tested = subprocess.run([sys.executable, "-m", "pytest", "-q", "my-task"], capture_output=True, text=True)
+    assert "3 passed" in tested.stdout, tested.stdout
+
+    uv("pip", "install", "--quiet", "--python", sys.executable, "--target", "site", "./my-task")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    listed = {row["id"]: row for row in map(json.loads, rl("envs", "--json").stdout.splitlines())}
+    assert (listed["my-task"]["package"], listed["my-task"]["summary"]) == ("my-task", "Name the first of two words.")
+    assert listed["qa"]["summary"].startswith("A file of questions")
+
+    checked = rl("check", "my-task/config.toml", "--model.name", tiny_model, "--inference.cpu_threads", 1).stdout
+    assert "== my-task: 340 training examples, evaluated on 40" in checked
+    assert "rewards: 0 0 0 0 0 0 0 0" in checked
+
+    (tmp_path / "site" / "my_task" / "__init__.py").write_text("def broken(")
+    assert "its source can't be read" in rl("envs").stdout
+
+
+@pytest.mark.parametrize("name", ["My Task", "2048", "class", "json", "qa", "trainer", 'a"b', "", "mine"])
+def test_a_name_that_would_not_work_is_refused_and_nothing_is_overwritten(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    with pytest.raises(ConfigError):
+        main([name])
+    assert [path.name for path in tmp_path.rglob("*")] == ["mine"]
