@@ -13,6 +13,9 @@ COMMANDS = {
     "rollouts": ("inflight_rl.commands.rollouts", "print a JSON line for each rollout in a batch"),
     "eval": ("orchestrator.commands.evaluate", "evaluate a model on the held-out examples"),
     "examples": ("orchestrator.commands.examples", "print a JSON line for each training example"),
+    "check": ("orchestrator.commands.check.command", "run a group of each environment, and show likely mistakes"),
+    "envs": ("orchestrator.commands.listing", "list the installed environments"),
+    "new-env": ("inflight_rl.scaffold.command", "write a working environment package to start from"),
     "plan": ("inflight_rl.plan.command", "simulate the scheduler on a workload, or on a run's durations"),
     "export": ("inflight_rl.commands.export", "write a run's weights as a plain model folder"),
 }
