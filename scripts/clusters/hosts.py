@@ -1,7 +1,7 @@
 """Hosts made of namespaces: each has its own name and network stack, and all share the file system.
 
-Everything happens inside new network, mount and process namespaces. No packet can leave them, and when the script
-ends, however it ends, the kernel removes every host, mount and process.
+Everything happens inside new network, mount and process namespaces. No packet can leave them, and when their first
+process ends, however it ends, the kernel removes every host, mount and process.
 """
 
 import os
