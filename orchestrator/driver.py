@@ -137,6 +137,7 @@ class Driver:
         if (group := self._open.get(ticket.group_id)) is None:
             group = self._open[ticket.group_id] = _Open(ticket, self._pool.least_busy(ticket.env, evaluating))
             group.worker.open_groups += 1
+            self._failures.opened(ticket)
         least = ticket.version if ticket.evaluation is None else ticket.evaluation
         most = ticket.evaluation if self._evaluation and self._evaluation.config.hold_version else None
         server = group.running[index] = self._fleet.choose(group.usual_server, ticket.size, least, most)
@@ -160,7 +161,7 @@ class Driver:
     def _on_scored(self, group: _Open, report: messages.Scored) -> None:
         ticket = group.ticket
         self._close(group)
-        self._failures.scored(ticket)
+        self._failures.closed(ticket)
         summary = Group(
             group_id=ticket.group_id,
             env=ticket.env,
@@ -200,13 +201,13 @@ class Driver:
         if group := self._open.get(ticket.group_id):
             self._close(group)
             group.worker.send(messages.Drop(ticket.group_id))
-        failure = self._failures.forget(ticket)
+        if reason == "failed" and ticket.evaluation is None and self._failures.gives_up(ticket):
+            self._to_set_aside.append(ticket.env)  # once the scheduler's present decisions are carried out
+        failure = self._failures.closed(ticket)
         if ticket.evaluation is not None:
             self._note_evaluated(ticket, failure.summary if failure else reason)
-            return
-        self.meter.count(ticket.env, _COUNTED_AS[reason])
-        if reason == "failed" and failure and self._failures.replaced(ticket.env, failure):
-            self._to_set_aside.append(ticket.env)  # once the scheduler's present decisions are carried out
+        else:
+            self.meter.count(ticket.env, _COUNTED_AS[reason])
 
     def _note_evaluated(self, ticket: events.Ticket, outcome: EncodedGroup | str) -> None:
         assert self._evaluation is not None

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from loguru import logger
@@ -21,6 +22,14 @@ _COUNTED_AS = {"error": "failures", "timeout": "timeouts", "scoring_retry": "sco
 _WARNING_INTERVAL_S = 30
 _SKIPS_SHOWN = 20
 _DEATHS_BY_CHANCE = 2
+_FAILURES_REMEMBERED = 4096
+
+
+@dataclass(slots=True)
+class _Record:
+    number: int  # in the order in which its environment's training groups opened
+    latest: Failed | None = None
+    deaths_seen: Counter[int] = field(default_factory=Counter)  # by rollout
 
 
 class FailurePolicy:
@@ -29,17 +38,22 @@ class FailurePolicy:
         self._meter = meter
         self._archive = logs / archive.FAILURES
         self._trained = {env.label: env for env in config.env}  # but for those set aside
-        self._latest: dict[int, Failed] = {}  # by open group
-        self._deaths_seen: dict[int, Counter[int]] = {}  # by open group, then by rollout
-        self._in_a_row: Counter[str] = Counter()
+        self._open: dict[int, _Record] = {}
+        self._opened: Counter[str] = Counter()
+        remembered = _FAILURES_REMEMBERED + config.max_failed_groups
+        self._replaced: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=remembered))  # their numbers
         self._skipped: Counter[str] = Counter()
         self._warned_at: dict[str, float] = {}
+
+    def opened(self, ticket: Ticket) -> None:
+        self._opened[ticket.env] += ticket.evaluation is None
+        self._open[ticket.group_id] = _Record(self._opened[ticket.env])
 
     def note(self, ticket: Ticket, failure: Failed) -> None:
         env, summary = ticket.env, _as_text(" ".join(failure.summary.split()))
         logger.debug("{}: {}\n{}", env, summary, _as_text(failure.traceback))
         if failure.kind != "scoring_retry":
-            self._latest[ticket.group_id] = failure
+            self._open[ticket.group_id].latest = failure
         if ticket.evaluation is None and failure.kind in _COUNTED_AS:
             self._meter.count(env, _COUNTED_AS[failure.kind], len(failure.indices))
         if failure.kind == "too_long":
@@ -55,7 +69,7 @@ class FailurePolicy:
 
         If the code of just one was running, it is the culprit. Otherwise being there once or twice is chance.
         """
-        if death.kind == "stuck":
+        if death.kind == "blameless":
             return {}
         tickets = {ticket.group_id: ticket for ticket in lost}
         named = [
@@ -65,29 +79,35 @@ class FailurePolicy:
         ]
         guilty: dict[Ticket, set[int]] = {}
         for ticket, indices in named or lost.items():
-            seen = self._deaths_seen.setdefault(ticket.group_id, Counter())
+            seen = self._open[ticket.group_id].deaths_seen
             seen.update(indices)
             if found := {index for index in indices if len(named) == 1 or seen[index] > _DEATHS_BY_CHANCE}:
                 guilty.setdefault(ticket, set()).update(found)
         return {ticket: self._charge(ticket, sorted(indices), death) for ticket, indices in guilty.items()}
 
-    def scored(self, ticket: Ticket) -> None:
-        self.forget(ticket)
-        if ticket.evaluation is None:
-            self._in_a_row[ticket.env] = 0
+    def closed(self, ticket: Ticket) -> Failed | None:
+        """Returns the group's latest failure."""
+        record = self._open.pop(ticket.group_id, None)
+        return record.latest if record else None
 
-    def forget(self, ticket: Ticket) -> Failed | None:
-        """The group is closed. Returns its latest failure."""
-        self._deaths_seen.pop(ticket.group_id, None)
-        return self._latest.pop(ticket.group_id, None)
+    def gives_up(self, ticket: Ticket) -> bool:
+        """A training group has used up its retries. Returns whether to set its environment aside.
 
-    def replaced(self, env: str, failure: Failed) -> bool:
-        """A training group has used up its retries. Returns whether to set the environment aside."""
-        self._in_a_row[env] += 1
-        if env not in self._trained or self._in_a_row[env] < self._config.max_failed_groups:
+        "In a row" is in the order of opening: failures end sooner than successes, and would otherwise bunch up.
+        """
+        env, record = ticket.env, self._open.get(ticket.group_id)
+        if env not in self._trained or record is None or (failure := record.latest) is None:
+            return False
+        self._replaced[env].append(record.number)
+        replaced, first, last = set(self._replaced[env]), record.number, record.number
+        while first - 1 in replaced:
+            first -= 1
+        while last + 1 in replaced:
+            last += 1
+        if (in_a_row := last - first + 1) < self._config.max_failed_groups:
             return False
         message = _as_text(
-            f'"{env}" failed {self._in_a_row[env]} groups in a row (orchestrator.max_failed_groups). '
+            f'"{env}" failed {in_a_row} groups in a row (orchestrator.max_failed_groups). '
             f"The last was {failure.summary}\n{failure.traceback}".rstrip()
         )
         if self._trained.pop(env).on_failure == "stop" or not self._trained:

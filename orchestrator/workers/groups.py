@@ -30,6 +30,7 @@ from orchestrator.workers.tasks import Tasks
 from orchestrator.workers.teacher import TeacherClient
 
 _SUMMARY_CHARACTERS = 500
+_EXCUSING_DELAY = 0.25  # of a late rollout's time: if failing servers took more, it is not to blame
 
 
 @dataclass
@@ -110,16 +111,8 @@ class Groups:
         policy = RecordingPolicy(self._servers, self._settings, job, self._env.needs_token_ids)
         played, error = await self._play(example, job, policy)
         group.played[job.index] = played
-        if isinstance(policy.limit, PromptTooLongError):
-            if not policy.calls:
-                return self._failure(group, [job.index], policy.limit, "too_long")
-            warn_once("a history outgrew model.max_seq_len. Such rollouts end as truncated, and are scored.")
-        if isinstance(error, DeadlineError) and policy.itinerary.stranded:
-            return self._failure(group, [job.index], DeadlineError("no server took its call"), "no_server")
-        if policy.error or (error and not (isinstance(error, DeadlineError) and self._scorer.penalise(played))):
-            return self._failure(group, [job.index], policy.error or error or Exception())
-        if not policy.calls:
-            raise CallError("the rollout made no call to its policy. Is its agent pointed at the rollout's endpoint?")
+        if failure := self._verdict(group, played, error):
+            return failure
         if self._teacher and not job.evaluation:
             played.teaching = group.tasks.start(self._teacher.grade(policy.calls))
         if not (self._settings.score or job.evaluation):
@@ -127,6 +120,23 @@ class Groups:
         elif played.score is None and not self._env.needs_group(example):
             group.scorings[job.index] = group.tasks.start(self._score(group, [played]))
         return Ended(group.group_id, job.index)
+
+    def _verdict(self, group: _Group, played: Played, error: Exception | None) -> Failed | None:
+        """Why a rollout that has ended can't be trained on."""
+        policy, indices = played.policy, [played.job.index]
+        if isinstance(policy.limit, PromptTooLongError):
+            if not policy.calls:
+                return self._failure(group, indices, policy.limit, "too_long")
+            warn_once("a history outgrew model.max_seq_len. Such rollouts end as truncated, and are scored.")
+        if isinstance(error, DeadlineError) and not policy.error:
+            if policy.itinerary.stranded or policy.itinerary.delayed_s > _EXCUSING_DELAY * played.duration_s:
+                return self._failure(group, indices, DeadlineError("it waited for a server"), "no_server")
+            if self._scorer.penalise(played):
+                return None
+        if not (error or policy.calls):
+            error = policy.limit or CallError("the rollout made no call. Is its agent pointed at its endpoint?")
+        error = policy.error or error
+        return self._failure(group, indices, error) if error else None
 
     async def _play(self, example: Example, job: Run, policy: RecordingPolicy) -> tuple[Played, Exception | None]:
         started_at, clock, failure = time.time(), time.monotonic(), None

@@ -26,14 +26,15 @@ from orchestrator.workers.messages import Command, Heartbeat, Load, Loaded, Load
 _LOAD_TIMEOUT_S = 3600  # a loader may download a data set
 _EXIT_TIMEOUT_S = 5
 _STACK_DUMP_S = 0.2
+_FAILED_RESTARTS = 3
 _LAST_WORDS_BYTES = 4000
 
 
 @dataclass(frozen=True)
 class Death:
-    """Why a worker's life ended. "stuck" is nobody's fault any more: it was counted when its deadline passed."""
+    """Why a worker's life ended. It is "blameless" if it held no rollout yet, or if the one to blame is counted."""
 
-    kind: Literal["crash", "blocked", "stuck"]
+    kind: Literal["crash", "blocked", "blameless"]
     cause: str
     suspects: set[activity.Owner] = field(default_factory=set)  # whose code was running
     last_words: str = ""  # the end of its log
@@ -66,6 +67,7 @@ class Worker:
         self._registry = registry
         self._routes = routes
         self._outbox: channel.Outbox[Command] = channel.Outbox()
+        self._failed_starts = 0  # in a row
         self._notices: set[str] = set()
 
     def send(self, command: Command) -> None:
@@ -111,7 +113,7 @@ class Worker:
                     tasks.start_soon(_end_group_on_exit, process)
                     death = await self._listen(stream, process, on_loaded)
                     tasks.cancel_scope.cancel()
-            if death.kind == "stuck":
+            if death.kind == "blameless":
                 return death
             exit_timeout_s = 0
             suspects = activity.suspects(os.pread(board.fileno(), activity.BOARD_BYTES, 0))
@@ -130,9 +132,9 @@ class Worker:
             async for report in channel.receive(stream, Report):
                 match report:
                     case Heartbeat(stuck=True):
-                        return Death("stuck", "code that outlived its deadline can't be stopped")
+                        return Death("blameless", "code that outlived its deadline can't be stopped")
                     case Loaded():
-                        ready = True
+                        ready, self._failed_starts = True, 0
                         self._accept(report)
                         on_loaded()
                     case LoadFailed():
@@ -153,9 +155,12 @@ class Worker:
             with anyio.move_on_after(1):
                 await process.wait()
             death = Death("crash", f"it died ({_how(process.returncode)})")
-        if not ready:
+        if ready:
+            return death
+        self._failed_starts += 1
+        if not self.loaded or self._failed_starts >= _FAILED_RESTARTS or death.kind == "blocked":
             raise RunError(f'the worker of "{self.label}" did not finish loading: {death.cause}. See {self._log}.')
-        return death
+        return Death("blameless", f"{death.cause} while it loaded")
 
     def _accept(self, loaded: Loaded) -> None:
         if self.loaded and loaded.train_examples != self.loaded.train_examples:

@@ -1,6 +1,7 @@
 """A worker's view of the servers: sends each call to one that may take it, and elsewhere if that one fails."""
 
 import random
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Itinerary:
     job: Run
     server: str | None
     stranded: bool = False  # its latest call has yet to find a server that works
+    delayed_s: float = 0.0  # lost to servers that failed, or were not there
 
 
 class Servers:
@@ -66,8 +68,11 @@ class Servers:
     async def call(self, path: str, request: dict[str, Any], itinerary: Itinerary) -> Served:
         """Tries until a server answers. The rollout's deadline, and the fleet's for an outage, end the trying."""
         backoff_s, server_errors = _FIRST_BACKOFF_S, 0
+        since = time.monotonic()
         while True:
             route = await self._choose(itinerary)
+            itinerary.delayed_s += time.monotonic() - since
+            since = time.monotonic()
             status, content = await self._post(route, path, request)
             if status == 200:
                 if served := self._accept(route, content, itinerary.job):

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from contracts.errors import ConfigError
+from contracts.errors import ConfigError, leaf_errors
 from contracts.records import Message, unpack_ids
 from orchestrator.envs.blocking import off_the_loop
-from orchestrator.envs.interface import Environment, Episode, Example, Examples, Policy, RunFacts, Score
+from orchestrator.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, RunFacts, Score
 from orchestrator.envs.plain import trl
 from orchestrator.envs.plain.handle import Handle, as_messages
 from orchestrator.envs.plain.rewards import Fields, Function, Outcome, Rewards
@@ -65,8 +65,9 @@ class Env(Environment):
             else:
                 own |= {"prompt": as_messages(own["prompt"])} if "prompt" in own else {}
                 result = await off_the_loop(self._rollout, own, handle)
-        except Exception:
-            if not policy.cut_short:  # otherwise this is a `LimitError`, or what an agent's client made of one
+        except Exception as error:
+            # An agent's client makes of a limit what it likes.
+            if not (policy.cut_short and (handle.shared or _follows_from_limit(error))):
                 raise
         finally:
             handle.close()
@@ -110,6 +111,10 @@ class _Rows:
     def __getitem__(self, position: int) -> Any:
         row = self._rows[position]
         return {"prompt": row} if isinstance(row, str) else row
+
+
+def _follows_from_limit(error: BaseException) -> bool:
+    return all(isinstance(leaf, LimitError) or isinstance(leaf.__cause__, LimitError) for leaf in leaf_errors(error))
 
 
 async def _reply_once(example: Example, policy: Handle) -> None:

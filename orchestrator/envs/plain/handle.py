@@ -20,6 +20,7 @@ class Handle:
 
     def __init__(self, policy: Policy) -> None:
         self.model, self.sampling, self.max_turns = policy.model, policy.sampling, policy.max_turns
+        self.shared = False  # with an agent, which reaches the policy over HTTP
         self._policy = policy
         self._loop = asyncio.get_running_loop()
         self._from_threads: set[Future[Any]] = set()
@@ -37,6 +38,7 @@ class Handle:
 
     def endpoint(self) -> Any:
         """The `base_url`, `api_key` and `model` for an OpenAI client."""
+        self.shared = True
         return self.call(self._policy.endpoint())
 
     def run(
@@ -48,6 +50,7 @@ class Handle:
         input: str = "",
     ) -> Any:
         """The `CompletedProcess` of a command that has the endpoint in its environment variables."""
+        self.shared = True
         return self.call(run_harness(self._policy, argv, cwd=cwd, env=env, input=input))
 
     def call(self, work: Coroutine[Any, Any, Any]) -> Any:

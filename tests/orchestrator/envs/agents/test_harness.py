@@ -37,7 +37,7 @@ async def test_a_command_finds_the_endpoint_in_its_environment(table):
 
 async def test_a_command_and_its_children_are_killed_with_the_rollout(table, tmp_path):
     env = Env(["hi"], rollout=lambda example, policy: policy.run(WITH_A_CHILD, cwd=tmp_path), rewards=lambda: 1)
-    assert (await table(env, rollout_timeout_s=1).failure()).kind == "timeout"
+    assert (await table(env, rollout_timeout_s=2).failure()).kind == "timeout"
     await asyncio.to_thread(assert_gone, (tmp_path / "pids").read_text().split())
 
 

@@ -4,13 +4,15 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from contracts.errors import ConfigError
 from inflight_rl.env import Env, LimitError
-from orchestrator.envs.interface import PromptTooLongError
+from orchestrator.envs.interface import DeadlineError, PromptTooLongError
 from tests.support.workers import caught_warnings
 
 pytestmark = pytest.mark.anyio
@@ -145,6 +147,33 @@ async def test_the_turn_limit_ends_a_rollout_as_truncated_and_it_is_scored(table
     assert (rollout.calls, rollout.truncated, rollout.reward) == (3, True, 2)
 
 
+async def test_a_limit_hides_no_other_error(table):
+    async def rollout(example, policy):
+        with suppress(LimitError):
+            await _endless(example, policy)
+        raise KeyError("its own")
+
+    assert "its own" in (await table(Env(ROWS, rollout=rollout, rewards=correct), max_turns=1).failure()).summary
+
+
+@pytest.mark.parametrize(("delayed_s", "outcome"), [(0, "penalty"), (1000, "no_server")])
+async def test_a_late_rollout_is_not_penalised_for_what_servers_cost_it(table, delayed_s, outcome):
+    async def rollout(example, policy):
+        await policy.chat("hello")
+        policy._policy.itinerary.delayed_s = delayed_s
+        raise DeadlineError("late")
+
+    ending = await table(Env(ROWS, rollout=rollout, rewards=correct), timeout_reward=-1).play()
+    assert getattr(ending, "kind", None) == outcome or (outcome, ending.rollouts[0].reward) == ("penalty", -1)
+
+
+async def test_the_example_in_the_manual(table):
+    manual = (Path(__file__).parents[4] / "docs" / "environments.md").read_text()
+    exec(manual.split("```python")[1].split("```")[0], module := {})
+    rollout = await table(module["load_environment"](), ["7", "3"]).rollout()
+    assert (rollout.calls, rollout.components) == (2, {"quick": 0.5})
+
+
 async def test_parallel_calls_count_towards_the_turn_limit(table):
     async def rollout(example, policy):
         replies = await asyncio.gather(*(policy.chat("hello") for _ in range(5)), return_exceptions=True)
@@ -167,6 +196,12 @@ async def test_with_scoring_off_only_evaluations_are_scored(table):
     played = table(Env(ROWS, rewards=correct), score=False, teacher={"url": "http://127.0.0.1:1/v1"})
     played.settings.teacher = None
     assert [(await played.rollout(evaluation=each)).components for each in (False, True)] == [{}, {"correct": 1.0}]
+
+
+@pytest.mark.parametrize("option", [{"timeout_reward": 0}, {"dynamic_sampling": True}, {"pools": {"easy_reward": 1}}])
+def test_with_scoring_off_options_that_need_rewards_are_refused(table, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} .* score = false"):
+        table(Env(ROWS), score=False, teacher={"url": "http://127.0.0.1:1/v1"}, **option)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ async def test_hooks_run_once_however_a_rollout_ends(table, trouble, kind):
             ran.append("teardown")
 
     env = adapted(Sandboxed, max_turns=2, rubric=Tidy(funcs=[lambda: ran.append("scored") or 1]))
-    outcome = await table(env, rollout_timeout_s=0.5 if trouble == "hang" else 60).play()
+    outcome = await table(env, rollout_timeout_s=2 if trouble == "hang" else 60).play()
     await env.close()
     assert getattr(outcome, "kind", None) == kind
     assert ran == ["env frees box", *([] if trouble else ["scored"]), "rubric frees box", "teardown"]

@@ -132,7 +132,7 @@ async def test_a_judge_is_asked_again_without_generating_again_and_its_replies_a
 async def test_math_rubric_grades_and_its_hidden_zeros_are_failures(table, monkeypatch):
     def verify(right, given, **options):
         trouble = {7: lambda: 1 / 0, 8: lambda: os._exit(1), 9: lambda: time.sleep(1.1), 10: lambda: time.sleep(600)}
-        trouble.get(given[0], lambda: None)()
+        trouble.get(given[0] if given else 9, lambda: None)()
         return real_verify(right, given, **options)
 
     real_verify = math_rubric.verify

@@ -1,0 +1,42 @@
+import sys
+
+import pytest
+
+from contracts.errors import ConfigError
+from orchestrator.envs import discovery
+
+SOURCE = """
+from inflight_rl.env import Env
+
+def load_environment(size=1, *, evaluated):
+    return Env(["train"] * size, held_out=["held out"] * evaluated)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_module(tmp_path, monkeypatch):
+    (tmp_path / "own_env.py").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield
+    sys.modules.pop("own_env", None)
+
+
+@pytest.mark.parametrize("env_id", ["own_env", "own-env", "own_env.py", "someone/own-env"])
+def test_a_module_in_the_current_folder_gets_its_arguments(env_id):
+    env = discovery.load(env_id, {"size": 3}, evaluated=True)
+    assert (len(env.examples(held_out=False)), len(env.examples(held_out=True))) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "args", "message"),
+    [
+        ("larger-numbr", {}, "Did you mean larger-number"),
+        ("json", {}, "has no load_environment"),
+        ("own_env", {"sise": 3}, r"'sise'. Its arguments are: size\.$"),
+        ("own_env", {"evaluated": True}, "Remove it"),
+    ],
+)
+def test_mistakes_name_their_fix(env_id, args, message):
+    with pytest.raises(ConfigError, match=message):
+        discovery.load(env_id, args)
