@@ -70,7 +70,7 @@ def published(folder: Path) -> tuple[list[Table], list[Prompt], Path]:
     for name, label, replies in (
         ("example_session_state_mgmt", "tools", [calling("increment_counter", count=n) for n in (1, 2, 3)]),
         ("math_advanced_calculations", "tools", [calling("add", a=1, b=n) for n in (0, 8)]),
-        ("blackjack", "turns", ["<action>hit</action>", "<action>stand</action>"]),
+        ("blackjack", "a game", ["<action>hit</action>", "<action>stand</action>"]),
     ):
         rows = shipped / name / "data" / "example.jsonl"
         args = {"path": str(rows), "configs": [f"resources_servers/{name}/configs/{name}.yaml"]}
@@ -94,7 +94,7 @@ def train(envs: list[Table], prompts: list[Prompt], folder: Path, cwd: Path) -> 
         messages, tools, replies = rng.choice(prompts)
         return messages, [{"type": "function", "function": {"name": name}} for name in tools], rng.choice(replies)
 
-    model = build_tiny_model(folder / "model", lesson=lesson, lesson_steps=200)
+    model = build_tiny_model(folder / "model", lesson=lesson, lesson_steps=160)
     orchestrator = {"env": envs, "max_staleness": 0, "rollouts_per_example": GROUP, "sampling": {"max_tokens": 72}}
     orchestrator["batch_size"] = GROUP * sum(env.get("weight", 1) for env in envs)
     settings = {"model": {"max_seq_len": 2048}, "trainer": {"lr": 1e-4}, "orchestrator": orchestrator}
