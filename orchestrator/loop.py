@@ -8,6 +8,7 @@ import anyio
 
 def run_interruptibly(work: Callable[[], Awaitable[None]]) -> None:
     """A signal cancels `work`, which cleans up after itself, and then raises `KeyboardInterrupt` here."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
 
     async def until_signal() -> bool:
         async def watch() -> None:
@@ -15,7 +16,7 @@ def run_interruptibly(work: Callable[[], Awaitable[None]]) -> None:
             tasks.cancel_scope.cancel()
 
         finished = False
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(watch)
                 await work()

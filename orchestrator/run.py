@@ -57,7 +57,7 @@ class Run:
             for url, server in fleet.servers.items():
                 control = Control(client, url, self._folder.key(config), config.inference)
                 background.start_soon(Keeper(server, control, fleet, config, self._folder).run)
-            background.start_soon(watch_for_outage, fleet, config)
+            background.start_soon(watch_for_outage, fleet, config.inference)
             await check_teachers(client, config, fleet, self._folder.key(config))
             for task in (
                 self._writer.run,
@@ -76,7 +76,10 @@ class Run:
         self._progress.show_summary(fleet.published)
 
     def _last_step(self) -> int | None:
-        return self._scheduler.sealed_step if self._scheduler.finished else self._config.max_steps
+        """None while unknown. A resume with a lower `max_steps` may leave steps sealed that are never trained."""
+        ends = [self._config.max_steps, self._scheduler.sealed_step if self._scheduler.finished else None]
+        known = [end for end in ends if end is not None]
+        return max(min(known), self._fleet.published) if known else None
 
     async def _follow_servers(self) -> None:
         # Groups never open below the version that the run had reached, even if servers go back for an evaluation.

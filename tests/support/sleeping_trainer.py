@@ -1,5 +1,6 @@
 """A trainer that only sleeps and then publishes empty weights, for timing and for injecting faults."""
 
+import math
 import threading
 import time
 from contextlib import contextmanager
@@ -11,13 +12,13 @@ from contracts.store.weights import MANIFEST, Manifest
 
 
 @contextmanager
-def sleeping_trainer(config_path, train_s=0.0, probe=lambda step: None):
+def sleeping_trainer(config_path, train_s=0.0, probe=lambda step: None, last_step=math.inf):
     folder, stopped = RunFolder.claim(load_config(config_path)), threading.Event()
 
     def train():
         while not stopped.wait(0.002):
             step = folder.weights.newest() + 1
-            if folder.batches.is_sealed(step):
+            if step <= last_step and folder.batches.is_sealed(step):
                 stopped.wait(train_s)
                 folder.metrics.append("trainer", step, {"time": time.time()})
                 with files.staged_folder(folder.weights.folder(step)) as staged:

@@ -74,3 +74,13 @@ def test_a_failed_write_stops_the_run_and_leaves_it_resumable(config_for):
             with Part("orchestrator", config) as orchestrator:
                 orchestrator.finish()
     assert_each_example_trained_once(folder)
+
+
+def test_a_resume_with_fewer_steps_waits_for_none_beyond_them(config_for):
+    with sleeping_servers() as servers:
+        config = config_for(servers, max_steps=9, orchestrator={"max_staleness": 2})
+        with Part("orchestrator", config) as orchestrator:
+            orchestrator.until((config.with_name("run") / "batches/step_3/seal.json").exists)
+        config = config_for(servers, max_steps=1, orchestrator={"max_staleness": 2})
+        with sleeping_trainer(config, last_step=1), Part("orchestrator", config) as orchestrator:
+            assert "Finished after 1 steps" in orchestrator.finish()
