@@ -11,6 +11,7 @@ from loguru import logger
 
 from contracts.config.orchestrator import OrchestratorConfig
 from contracts.errors import RunError
+from contracts.text import printable
 from orchestrator.reporting.meter import Meter
 from orchestrator.scheduling.events import Ticket
 from orchestrator.workers import archive
@@ -50,8 +51,8 @@ class FailurePolicy:
         self._open[ticket.group_id] = _Record(self._opened[ticket.env])
 
     def note(self, ticket: Ticket, failure: Failed) -> None:
-        env, summary = ticket.env, _as_text(" ".join(failure.summary.split()))
-        logger.debug("{}: {}\n{}", env, summary, _as_text(failure.traceback))
+        env, summary = ticket.env, printable(" ".join(failure.summary.split()))
+        logger.debug("{}: {}\n{}", env, summary, printable(failure.traceback))
         if failure.kind != "scoring_retry":
             self._open[ticket.group_id].latest = failure
         if ticket.evaluation is None and failure.kind in _COUNTED_AS:
@@ -106,7 +107,7 @@ class FailurePolicy:
             last += 1
         if (in_a_row := last - first + 1) < self._config.max_failed_groups:
             return False
-        message = _as_text(
+        message = printable(
             f'"{env}" failed {in_a_row} groups in a row (orchestrator.max_failed_groups). '
             f"The last was {failure.summary}\n{failure.traceback}".rstrip()
         )
@@ -135,8 +136,3 @@ class FailurePolicy:
         if due:
             self._warned_at[env] = time.monotonic()
         return due
-
-
-def _as_text(text: str) -> str:
-    """An error may quote the model, whose words must not steer a terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from contracts.errors import ExitCode
 from contracts.process import python_command
+from contracts.text import printable
 
 _TAIL_LINES = 200
 _MAX_LINE_BYTES = 65536
@@ -91,8 +92,8 @@ class Child:
         lines = [_COLOUR.sub("", line.decode(errors="replace")).strip() for line in list(self._tail)]
         for pattern in (_OUR_ERROR, _EXCEPTION):
             if found := [match[1] for line in lines if (match := pattern.fullmatch(line))]:
-                return _printable(found[-1])
-        return _printable(next((line for line in reversed(lines) if line), ""))
+                return printable(found[-1][:_CAUSE_CHARACTERS])
+        return printable(next((line for line in reversed(lines) if line), "")[:_CAUSE_CHARACTERS])
 
     def _relay_errors(self) -> None:
         assert self._keeper.stderr
@@ -105,7 +106,3 @@ class Child:
                     while chunk:
                         chunk = chunk[os.write(sys.stderr.fileno(), chunk) :]
         self._tail.append(line)
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text[:_CAUSE_CHARACTERS])

@@ -17,11 +17,14 @@ from anyio.abc import Process
 from contracts.config import Config
 from contracts.errors import ConfigError, RunError
 from contracts.process import child_environment, python_command
-from orchestrator.servers.control import ADAPTER, Control, ServerError
+from orchestrator.servers.control import ADAPTER, Control, ServerError, control_client
 from orchestrator.servers.fleet import Fleet, Server
+from orchestrator.servers.keeper import watch_for_outage
+from orchestrator.workers.pool import Pool
 
 _STOP_TIMEOUT_S = 30
 _RETRY_S = 0.2
+_FIRST_ANSWER_S = 15  # of a server that should be up already
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Endpoint:
     key: str
     model: str | None = None  # None: the one that the server lists
     adapter: Path | None = None  # to load first
+    is_running: bool = False  # someone else started it
 
 
 def given_endpoint(config: Config, urls: Sequence[str], model: str | None) -> Endpoint:
@@ -37,7 +41,7 @@ def given_endpoint(config: Config, urls: Sequence[str], model: str | None) -> En
     key_file = config.output_dir / "key"
     own = not urls and key_file.is_file()
     key = os.environ.get(config.inference.api_key_env) or (key_file.read_text().strip() if own else "")
-    return Endpoint(urls or config.inference.urls, key, model)
+    return Endpoint(urls or config.inference.urls, key, model, is_running=True)
 
 
 @asynccontextmanager
@@ -76,7 +80,23 @@ async def _fail_on_exit(process: Process) -> None:
     raise RunError(f"the inference server ended with exit code {await process.wait()}. Its error is above.")
 
 
-async def attend(
+@asynccontextmanager
+async def attending(config: Config, endpoint: Endpoint, version: int, pool: Pool) -> AsyncIterator[Fleet]:
+    """Enters once the workers have loaded and a server takes their calls."""
+    inference = config.inference
+    if endpoint.is_running and "start_timeout_s" not in inference.model_fields_set:
+        inference = inference.model_copy(update={"start_timeout_s": _FIRST_ANSWER_S})
+    async with pool.running(), control_client() as client, anyio.create_task_group() as background:
+        fleet = Fleet(endpoint.urls, version, pool.set_routes)
+        for server in fleet.servers.values():
+            background.start_soon(_attend, server, endpoint, version, fleet, client, config)
+        background.start_soon(watch_for_outage, fleet, inference)
+        await fleet.changed.until(lambda: fleet.routes)
+        yield fleet
+        background.cancel_scope.cancel()
+
+
+async def _attend(
     server: Server, endpoint: Endpoint, version: int, fleet: Fleet, client: httpx.AsyncClient, config: Config
 ) -> None:
     """Keeps a server in the routes for as long as it answers. It is never told to change its weights."""

@@ -16,19 +16,14 @@ from contracts.errors import ConfigError, RunError
 from contracts.preflight import check_model
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from orchestrator.commands.endpoint import Endpoint, attend, given_endpoint, own_endpoint
+from orchestrator.commands.endpoint import Endpoint, attending, given_endpoint, own_endpoint
 from orchestrator.driver import Driver
 from orchestrator.envs import discovery
 from orchestrator.evaluation.evaluation import Evaluation
 from orchestrator.loop import run_interruptibly
 from orchestrator.reporting.progress import describe_evaluation, say
 from orchestrator.scheduling import Scheduler, events
-from orchestrator.servers.control import control_client
-from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.keeper import watch_for_outage
 from orchestrator.workers.pool import Pool
-
-_FIRST_ANSWER_S = 15  # an endpoint that someone else runs should be up already
 
 
 def main(argv: list[str]) -> int:
@@ -45,7 +40,7 @@ def main(argv: list[str]) -> int:
     path = arguments.transcripts or folder.evals / f"eval_{time.strftime('%Y%m%d_%H%M%S')}.jsonl"
     if path.exists():
         raise ConfigError(f"{path} exists. Name a new file with --transcripts.")
-    config, version, servers = _servers(config, folder, arguments)
+    version, servers = _servers(config, folder, arguments)
 
     async def work() -> None:
         async with servers as endpoint:
@@ -68,15 +63,10 @@ async def evaluate(config: Config, endpoint: Endpoint, version: int, logs: Path)
     settings, envs = config.orchestrator.eval, config.orchestrator.evaluated_envs
     assert settings is not None
     pool = Pool(written, [], envs, key=endpoint.key, lineage=None, logs=logs, registry=None)
-    async with pool.running(), control_client() as client, anyio.create_task_group() as background:
-        fleet = Fleet(endpoint.urls, version, pool.set_routes)
-        for server in fleet.servers.values():
-            background.start_soon(attend, server, endpoint, version, fleet, client, config)
-        background.start_soon(watch_for_outage, fleet, config)
+    async with attending(config, endpoint, version, pool) as fleet, anyio.create_task_group() as background:
         scheduler = Scheduler(config.orchestrator, [], seed=config.seed, max_steps=None)
         driver = Driver(config, "", scheduler, pool, fleet, write=lambda *_: None)
         background.start_soon(driver.keep_time)
-        await fleet.changed.until(lambda: fleet.routes)
         evaluation = Evaluation(version, settings, {env.label: pool.loaded(env.label, True) for env in envs})
         driver.evaluate(evaluation)
         driver.handle(events.VersionServed(0))
@@ -97,27 +87,22 @@ def _with_evaluation(config: Config) -> Config:
 
 def _servers(
     config: Config, folder: RunFolder, arguments: argparse.Namespace
-) -> tuple[Config, int | None, AbstractAsyncContextManager[Endpoint]]:
+) -> tuple[int | None, AbstractAsyncContextManager[Endpoint]]:
     """The version is None for an endpoint, since only its owner knows what it serves."""
     if arguments.url or (config.inference.urls and arguments.step is None):
-        patience = (
-            {} if "start_timeout_s" in config.inference.model_fields_set else {"start_timeout_s": _FIRST_ANSWER_S}
-        )
-        config = config.model_copy(update={"inference": config.inference.model_copy(update=patience)})
-        return config, None, nullcontext(given_endpoint(config, arguments.url, arguments.served_model))
+        return None, nullcontext(given_endpoint(config, arguments.url, arguments.served_model))
     if arguments.served_model:
         raise ConfigError("--served-model names a model of an endpoint. Give that with --url.")
     version = folder.weights.newest() if arguments.step is None else arguments.step
     if version == 0:
         check_model(config.model)
         logger.info("evaluating the base model, {}", config.model.name)
-        return config, 0, own_endpoint(config, None, adapter=False)
+        return 0, own_endpoint(config, None, adapter=False)
     if version not in folder.weights.versions():
         kept = ", ".join(map(str, [0, *folder.weights.versions()]))
         raise ConfigError(f"{folder.path} has no weights of step {version}. Choose from {kept}.")
     logger.info("evaluating {}", folder.weights.folder(version))
     return (
-        config,
         version,
         own_endpoint(config, folder.weights.folder(version), folder.weights.manifest(version).adapter),
     )

@@ -9,11 +9,12 @@ from typing import Any
 from contracts.config import Config
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row, Writer
+from contracts.text import printable
 
 
 def say(line: str) -> None:
     try:
-        print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in line), flush=True)
+        print(printable(line), flush=True)
     except BrokenPipeError:  # nobody reads on, which is no reason to stop training
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -7,6 +7,7 @@ import anyio
 from loguru import logger
 
 from contracts.config import Config
+from contracts.config.inference import InferenceConfig
 from contracts.errors import RunError, leaf_errors
 from contracts.records import weights_label
 from contracts.store.folder import RunFolder
@@ -133,9 +134,9 @@ class Keeper:
         self._backoff_s = min(2 * self._backoff_s, _MAX_BACKOFF_S if self._has_joined else _FIRST_BACKOFF_S)
 
 
-async def watch_for_outage(fleet: Fleet, config: Config) -> None:
+async def watch_for_outage(fleet: Fleet, config: InferenceConfig) -> None:
     """Ends the run when no server has taken calls for too long."""
-    deadline_s, key = config.inference.start_timeout_s, "start_timeout_s"
+    deadline_s, key = config.start_timeout_s, "start_timeout_s"
     while True:
         wait = Wait("an inference server", deadline_s, f"Start one, or raise inference.{key}.")
         try:
@@ -143,5 +144,5 @@ async def watch_for_outage(fleet: Fleet, config: Config) -> None:
         except RunError as error:
             causes = [f"{s.url}: {s.complaint.reason if s.complaint else s.trouble}" for s in fleet.servers.values()]
             raise RunError(f"{error} ({'; '.join(causes)})") from None
-        deadline_s, key = config.inference.outage_timeout_s, "outage_timeout_s"
+        deadline_s, key = config.outage_timeout_s, "outage_timeout_s"
         await fleet.changed.until(lambda: not fleet.routes)

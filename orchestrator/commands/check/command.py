@@ -15,16 +15,11 @@ from contracts.preflight import check_model
 from orchestrator.commands.check.display import describe
 from orchestrator.commands.check.mistakes import likely_mistakes
 from orchestrator.commands.check.trial import Trial, Trials
-from orchestrator.commands.endpoint import Endpoint, attend, given_endpoint, own_endpoint
+from orchestrator.commands.endpoint import Endpoint, attending, given_endpoint, own_endpoint
 from orchestrator.loop import run_interruptibly
 from orchestrator.preflight import check_environments
 from orchestrator.reporting.progress import say
-from orchestrator.servers.control import control_client
-from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.keeper import watch_for_outage
 from orchestrator.workers.pool import Pool
-
-_FIRST_ANSWER_S = 15  # a server that someone else runs should be up already
 
 
 def main(argv: list[str]) -> int:
@@ -38,7 +33,7 @@ def main(argv: list[str]) -> int:
     if arguments.groups < 1:
         raise ConfigError("--groups must be at least 1.")
     check_environments(config)
-    config, servers = _servers(config, arguments.url, arguments.served_model)
+    servers = _servers(config, arguments.url, arguments.served_model)
     logs = Path(tempfile.mkdtemp(prefix="rl-check-"))  # not in the run folder, which a check leaves alone
     trials: list[Trial] = []
 
@@ -59,34 +54,23 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _servers(
-    config: Config, urls: list[str], model: str | None
-) -> tuple[Config, AbstractAsyncContextManager[Endpoint]]:
+def _servers(config: Config, urls: list[str], model: str | None) -> AbstractAsyncContextManager[Endpoint]:
     if not (urls or config.inference.urls):
         if model:
             raise ConfigError("--served-model names a model of a running server. Give that with --url.")
         check_model(config.model)
-        return config, own_endpoint(config, None, adapter=False)
-    if "start_timeout_s" not in config.inference.model_fields_set:
-        inference = config.inference.model_copy(update={"start_timeout_s": _FIRST_ANSWER_S})
-        config = config.model_copy(update={"inference": inference})
-    return config, nullcontext(given_endpoint(config, urls, model))
+        return own_endpoint(config, None, adapter=False)
+    return nullcontext(given_endpoint(config, urls, model))
 
 
 async def _try_out(config: Config, endpoint: Endpoint, groups: int, logs: Path) -> list[Trial]:
     trained, evaluated = config.orchestrator.env, config.orchestrator.evaluated_envs
     pool = Pool(config, trained, evaluated, key=endpoint.key, lineage=None, logs=logs, registry=None)
-    async with pool.running(), control_client() as client, anyio.create_task_group() as background:
-        fleet = Fleet(endpoint.urls, 0, pool.set_routes)
-        for server in fleet.servers.values():
-            background.start_soon(attend, server, endpoint, 0, fleet, client, config)
-        background.start_soon(watch_for_outage, fleet, config)
-        await fleet.changed.until(lambda: fleet.routes)
+    async with attending(config, endpoint, 0, pool):
         runner = Trials(config, pool)
         envs = [*trained, *(env for env in evaluated if env not in trained)]
         trials = [Trial(env, env in trained, pool.loaded(env.label, env not in trained)) for env in envs]
         async with anyio.create_task_group() as running:
             for trial in trials:
                 running.start_soon(runner.run, trial, groups)
-        background.cancel_scope.cancel()
     return trials
