@@ -7,6 +7,12 @@ from tests.support.tiny_model import build_tiny_model, half_sure_echo
 # Tiny models gain nothing from threads, and idle ones spin against the processes under test.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+TOGETHER = {
+    "one-vllm-at-a-time": ("tests/inference/conformance", "tests/inference/vllm"),
+    "installs-reasoning-gym": ("tests/envs", "tests/inflight_rl/test_gpu_configs.py"),
+    "one-server": ("tests/orchestrator/workers",),
+}
+
 
 @pytest.fixture
 def anyio_backend():
@@ -23,6 +29,15 @@ def tiny_model(tmp_path_factory):
 def echo_model(tmp_path_factory):
     """The folder of a tiny model that answers a letter with a letter, often the wrong one."""
     return build_tiny_model(tmp_path_factory.mktemp("echo"), lesson=half_sure_echo, lesson_steps=100)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A file's tests share a process, and with it their fixtures. So do those that must not run side by side."""
+    for item in items:
+        path = item.path.relative_to(config.rootpath).as_posix()
+        group = next((name for name, prefixes in TOGETHER.items() if path.startswith(prefixes)), path)
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):
