@@ -26,15 +26,16 @@ def tied_model(tiny_model, tmp_path):
 @pytest.mark.timeout(900)
 def test_a_run_trains_against_real_vllm_with_updates_landing_mid_call(tied_model, tmp_path):
     # A few at a time, the long replies of random weights keep the server busy whenever an update arrives.
+    # A batch takes six rounds of them and brings one update, so most calls meet none.
     config = write_config(
         tmp_path,
         tied_model,
         max_steps=STEPS,
         orchestrator={
-            "batch_size": 8,
+            "batch_size": 16,
             "max_staleness": 2,
             "max_inflight_rollouts": 3,
-            "sampling": {"max_tokens": 80, "temperature": 0.8},
+            "sampling": {"max_tokens": 60, "temperature": 0.8},
             "env": [{"id": "tests.inference.vllm.letters"}],
         },
         inference={"kv_cache_gib": 0.125},
