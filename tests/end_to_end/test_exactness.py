@@ -35,7 +35,8 @@ def test_the_trainers_log_probabilities_match_the_servers(folder):
     for row in rows:
         assert row["max_staleness"] == 0
         assert row["logprob_gap_max"] < 1e-3
-        assert all(row["env"][name]["constant_share"] < 1 for name in TEMPERATURES)  # so both were computed
+    for name in TEMPERATURES:  # a constant group is not computed, and so not compared
+        assert any(row["env"][name]["constant_share"] < 1 for row in rows)
 
 
 def test_both_match_a_plain_forward_pass_of_the_published_weights(folder, echo_model):

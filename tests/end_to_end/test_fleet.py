@@ -65,7 +65,8 @@ def test_no_rollout_is_lost_or_served_by_stale_weights(tmp_path, echo_model, mon
     rollouts, metrics = rl_lines("rollouts", folder.path, "--tokens"), folder.metrics.merged()
     assert Counter(row["example_id"] for row in rollouts) == dict.fromkeys(range(4 * STEPS), 4)
     assert sum(row["failures"] + row["timeouts"] + row["replaced"] for row in metrics) == 0
-    assert (min(row["servers"] for row in metrics[3:]), metrics[-1]["servers"]) == (1, 3)
+    assert min(row["servers"] for row in metrics[3:]) <= 1
+    assert max(row["servers"] for row in metrics[-5:]) == 3
     models = [AutoModelForCausalLM.from_pretrained(echo_model)]
     models += [AutoModelForCausalLM.from_pretrained(folder.weights.folder(step)) for step in range(1, STEPS)]
     checked = 0

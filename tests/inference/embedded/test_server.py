@@ -12,6 +12,7 @@ from msgspec.structs import fields
 
 from contracts.config import Config
 from contracts.errors import ConfigError, ExitCode
+from contracts.waiting import Wait
 from inference.embedded.api.protocol import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, CompletionRequest
 from inference.embedded.api.service import MAX_SEQUENCES
 from inference.embedded.server import build_engine
@@ -159,7 +160,7 @@ def test_sigterm_answers_running_requests_and_ends_quietly(tiny_model, tmp_path)
     with running_server(tiny_model, tmp_path, settings=options) as server, connect(server) as http:
         with ThreadPoolExecutor() as pool:
             reply = pool.submit(http.post, "/v1/completions", json=ENDLESS | {"n": 128})
-            Control(http).wait_for_running(128)
+            Wait("the request to run", 60, "").block_until(Control(http).running)
             server.process.send_signal(signal.SIGTERM)
             assert reply.result().status_code == 503
         assert server.process.wait(timeout=60) == ExitCode.INTERRUPTED

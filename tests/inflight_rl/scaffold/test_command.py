@@ -12,6 +12,7 @@ from tests.support.runs import rl
 
 def test_a_new_package_passes_its_test_and_once_installed_is_listed_and_runs(tmp_path, monkeypatch, tiny_model):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     assert "rl train ./my-task/config.toml" in rl("new-env", "my-task").stdout
     tested = subprocess.run([sys.executable, "-m", "pytest", "-q", "my-task"], capture_output=True, text=True)
     assert "3 passed" in tested.stdout, tested.stdout

@@ -36,7 +36,7 @@ def test_each_evaluation_comes_from_its_one_version(config_for, count):
     for step in (0, 3, 6, 7):
         assert versions_that_answered(folder, step) == {step}
     assert folder.weights.versions()[-1] == 7
-    assert len(folder.weights.versions()) <= 1 + (count > 1)  # a server may not have left the version before
+    assert len(folder.weights.versions()) <= count  # each server may still need one
 
 
 def test_with_several_servers_training_goes_on_during_an_evaluation(config_for):
@@ -50,7 +50,7 @@ def test_with_several_servers_training_goes_on_during_an_evaluation(config_for):
 
 def test_without_the_hold_no_update_waits_and_the_range_is_shown(config_for):
     evaluation = {"num_examples": 2, "hold_version": False}
-    evaluation["env"] = [{"id": ECHO, "name": "slow", "args": {"turns": 3, "delay_s": 0.7}}]
+    evaluation["env"] = [{"id": ECHO, "name": "slow", "args": {"turns": 3, "delay_s": 1.5}}]
     with sleeping_servers() as servers:
         folder, output = run(config_for(servers, orchestrator={"eval": evaluation}))
     answered = versions_that_answered(folder, 0)

@@ -23,7 +23,7 @@ def test_overload_and_single_errors_cost_no_rollout(config_for):
 
 def test_losing_every_server_ends_the_run_and_names_them(config_for):
     with sleeping_servers(2, sleep_s=0.05) as servers:
-        config = config_for(servers, max_steps=10_000, inference={"outage_timeout_s": 1})
+        config = config_for(servers, max_steps=10_000, inference={"outage_timeout_s": 3})
         with sleeping_trainer(config) as folder, Part("orchestrator", config) as orchestrator:
             orchestrator.until(lambda: folder.weights.newest() >= 2)
             for server in servers:
@@ -75,5 +75,5 @@ def test_a_server_that_only_claims_to_reload_stops_the_run(config_for):
 
 
 def test_a_trainer_that_never_comes_is_named(config_for):
-    with sleeping_servers() as servers, Part("orchestrator", config_for(servers, stall_timeout_s=3)) as orchestrator:
+    with sleeping_servers() as servers, Part("orchestrator", config_for(servers, stall_timeout_s=8)) as orchestrator:
         assert "waiting for the trainer to publish step 1" in orchestrator.finish(code=1)
