@@ -89,13 +89,14 @@ def published(folder: Path) -> tuple[list[Table], list[Prompt], Path]:
     return envs, prompts, folder
 
 
-def train(envs: list[Table], prompts: list[Prompt], folder: Path, cwd: Path) -> Path:
+def train(envs: list[Table], prompts: list[Prompt], folder: Path, cwd: Path, max_staleness: int) -> Path:
     def lesson(rng: Any) -> tuple[list[Table], list[Table], str]:
         messages, tools, replies = rng.choice(prompts)
         return messages, [{"type": "function", "function": {"name": name}} for name in tools], rng.choice(replies)
 
     model = build_tiny_model(folder / "model", lesson=lesson, lesson_steps=160)
-    orchestrator = {"env": envs, "max_staleness": 0, "rollouts_per_example": GROUP, "sampling": {"max_tokens": 72}}
+    orchestrator = {"env": envs, "rollouts_per_example": GROUP, "sampling": {"max_tokens": 72}}
+    orchestrator["max_staleness"] = max_staleness
     orchestrator["batch_size"] = GROUP * sum(env.get("weight", 1) for env in envs)
     settings = {"model": {"max_seq_len": 2048}, "trainer": {"lr": 1e-4}, "orchestrator": orchestrator}
     rl("train", write_config(folder, model, max_steps=STEPS, **settings), cwd=cwd, timeout=1800)
@@ -118,7 +119,7 @@ def report(envs: list[Table], run: Path) -> list[str]:
             faults.append(f"{name} did not get its share")
         wanted = {"turns": several, "tools": tools, "rewriting": rewritten}
         faults += [f"{name} showed no {what}" for what, seen in wanted.items() if name.endswith(what) and not seen]
-    gap = max(step["logprob_gap_max"] for step in steps)
+    gap = max(step["logprob_gap_max"] for step in steps if step["logprob_gap_max"] is not None)
     norms = ", ".join(f"{step['grad_norm']:.2g}" for step in steps)
     failures = sum(step["failures"] for step in steps)
     print(f"largest log-probability gap {gap:.1e}; gradient norms {norms}; {failures} failures")
@@ -133,12 +134,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("which", choices=["kinds", "published"])
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work in this new folder, and leave it")
+    parser.add_argument("--max_staleness", type=int, default=0, help="above 0, only fresh calls are compared")
     arguments = parser.parse_args()
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (arguments.keep or Path(scratch, "work")).absolute()).mkdir(parents=True)
         envs, prompts, cwd = {"kinds": kinds, "published": published}[arguments.which](folder)
-        faults = report(envs, train(envs, prompts, folder, cwd))
+        faults = report(envs, train(envs, prompts, folder, cwd, arguments.max_staleness))
     print("\n".join(faults) or "passed")
     return int(bool(faults))
 
