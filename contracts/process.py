@@ -1,5 +1,6 @@
 """What every one of our processes does alike: logging, exit codes, and ending with its parent."""
 
+import io
 import os
 import signal
 import sys
@@ -60,6 +61,8 @@ def log_to_file(path: Path) -> None:
 def run_main(role: str, main: Callable[[], int | None]) -> NoReturn:
     """Run a command and exit. Known failures get one message and no traceback; SIGTERM acts as Ctrl-C does."""
     log_to_terminal(role)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end a run
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     end_with_parent()
     try:
