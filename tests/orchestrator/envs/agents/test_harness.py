@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -23,7 +24,9 @@ WITH_A_CHILD = ["sh", "-c", "sleep 600 & echo $$ $! > pids; wait"]
 
 def assert_gone(pids):
     assert len(pids) == 2
-    wait_until_gone([psutil.Process(int(pid)) for pid in pids if psutil.pid_exists(int(pid))])
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            wait_until_gone([psutil.Process(int(pid))])
 
 
 async def test_a_command_finds_the_endpoint_in_its_environment(table):
