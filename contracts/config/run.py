@@ -1,27 +1,19 @@
 """The top of the config."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.cluster import ClusterConfig
 from contracts.config.inference import InferenceConfig
+from contracts.config.keep import KeepConfig
+from contracts.config.limits import LimitsConfig
 from contracts.config.model import ModelConfig
+from contracts.config.monitoring import LogConfig, TrackersConfig
 from contracts.config.orchestrator import OrchestratorConfig
 from contracts.config.section import Section
 from contracts.config.trainer import CheckpointConfig, TrainerConfig
-
-Kept = PositiveInt | Literal["all"]
-
-
-class KeepConfig(Section):
-    checkpoints: Kept = 2
-    """The newest N checkpoints stay, or "all"."""
-    weights: Kept = 2
-    """The newest N published weights stay, or "all". So do those that a server or an evaluation still needs."""
-    batches: Kept = "all"
-    """The newest N batches stay, or "all". So do those that a replay from a kept checkpoint needs."""
 
 
 class Config(Section):
@@ -39,6 +31,9 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     keep: KeepConfig = KeepConfig()
+    limits: LimitsConfig = LimitsConfig()
+    log: LogConfig = LogConfig()
+    trackers: TrackersConfig = TrackersConfig()
     cluster: ClusterConfig = ClusterConfig()
 
     @model_validator(mode="before")

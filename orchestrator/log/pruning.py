@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from contracts.config.run import KeepConfig, Kept
+from contracts.config.keep import KeepConfig, Kept
 from contracts.store import files
 from contracts.store.folder import RunFolder
 

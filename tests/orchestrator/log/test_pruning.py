@@ -1,4 +1,4 @@
-from contracts.config.run import KeepConfig
+from contracts.config.keep import KeepConfig
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from orchestrator.log.pruning import expired_weights, prune
