@@ -1,0 +1,127 @@
+"""Keys and tokens: what counts as one, and how it stays out of whatever is written down.
+
+A secret lives only in environment variables. A config refers to one as `${NAME}`, `resolve` puts the value in where it
+is used, and `redact` takes it out of any text that is shown or stored. Workers import this, so it needs no library.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from contracts.errors import ConfigError
+
+REFERENCE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")  # $${NAME} stands for the text ${NAME}
+MOVED_PREFIX = "INFLIGHT_SECRET_"  # of the variables that hold what a config spelled out
+_HIDDEN = "[secret]"
+_SHORTEST = 6  # a shorter value, such as "none", would be found in innocent text
+
+_SURE_NAME = re.compile(
+    r"(^|_)(api_?keys?|(access|secret|private|auth|license|subscription)_key|pass(word|wd|phrase)|authorization|cookie"
+    r"|(api|access|auth|bearer|refresh|session|hf|hub)_token|(api|client)_secret)$"
+)
+_LIKELY_NAME = re.compile(r"(^|_)(token|secret|auth|credentials?)$")
+_DATA_NAME = re.compile(r"(^|_)(answer|question|prompt|input|output|label|sort|cache|eos|bos|pad|stop)_(key|token)$")
+_SHAPE = re.compile(
+    r"(?<![\w-])(?:(?:sk|nvapi|glpat|xox[abps])-[\w-]{16,}|(?:hf|gh[pousr]|gsk)_[A-Za-z0-9]{20,}"
+    r"|(?:github_pat|wandb_v1)_\w{20,}|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*)"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
+)
+_IN_CONTEXT = re.compile(
+    r"://[^\s/:@]*+:([^\s/]+)@|://([^\s/:@]{16,}+)@|\b(?:Bearer|Basic) (?=[a-zA-Z]*+[\d_-])([\w.~+/=-]{8,})"
+)
+# NAME=value, "name": "value" and --name value. It looks ahead, so that one match hides no other.
+_NAMED = re.compile(r"""(?<![\w-])(?=(?:(--[\w-]++) ++|([\w-]++)(?:["']: ?|["']? ?= ?))["']?([^\s"'&,;)}]{1,512}))""")
+
+_remembered: set[str] = set()
+
+
+def remember(secret: str) -> str:
+    """Have `redact` hide a value that no variable's name gives away."""
+    _remembered.add(secret)
+    return secret
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a key, flag or variable of this name holds a secret. `max_tokens` and `answer_key` don't."""
+    shortest = _shortest_secret(name)
+    if shortest is None or len(value) < shortest:
+        return False
+    return shortest == 1 or re.fullmatch(r"[\w+=-][\w.:+/=!@#%^*~-]*", value, re.ASCII) is not None
+
+
+def find_secrets(text: str) -> list[tuple[int, int]]:
+    """Where the text holds secrets that show by their shape or by what stands before them. In order, and apart."""
+    spans: list[tuple[int, int]] = []
+    for start, end in sorted(_candidates(text)):
+        if text.startswith(("$", _HIDDEN), start):
+            continue
+        if spans and start <= spans[-1][1]:
+            start, end = spans[-1][0], max(end, spans.pop()[1])
+        spans.append((start, end))
+    return spans
+
+
+def redact(text: str) -> str:
+    """The text with `${NAME}` for the value of a secret variable, and `[secret]` for any other secret."""
+    known = dict.fromkeys(_remembered.copy(), _HIDDEN)
+    known |= {value: f"${{{name}}}" for name, value in os.environ.copy().items() if is_secret(name, value)}
+    for secret in sorted(known, key=len, reverse=True):
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, known[secret])
+    for start, end in reversed(find_secrets(text)):
+        text = text[:start] + _HIDDEN + text[end:]
+    return text
+
+
+def resolve(value: Any, key: str = "args") -> Any:
+    """The value with each `${NAME}`, at any depth, replaced by that environment variable. `key` names it in errors."""
+    if isinstance(value, dict):
+        return {name: resolve(inner, f"{key}.{name}") for name, inner in value.items()}
+    if isinstance(value, list):
+        return [resolve(inner, key) for inner in value]
+    return REFERENCE.sub(lambda reference: _look_up(reference, key), value) if isinstance(value, str) else value
+
+
+def without_references(value: Any) -> Any:
+    """For comparing configs: which variable holds a value makes no difference to a run."""
+    if isinstance(value, dict):
+        return {name: without_references(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [without_references(inner) for inner in value]
+    return REFERENCE.sub(lambda found: found[0] if found[1] else "${}", value) if isinstance(value, str) else value
+
+
+def _look_up(reference: re.Match[str], key: str) -> str:
+    escaped, name = reference.groups()
+    if escaped:
+        return reference[0][1:]
+    if name not in os.environ:
+        other = (
+            "give the key again in the config" if name.startswith(MOVED_PREFIX) else f"write ${reference[0]} for text"
+        )
+        raise ConfigError(f"{key} needs the environment variable {name}, which is not set. Export it, or {other}.")
+    value = os.environ[name]
+    return remember(value) if is_secret(key.rpartition(".")[2], value) else value
+
+
+@lru_cache(maxsize=4096)
+def _shortest_secret(name: str) -> int | None:
+    """The less a name says, the longer its value must be to count. None for a name that holds no secret."""
+    words = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
+    if name.startswith(MOVED_PREFIX) or _SURE_NAME.search(words):
+        return 1
+    if _DATA_NAME.search(words):
+        return None
+    if _LIKELY_NAME.search(words):
+        return 8
+    return 16 if words.rpartition("_")[2] == "key" else None
+
+
+def _candidates(text: str) -> Iterator[tuple[int, int]]:
+    yield from (found.span() for found in _SHAPE.finditer(text))
+    yield from (found.span(found.lastindex or 0) for found in _IN_CONTEXT.finditer(text))
+    for found in _NAMED.finditer(text):
+        if len(found[3]) > _SHORTEST and is_secret(found[1] or found[2], found[3]):
+            yield found.span(3)
