@@ -1,7 +1,23 @@
 """Sizes beyond which input is refused."""
 
+from pydantic import Field, PositiveFloat, PositiveInt
+
 from contracts.config.section import Section
+from contracts.limits import Limits
+
+_DEFAULT = Limits()
 
 
 class LimitsConfig(Section):
-    pass
+    request_mib: PositiveFloat = _DEFAULT.request_mib
+    """The largest body of a request to a server that we start, or to a rollout's endpoint."""
+    row_mib: PositiveFloat = _DEFAULT.row_mib
+    """The largest example. A larger one is skipped and reported."""
+    nesting: int = Field(default=_DEFAULT.nesting, ge=16, le=200)
+    """The most levels of lists and objects in a request or an example."""
+    turns: PositiveInt = 2000
+    """The `max_turns` of an environment that sets none."""
+
+    @property
+    def for_workers(self) -> Limits:
+        return Limits(self.request_mib, self.row_mib, self.nesting)

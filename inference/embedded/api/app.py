@@ -46,6 +46,7 @@ async def _refuse(http: Request, error: Exception) -> Response:
 
 
 async def _health(service: Service, http: Request) -> Response:
+    service.check_engine()
     return Response()
 
 

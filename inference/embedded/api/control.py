@@ -96,6 +96,7 @@ async def update_weight_version(service: Service, http: Request) -> Response:
 
 
 async def weight_info(service: Service, http: Request) -> Response:
+    service.check_engine()  # the orchestrator's health check between two reloads
     return json_response({"weight_version": service.engine.version})
 
 

@@ -9,7 +9,6 @@ from starlette.responses import Response
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 32 * 2**20
 MAX_CHOICES = 1024
 
 TokenId = Annotated[int, Meta(ge=0)]
@@ -142,15 +141,10 @@ class ChatRequest(Generation, kw_only=True):
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
-    """The body's fields, without those that ask for nothing."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(f"The request is larger than {MAX_BODY_BYTES // 2**20} MiB.", 413)
+    """The body's fields, without those that ask for nothing. The guard has held it to `[limits]`."""
     try:
-        fields = msgspec.json.decode(body, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        fields = msgspec.json.decode(await request.body(), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"The request's body must be a JSON object: {error}") from None
     return {
         name: value

@@ -1,7 +1,9 @@
 """What the routes share, and the way from the HTTP thread to the engine's and back."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -52,7 +54,7 @@ class Job:
 
 
 class Service:
-    def __init__(self, engine: Engine, prompter: Prompter, model_name: str) -> None:
+    def __init__(self, engine: Engine, prompter: Prompter, model_name: str, patience_s: float = 30) -> None:
         self.engine = engine
         self.prompter = prompter
         self.model_name = model_name
@@ -61,6 +63,10 @@ class Service:
         self.jobs: set[Job] = set()
         self._sequences = 0
         self._commands = 0
+        self._obeying = False  # the engine is inside a command
+        self._patience_s = patience_s
+        self._question: Future[None] | None = None
+        self._asked_at = 0.0
         eos = engine.runner.model.generation_config.eos_token_id
         eos_ids = [prompter.pretrained.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
         self.eos_ids = frozenset(id for id in eos_ids if id is not None and id < engine.runner.vocabulary_size)
@@ -69,6 +75,20 @@ class Service:
         if model and model != self.model_name and model not in self.adapters:
             raise ApiError(f"The model `{model}` does not exist. This server has `{self.model_name}`.", 404, "model")
         return self.adapters.get(model or "")
+
+    def check_engine(self) -> None:
+        """Refuses once the engine's thread has left a question unanswered for too long: HTTP alone proves nothing.
+
+        It doesn't wait for the answer, which would cost a step. A command, such as a reload, has its client's deadline.
+        """
+        self._ask_engine()
+        if (silent_s := time.monotonic() - self._asked_at) > self._patience_s and not self._obeying:
+            message = f"The engine has been in one step for {silent_s:.0f} s, beyond inference.health_timeout_s."
+            raise ApiError(message, 503)
+
+    def _ask_engine(self) -> None:
+        if self._question is None or self._question.done():
+            self._question, self._asked_at = self.engine.between_steps(lambda: None), time.monotonic()
 
     @contextmanager
     def running(self, job: Job, receive: Receive) -> Iterator[None]:
@@ -82,6 +102,7 @@ class Service:
         hang_up = asyncio.ensure_future(receive())  # the body has been read, so nothing else can arrive
         hang_up.add_done_callback(lambda _: job.interrupt(ClientDisconnect()))
         self.engine.submit(job.sequences)
+        self._ask_engine()
         try:
             yield
         finally:
@@ -95,9 +116,17 @@ class Service:
         """Have the engine do something between two steps."""
         if self._commands >= _MAX_COMMANDS:
             raise ApiError(f"{_MAX_COMMANDS} commands are waiting already. Try again later.", 503)
+
+        def obey() -> T:
+            self._obeying = True
+            try:
+                return action()
+            finally:
+                self._asked_at, self._obeying = time.monotonic(), False
+
         self._commands += 1
         try:
-            return await asyncio.wrap_future(self.engine.between_steps(action))
+            return await asyncio.wrap_future(self.engine.between_steps(obey))
         except ConfigError as error:
             raise ApiError(str(error)) from None
         finally:

@@ -1,0 +1,50 @@
+"""`[limits]` as a worker applies them, without the libraries that the config needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+MIB = 2**20
+_ITEM_BYTES = 8  # what an item of a list or an object counts for, beside its text
+
+
+@dataclass(frozen=True)
+class Limits:
+    request_mib: float = 64
+    row_mib: float = 32
+    nesting: int = 64
+
+    def row_excess(self, row: object) -> str | None:
+        """How an example is beyond the limits, if it is."""
+        return self._excess(row, "row_mib", self.row_mib)
+
+    def request_excess(self, request: object) -> str | None:
+        return self._excess(request, "request_mib", self.request_mib)
+
+    def _excess(self, value: object, key: str, mib: float) -> str | None:
+        """Goes level by level and stops at the first limit, so that neither depth nor a cycle can hold it up."""
+        room, level = mib * MIB, [value]
+        for _ in range(self.nesting + 1):
+            below: list[object] = []
+            nests = False
+            for item in level:
+                if isinstance(item, str | bytes):
+                    room -= len(item)
+                elif isinstance(item, list | tuple | Mapping):
+                    nests = True
+                    room -= _ITEM_BYTES * len(item)
+                    below += item.values() if isinstance(item, Mapping) else item
+                if room < 0:
+                    return f"is larger than limits.{key} = {mib:g} MiB. Shorten it, or raise that."
+            if not nests:
+                return None
+            level = below
+        return f"is nested deeper than limits.nesting = {self.nesting} levels. Flatten it, or raise that."
+
+
+in_force = Limits()
+
+
+def enforce(limits: Limits) -> None:
+    """For the whole process: the adapters start HTTP servers of their own, and all obey the same limits."""
+    global in_force
+    in_force = limits
