@@ -47,7 +47,7 @@ class EnvConfig(LaneConfig):
     name: str | None = Field(default=None, min_length=1)
     """Its name in metrics and batches. Defaults to the id; one id may be listed twice under two names."""
     args: dict[str, Any] = {}
-    """Keyword arguments of `load_environment`."""
+    """Keyword arguments of `load_environment`. Text may hold `${NAME}`, an environment variable."""
     venv: VenvConfig | None = None
     """Run it in a virtual environment of its own, which uv builds."""
     sampling: SamplingConfig = SamplingConfig()

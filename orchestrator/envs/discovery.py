@@ -9,10 +9,11 @@ import traceback
 from collections.abc import Callable, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from contracts.errors import ConfigError, RunError
+from contracts.secrets import redact, resolve
+from contracts.user_code import search_working_folder
 from orchestrator.envs.interface import Environment
 
 ENTRY_POINT_GROUP = "inflight_rl.envs"
@@ -21,6 +22,7 @@ ENTRY_POINT_GROUP = "inflight_rl.envs"
 _FRAMEWORKS = {
     "nemo-gym": "orchestrator.envs.nemo_gym.adapter:load_environment",
     "openenv": "orchestrator.envs.openenv.adapter:load_environment",
+    "python": "orchestrator.envs.handed_over:load_environment",
     "verifiers-server": "orchestrator.envs.verifiers.server:load_environment",
     "verifiers-v1": "orchestrator.envs.verifiers.v1:load_environment",
 }
@@ -42,8 +44,7 @@ def locate(env_id: str) -> EntryPoint:
     known = installed()
     if env_id in known:
         return known[env_id]
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # last, so that a user's files hide no installed module
+    search_working_folder()
     module = env_id.rpartition("/")[2].removesuffix(".py").replace("-", "_")  # the hub names them owner/my-env
     if all(part.isidentifier() for part in module.split(".")) and find_spec(module.partition(".")[0]):
         return EntryPoint(env_id, f"{module}:load_environment", ENTRY_POINT_GROUP)
@@ -61,19 +62,19 @@ def load(env_id: str, args: Mapping[str, Any], evaluated: bool = False) -> Envir
     loader = getattr(importlib.import_module(entry.module), entry.attr or "load_environment", None)
     if not callable(loader):
         raise ConfigError(f"the module {entry.module} has no load_environment function. Add one, or correct the id.")
-    return _adapt(loader(**_arguments(loader, args, evaluated)))
+    return _adapt(loader(**_arguments(loader, resolve(dict(args)), evaluated)))
 
 
 def explain(error: BaseException) -> str:
     """Why loading failed, and where in the environment's own code."""
     if isinstance(error, RunError):
-        return str(error)
+        return redact(str(error))
     last = traceback.extract_tb(error.__traceback__)[-1]
     cause = f"{type(error).__name__}: {error} (raised at {last.filename}:{last.lineno})"
     verifiers = sys.modules.get("verifiers")
     if verifiers and "'verifiers" in str(error) and not hasattr(verifiers, "Rubric"):
         cause += '. verifiers 0.4 dropped the earlier API: add "verifiers>=0.3.1,<0.4" to venv.install.'
-    return cause
+    return redact(cause)
 
 
 def _arguments(loader: Callable[..., object], args: Mapping[str, Any], evaluated: bool) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from nemo_gym.global_config import GlobalConfigDictParser, GlobalConfigDictParse
 from omegaconf import OmegaConf
 
 from contracts.errors import ConfigError
-from orchestrator.envs.remote.servers import LocalServers, free_port
+from contracts.network import free_port
+from orchestrator.envs.remote.servers import LocalServers
 
 _POLICY = "policy_model"
 _AGENTS = "responses_api_agents"

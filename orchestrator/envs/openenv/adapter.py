@@ -1,8 +1,7 @@
 """An OpenEnv server, unchanged, behind our interface."""
 
-import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -10,13 +9,15 @@ from typing import Any, Literal
 import httpx
 
 from contracts.errors import ConfigError
+from contracts.network import free_port
 from contracts.records import Message
+from contracts.user_code import named_function
 from orchestrator.envs.blocking import Awaited
 from orchestrator.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, Score
 from orchestrator.envs.openenv import dialogue
 from orchestrator.envs.openenv.sessions import InvalidActionError, Session, Sessions, Step
 from orchestrator.envs.remote.arguments import Count, Url, checked, exactly_one, read_rows, require
-from orchestrator.envs.remote.servers import FrameworkError, LocalServers, await_server, free_port
+from orchestrator.envs.remote.servers import FrameworkError, LocalServers, await_server
 
 _FIRST_HELD_OUT_SEED = 1_000_000_000
 Resets = Count | str | list[dict[str, Any]]
@@ -48,8 +49,8 @@ def load_environment(
         folder=Path(folder),
         rows={False: _examples(resets, 0), True: [] if listed_only else _examples(held_out, _FIRST_HELD_OUT_SEED)},
         system_prompt=system_prompt,
-        render=Awaited(_function("render", render)) if render else None,
-        parse=Awaited(_function("parse", parse)) if parse else None,
+        render=Awaited(named_function("args.render", render)) if render else None,
+        parse=Awaited(named_function("args.parse", parse)) if parse else None,
         reward=reward,
         invalid_action_reward=invalid_action_reward,
     )
@@ -180,13 +181,3 @@ def _examples(resets: Resets, first_seed: int) -> list[Example]:
     if isinstance(resets, int):
         resets = [{"seed": first_seed + offset} for offset in range(resets)]
     return [{"reset": arguments} for arguments in (read_rows(resets) if isinstance(resets, str) else resets)]
-
-
-def _function(argument: str, name: str) -> Callable[..., Any]:
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    try:
-        function: Callable[..., Any] = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f'args.{argument} must name a function as "module:function": {error}') from None
-    return function

@@ -1,7 +1,6 @@
 """HTTP servers that an adapter depends on: its own, or someone else's."""
 
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -23,12 +22,6 @@ _SEE_LOG = "Its output is in the environment's log, under logs/ in the run folde
 
 class FrameworkError(Exception):
     """A framework reported that an episode failed, or gave no reward for it."""
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 async def await_server(url: str) -> None:

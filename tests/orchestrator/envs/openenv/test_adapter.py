@@ -118,7 +118,7 @@ def test_held_out_seeds_are_not_trained_on():
         ({}, "exactly one of args.url, args.app"),
         ({"url": "localhost:8000"}, "args.url = 'localhost:8000' is not valid"),
         ({"url": "http://127.0.0.1:1", "reward": "mean"}, "args.reward = 'mean' is not valid"),
-        ({"url": "http://127.0.0.1:1", "parse": "nowhere:parse"}, "args.parse must name a function"),
+        ({"url": "http://127.0.0.1:1", "parse": "nowhere:parse"}, "args.parse: can't load"),
         ({"url": "http://127.0.0.1:1", "resets": "absent.jsonl"}, "absent.jsonl can't be read"),
     ],
 )
