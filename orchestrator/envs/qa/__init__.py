@@ -9,6 +9,7 @@ from typing import Any
 from loguru import logger
 
 from contracts.errors import ConfigError
+from contracts.records import Message
 from orchestrator.envs.interface import Environment, Episode, Example, Examples, Policy, Score
 from orchestrator.envs.qa.grading.grader import Grader, after_thinking, plain
 from orchestrator.envs.qa.question import Question
@@ -22,11 +23,11 @@ DEFAULT_HELD_OUT_SHARE = 0.1
 class QuestionEnvironment(Environment):
     reward_weights = {"correct": 1.0}
 
-    def __init__(self, questions: list[Question], sides: dict[bool, list[int]], grader: Grader, system: str | None):
+    def __init__(self, questions: list[Question], sides: dict[bool, list[int]], grader: Grader, opening: list[Message]):
         self._questions = questions  # an example's id is its position here
         self._sides = sides  # by whether they are held out
         self._grader = grader
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._opening = opening
 
     def examples(self, held_out: bool) -> Examples:
         return [self._example(position) for position in self._sides[held_out]]
@@ -77,7 +78,23 @@ def load_environment(*, evaluated: bool = False, **args: Any) -> Environment:
         logger.warning(
             "{} rows are held out too, so are not trained on. The first is {}.", len(own) - len(training), first
         )
-    return QuestionEnvironment(questions, {False: training, True: held_out}, grader, settings.system_prompt)
+    worked = _worked_examples(settings.worked_examples, questions, training)
+    shown = {keys[position] for position in worked}
+    training = [position for position in training if keys[position] not in shown]
+    opening: list[Message] = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+    for question in (questions[position] for position in worked):
+        opening += [*question.messages, {"role": "assistant", "content": question.answers[0]}]
+    return QuestionEnvironment(questions, {False: training, True: held_out}, grader, opening)
+
+
+def _worked_examples(count: int, questions: list[Question], training: list[int]) -> list[int]:
+    """The first training rows whose answers differ, since a model copies an answer that it is shown twice."""
+    if count and count >= len(training):
+        raise ConfigError(f"args: worked_examples leaves none of {len(training)} questions to train on. Lower it.")
+    first: dict[str, int] = {}
+    for position in training if count else []:
+        first.setdefault(plain(questions[position].answers[0]), position)
+    return list(dict.fromkeys([*first.values(), *training]))[:count]
 
 
 def _read(settings: Settings, path: str | None, split: str) -> list[Question]:

@@ -32,6 +32,7 @@ class Settings(Struct, kw_only=True):
     question_column: str = "question"
     answer_column: str = "answer"
     system_prompt: str | None = None
+    worked_examples: Annotated[int, Meta(ge=0)] = 0
     grader: str = "exact"
     held_out_share: Annotated[float, Meta(ge=0, le=1)] | None = None
     held_out_path: str | None = None

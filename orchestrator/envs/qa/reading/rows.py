@@ -15,13 +15,19 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_\ufeff\u200b-]+", "", name).casefold()
 
 
+class MissingColumnsError(ConfigError):
+    present: list[str]  # the columns that there are
+
+
 def missing_columns(place: str, wanted: Sequence[str], present: Iterable[str]) -> ConfigError:
     names = [name.strip() for name in present]
     missing = [name for name in wanted if column_key(name) not in map(column_key, names)]
-    return ConfigError(
+    error = MissingColumnsError(
         f"{place}: there is no column {' or '.join(map(repr, missing))}, only {names!r:.200}. "
         "Name the columns so, or set question_column and answer_column in args."
     )
+    error.present = names
+    return error
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,3 +83,9 @@ def test_rl_examples_shows_every_row_of_a_run_that_does_not_evaluate(tmp_path):
         {"env": "qa", "example_id": n, "prompt": [{"role": "user", "content": str(n)}], "answer": "007"}
         for n in range(20)
     ]
+
+
+def test_worked_examples_differ_in_their_answers_and_are_never_asked(tmp_path):
+    (tmp_path / "q.csv").write_text("question,answer\na,yes\nb,yes\nc,no\nA,yes\n")
+    [example] = discovery.load("qa", {"path": str(tmp_path / "q.csv"), "worked_examples": 2}).examples(False)
+    assert [message["content"] for message in example["prompt"]] == ["a", "yes", "c", "no", "b"]
