@@ -1,0 +1,42 @@
+"""The orchestrator's state at this moment, for the live view. Metrics come only once a step."""
+
+import anyio
+import msgspec
+
+from contracts import doing
+from contracts.secrets import redact
+from orchestrator.scheduling import Scheduler
+from orchestrator.servers.fleet import Fleet
+
+_INTERVAL_S = 0.5
+
+
+class ServerPulse(msgspec.Struct):
+    url: str
+    version: int | None
+    loading: int | None
+    rollouts: int
+    trouble: str | None  # why it takes no calls
+
+
+class Pulse(msgspec.Struct):
+    sealed: int
+    published: int
+    inflight: int
+    idle_reason: str | None
+    held_back: bool  # an evaluation keeps every server from the newest weights
+    servers: list[ServerPulse]
+
+
+async def keep_pulse(scheduler: Scheduler, fleet: Fleet) -> None:
+    while True:
+        servers = [
+            ServerPulse(s.url, s.version, s.loading, s.rollouts, None if s.route else redact(s.trouble))
+            for s in fleet.servers.values()
+        ]
+        held_back = all(fleet.target(server) < fleet.published for server in fleet.servers.values())
+        pulse = Pulse(
+            scheduler.sealed_step, fleet.published, scheduler.inflight, scheduler.idle_reason, held_back, servers
+        )
+        doing.show(msgspec.to_builtins(pulse))
+        await anyio.sleep(_INTERVAL_S)
