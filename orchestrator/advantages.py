@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from contracts.config import Config
-from contracts.config.algorithm import load_function
 from contracts.errors import ConfigError, RunError
 from contracts.records import Group, Rollout
+from contracts.user_code import named_function
 
 _EPSILON = 1e-4
 
@@ -34,7 +34,7 @@ def assign_advantages(groups: Sequence[Group], config: Config) -> None:
 def advantage_function(config: Config) -> Advantage:
     """Raises `ConfigError` if the user's own can't be loaded."""
     name = config.trainer.algorithm.advantage
-    return _BUILT_IN.get(name) or _checked(load_function("advantage", name), name)
+    return _BUILT_IN.get(name) or _checked(named_function("trainer.algorithm.advantage", name), name)
 
 
 def centred(rewards: list[float], group: Group) -> list[float]:

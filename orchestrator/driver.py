@@ -124,9 +124,9 @@ class Driver:
                 transaction.entries.append(entry)
             case events.WriteChunk(step, index, group_ids):
                 transaction.chunks.append(Chunk(step, index, group_ids))
-            case events.SealStep(step, chunks, ends_data):
+            case events.SealStep(step, chunks, ends_data, position):
                 ends_epochs = self._config.max_epochs if ends_data else None
-                transaction.closings.append(Closing(step, chunks, ends_epochs, self.meter.close_step()))
+                transaction.closings.append(Closing(step, chunks, ends_epochs, self.meter.close_step(), position))
             case events.WakeAt(time_s):
                 self._alarm.deadline = anyio.current_time() + time_s - now_s
             case events.Warn(message):

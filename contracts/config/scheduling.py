@@ -1,12 +1,11 @@
 """The keys that the scheduler reads. They stand directly in `[orchestrator]` and `[[orchestrator.env]]`."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.section import Section
 
-Policy = Literal["reserve", "in_order", "oversample"]
 MOST_STALENESS = 256
 
 
@@ -61,7 +60,7 @@ class SchedulingConfig(Section):
     """Another way to give `max_inflight_rollouts`: as a multiple of `batch_size`."""
     max_staleness: int = Field(default=2, ge=0, le=MOST_STALENESS)
     """How many versions a trained token may lag behind the trainer. 0 is synchronous training."""
-    policy: Policy = "reserve"
+    policy: str = Field(default="reserve", examples=["reserve", "in_order", "oversample"])
     """With "reserve" nothing is dropped; "in_order" also fixes each example's step; "oversample" evicts the stale."""
     surplus_ratio: float = Field(default=0.5, gt=0, le=16)
     """With the policy "oversample": groups admitted beyond an environment's places, as a share of those places."""

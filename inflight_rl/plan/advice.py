@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
-from contracts.config.scheduling import MOST_STALENESS, Policy
+from contracts.config.scheduling import MOST_STALENESS
 from inflight_rl.plan.scenario import Scenario
 from inflight_rl.plan.simulation import simulate
 from inflight_rl.plan.trace import Outcome, staleness_limit_s, sum_up
+from orchestrator.scheduling.policies import policy_names
 
 TOLERANCE = 0.05
 _SLOT_STRIDE = 1.15
@@ -34,7 +35,7 @@ class Adviser:
         return self._known[config]
 
     def policies(self) -> dict[str, Outcome]:
-        outcomes = {policy: self.outcome(policy=policy) for policy in get_args(Policy)}
+        outcomes = {policy: self.outcome(policy=policy) for policy in policy_names()}
         return outcomes | {"synchronous": self.outcome(policy="reserve", max_staleness=0)}
 
     def recommend(self) -> Recommendation:

@@ -5,19 +5,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
-from contracts.config.scheduling import Policy
 from contracts.errors import ConfigError, ExitCode
 from contracts.store.folder import RunFolder
+from contracts.text import printable
 from inflight_rl.commands.reading import print_json
 from inflight_rl.plan.advice import TOLERANCE, Adviser, staleness_for
 from inflight_rl.plan.measured import Measured, measure
 from inflight_rl.plan.scenario import Scenario, check_length
 from inflight_rl.plan.trace import Outcome
 from inflight_rl.plan.workloads import read_workloads
+from orchestrator.scheduling.policies import policy_names
 
 _KEYS = ("max_staleness", "max_inflight_rollouts", "policy")
 _LIMITS = {
@@ -51,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--steps", type=int, metavar="N", help="steps to simulate")
     parser.add_argument("--seed", type=int, default=0, metavar="N")
     for key in _KEYS:
-        kind: dict[str, Any] = {"choices": get_args(Policy)} if key == "policy" else {"type": int, "metavar": "N"}
+        kind: dict[str, Any] = {"choices": policy_names()} if key == "policy" else {"type": int, "metavar": "N"}
         parser.add_argument(f"--{key}", help="instead of the source's", **kind)
         # The spellings that `rl train` takes.
         for alias in {f"--orchestrator.{key}", f"--{key.replace('_', '-')}"} - {f"--{key}"}:
@@ -113,10 +114,9 @@ def _row(scenario: Scenario, measured: Measured | None, compare: bool) -> dict[s
 
 def _report(scenario: Scenario, measured: Measured | None) -> Iterator[str]:
     config, adviser = scenario.config, Adviser(scenario)
-    name = scenario.name if scenario.name.isprintable() else repr(scenario.name)
     size = f"{config.batch_tokens} tokens" if config.batch_tokens else f"{config.batch_size} rollouts"
     limits = f"{config.slots} slots, max_staleness {config.max_staleness}"
-    yield f"{name}: {scenario.steps} simulated steps of {size}, {limits}"
+    yield f"{printable(scenario.name)}: {scenario.steps} simulated steps of {size}, {limits}"
     if measured:
         own = measured.scenario.config
         yield (

@@ -1,6 +1,6 @@
 """The scheduler's language: events go in, decisions come out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
@@ -143,6 +143,7 @@ class SealStep:
     step: int
     chunks: int
     ends_data: bool = False  # `max_epochs` ran out: no step follows
+    position: bytes = field(default=b"", compare=False, repr=False)  # the snapshot as the step was sealed
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,6 @@
 """One environment's part of the ledger: its places, and which of its finished groups a step may take.
 
-Apart from a surplus, a lane has exactly as many places as its quotas add up to. Its one invariant is that every group
-fits: for each step s, the groups whose last legal step is at most s are no more than the quotas up to s. Opening keeps
-it, since a new group is legal in every frozen step. `_leaves_room` keeps it when a group is picked out of turn.
+Apart from a surplus, a lane has exactly as many places as its quotas add up to.
 """
 
 import heapq
@@ -11,9 +9,10 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
-from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from contracts.config.scheduling import LaneConfig
 from orchestrator.scheduling.examples import Examples
 from orchestrator.scheduling.journal import Journal, LaneState, Place
+from orchestrator.scheduling.policies import Policy
 
 _TOKEN_MEMORY = 64  # groups; answers grow and shrink as the model learns
 
@@ -26,9 +25,8 @@ class LaneSpec:
 
 
 class Lane:
-    def __init__(
-        self, spec: LaneSpec, config: SchedulingConfig, state: LaneState, examples: Examples, journal: Journal
-    ) -> None:
+    def __init__(self, spec: LaneSpec, policy: Policy, state: LaneState, examples: Examples, journal: Journal) -> None:
+        config = policy.config
         self.name = spec.name
         self.weight = spec.config.weight
         self.size = config.group_size(spec.config)
@@ -38,16 +36,20 @@ class Lane:
         self.places: dict[int, Place] = {}  # by key, in rising order; a place leaves when it is picked
         self._config = config
         self._journal = journal
-        self._admitted = 1 + config.surplus_ratio if config.policy == "oversample" else 1
+        self._policy = policy
         # Indexes of `places`. `reindex` derives them, and the other methods keep them up to date.
         self._unopened: list[int] = []  # a heap of keys
         self._ready: list[tuple[int, int]] = []  # a heap of the scored groups' turns
-        self._opened_at = Counter[int]()  # groups by version
+        self.opened_at = Counter[int]()  # groups by version
 
     @property
     def next_place(self) -> Place | None:
         """The first place that has no group yet."""
         return self.places[self._unopened[0]] if self._unopened else None
+
+    @property
+    def sealed_step(self) -> int:
+        return self._journal.progress.sealed
 
     @property
     def shortfall(self) -> int:
@@ -62,24 +64,24 @@ class Lane:
 
     def restock(self) -> None:
         """Draw an example for each place that the quotas allow, while there are any."""
-        wanted = math.ceil(sum(self.state.quotas) * self._admitted)
+        wanted = math.ceil(sum(self.state.quotas) * self._policy.places_per_quota)
         while len(self.places) < wanted and (example := self.examples.draw()) is not None:
             group_id = self._new_id()
             self._keep(Place(group_id, self.name, group_id, example))
 
     def reindex(self) -> None:
         """Line the places up with the quotas. Due after either has changed, other than by a pick."""
-        ends = [math.ceil(total * self._admitted) for total in accumulate(self.state.quotas)]
-        self._unopened, self._ready, self._opened_at = [], [], Counter()
+        ends = [math.ceil(total * self._policy.places_per_quota) for total in accumulate(self.state.quotas)]
+        self._unopened, self._ready, self.opened_at = [], [], Counter()
         ahead = 0
         for position, place in enumerate(self.places.values()):
             while ahead < len(ends) and position >= ends[ahead]:
                 ahead += 1
-            place.step = self._journal.progress.sealed + 1 + ahead if ahead < len(ends) else 0
+            place.step = self.sealed_step + 1 + ahead if ahead < len(ends) else 0
             if place.version is None:
                 self._unopened.append(place.key)
                 continue
-            self._opened_at[place.version] += 1
+            self.opened_at[place.version] += 1
             if place.tokens is not None:
                 self._ready.append(self._turn(place))
         heapq.heapify(self._ready)
@@ -87,7 +89,7 @@ class Lane:
     def open(self, version: int) -> Place:
         place = self.places[heapq.heappop(self._unopened)]
         place.version = version
-        self._opened_at[version] += 1
+        self.opened_at[version] += 1
         return place
 
     def accept(self, place: Place, tokens: int) -> None:
@@ -105,7 +107,7 @@ class Lane:
             self.remove(place)
             return False
         if place.version is not None:
-            self._opened_at[place.version] -= 1
+            self.opened_at[place.version] -= 1
             heapq.heappush(self._unopened, place.key)
         self._keep(Place(place.key, self.name, self._new_id(), example, place.replacements, place.step))
         return True
@@ -120,15 +122,13 @@ class Lane:
             return None
         place = self.places[self._ready[0][1]]
         assert place.version is not None, "a scored group has a version"
-        if self._config.policy == "in_order" and place.key != next(iter(self.places)):
-            return None
-        if self._config.policy == "reserve" and not self._leaves_room(place.version):
+        if not self._policy.may_pick(self, place):
             return None
         heapq.heappop(self._ready)
         del self.places[place.key]
         place.picked = True
         self._journal.entry.places[place.key] = place
-        self._opened_at[place.version] -= 1
+        self.opened_at[place.version] -= 1
         self.state.quotas[0] -= 1
         self.touch()
         return place
@@ -136,18 +136,8 @@ class Lane:
     def touch(self) -> None:
         self._journal.entry.lanes[self.name] = self.state
 
-    def _leaves_room(self, version: int) -> bool:
-        """Whether every older group still fits by its last legal step, once a group of `version` is picked."""
-        room = -1
-        expiring = self._journal.progress.sealed - self._config.max_staleness  # legal in no step after this one
-        for older, quota in zip(range(expiring, version), self.state.quotas, strict=False):
-            room += quota - self._opened_at[older]
-            if room < 0:
-                return False
-        return True
-
     def _turn(self, place: Place) -> tuple[int, int]:
-        return (0 if self._config.policy == "in_order" else place.version or 0), place.key
+        return self._policy.rank(place), place.key
 
     def _keep(self, place: Place) -> None:
         self.places[place.key] = self._journal.entry.places[place.key] = place

@@ -11,6 +11,7 @@ from orchestrator.scheduling.events import Decision
 from orchestrator.scheduling.examples import Examples
 from orchestrator.scheduling.journal import FORMAT, Entry, Journal, LaneState, Place, Progress
 from orchestrator.scheduling.lane import Lane, LaneSpec
+from orchestrator.scheduling.policies import load_policy
 from orchestrator.scheduling.slots import OpenGroup
 
 
@@ -23,13 +24,14 @@ class Ledger:
         self.journal = Journal(self.progress)
         self.lanes: dict[str, Lane] = {}
         self.picked: list[Place] = []  # the next chunk
+        policy = load_policy(config)
         unsealed = self.progress.frozen - self.progress.sealed
         for spec in specs:
             state = stored.lanes.get(spec.name) or LaneState(spec.examples, quotas=[0] * unsealed)
             examples = Examples(spec.name, state, spec.config.pools, seed, config.max_epochs, self.journal, decisions)
             for example, pool in stored.pools.get(spec.name, {}).items():
                 examples.move(example, pool)
-            self.lanes[spec.name] = Lane(spec, config, state, examples, self.journal)
+            self.lanes[spec.name] = Lane(spec, policy, state, examples, self.journal)
         self.journal.flush()  # nothing so far is news
         for place in sorted(filter(None, stored.places.values()), key=lambda place: place.key):
             if place.tokens is None:

@@ -8,7 +8,7 @@ The rules:
 3. A free slot goes to an evaluation, else to a rollout of an open group, else to the most urgent place (`slots.py`).
    A place that its lane can fill later without holding up a step is left for later (`pace.py`).
 4. A step picks finished groups, oldest first, but only while every group left behind still fits by its last legal
-   step. Otherwise it waits (`lane.py`).
+   step. Otherwise it waits (`policies/reserve.py`).
 5. The replacement of a failed or constant group inherits its place. Nothing is dropped for being slow.
 
     unopened ──► open ──► whole ──► scored ──► picked ──► in a chunk
@@ -16,8 +16,7 @@ The rules:
        │          │ └───────┤ some rollouts failed
        └──────────┴─────────┘ discarded, or a restart
 
-The policy "in_order" picks by turn instead of by rule 4. "oversample" has more places than quota, picks whatever has
-finished, and evicts groups that outlive the bound.
+Rule 4 is the default policy's. Each file in `policies/` is another, and groups that one leaves too long are evicted.
 """
 
 import math

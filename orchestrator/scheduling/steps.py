@@ -21,6 +21,7 @@ class Steps:
         self._supplied = list(self._lanes)  # those not known to have run out of examples
         self._picked, self._progress, self._journal = ledger.picked, ledger.progress, ledger.journal
         self._decisions = decisions
+        self._snapshot = ledger.snapshot
 
     @property
     def finished(self) -> bool:
@@ -62,11 +63,12 @@ class Steps:
         if self._picked:
             self._write_chunk()
         progress.sealed += 1
-        self._decisions.append(SealStep(progress.sealed, progress.chunks, ends_data))
+        chunks = progress.chunks
         progress.frozen, progress.chunks, progress.data_ended = max(progress.frozen, progress.sealed), 0, ends_data
         for lane in self._lanes:
             del lane.state.quotas[:1]
             lane.touch()
+        self._decisions.append(SealStep(progress.sealed, chunks, ends_data, self._snapshot()))
         return True
 
     def _write_chunk(self) -> None:

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 import msgspec
@@ -19,11 +20,15 @@ import uvloop
 from anyio.abc import UNIXSocketStream
 from loguru import logger
 
+from contracts import limits
+from contracts.logs import log_to_file
 from contracts.process import end_with_parent
+from contracts.secrets import redact, remember
 from orchestrator.envs import blocking, discovery
 from orchestrator.envs.interface import Environment, Examples, RunFacts
 from orchestrator.workers import channel
 from orchestrator.workers.activity import BOARD_BYTES, Activity
+from orchestrator.workers.calls.routing import Servers
 from orchestrator.workers.groups import Groups
 from orchestrator.workers.messages import (
     Command,
@@ -38,10 +43,10 @@ from orchestrator.workers.messages import (
     ScoreAll,
     SetRoutes,
 )
-from orchestrator.workers.servers import Servers
 
 _HEARTBEAT_S = 0.5
 _CLOSE_TIMEOUT_S = 2.0
+_YOUNG_OBJECTS = 50_000  # between collections. At Python's 700, rollouts in flight are scanned over and over.
 
 
 @dataclass(frozen=True)
@@ -53,9 +58,8 @@ class _Ready:
 
 def main() -> None:
     end_with_parent()
-    with suppress(ValueError, OSError):  # each call in flight is an open socket
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most < 0 else most, most))
+    raise_open_file_limit()
+    gc.set_threshold(_YOUNG_OBJECTS)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # the orchestrator asks where a blocked loop stands
     connection, board = map(int, sys.argv[1:])
@@ -63,10 +67,15 @@ def main() -> None:
     os.close(board)
     os.set_inheritable(connection, False)
     settings = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Load)
+    limits.enforce(settings.limits)
+    remember(settings.key)
+    if settings.teacher:
+        remember(settings.teacher.key)
     outbox: channel.Outbox[Report] = channel.Outbox()
     logger.remove()
-    logger.add(sys.stderr, diagnose=False)
-    with_user = logger.add(lambda line: outbox.put(Notice(line.record["message"])), level="WARNING")
+    if settings.log:
+        log_to_file(Path(settings.log), settings.json_logs, libraries=False)
+    with_user = logger.add(lambda line: outbox.put(Notice(redact(line.record["message"]))), level="WARNING")
     ready = None
     try:
         ready = _load(settings)  # outside the event loop, since a loader may run one of its own
@@ -76,6 +85,16 @@ def main() -> None:
         logger.remove(with_user)
     gc.freeze()  # what is loaded by now lives for good, and scanning it would stall every rollout
     uvloop.run(_serve(connection, settings, ready, activity, outbox))
+
+
+def raise_open_file_limit() -> None:
+    """Each call in flight is an open socket. macOS names no hard limit, yet refuses a soft one that is too high."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 65536, 10240):
+        with suppress(ValueError, OSError):
+            if wanted > soft >= 0:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return
 
 
 def _refuse(error: BaseException, outbox: channel.Outbox[Report]) -> None:
@@ -119,7 +138,7 @@ async def _serve(
     activity.watch(loop)
 
     def show(line: object) -> None:
-        loop.call_soon_threadsafe(outbox.put, Notice(str(line).rstrip()))
+        loop.call_soon_threadsafe(outbox.put, Notice(redact(str(line).rstrip())))
 
     logger.add(show, level="WARNING", format="{message}", filter="orchestrator")
     try:

@@ -11,7 +11,6 @@ from contracts.store.files import FORMAT
 
 FAILURES = "failures.jsonl"
 JUDGES = "judges.jsonl"
-MAX_BYTES = 256 * 2**20  # then the file becomes NAME.1, in place of the one before
 
 
 def keep(path: Path, env: str, **fields: Any) -> None:
@@ -19,8 +18,5 @@ def keep(path: Path, env: str, **fields: Any) -> None:
         line = msgspec.json.encode({"format": FORMAT, "time": time.time(), "env": env, **fields}, enc_hook=repr)
         with path.open("ab", buffering=0) as file:
             file.write(line + b"\n")
-            full = file.tell() > MAX_BYTES
-        if full:
-            path.replace(f"{path}.1")
     except (OSError, TypeError, ValueError) as error:  # a record of a failure must not become one
         logger.debug("could not append to {}: {}", path, error)

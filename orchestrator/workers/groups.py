@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from contracts.errors import leaf_errors
+from contracts.secrets import redact
 from orchestrator.envs.interface import (
     DeadlineError,
     Environment,
@@ -21,13 +22,12 @@ from orchestrator.envs.interface import (
 from orchestrator.envs.notices import warn_once
 from orchestrator.workers import archive
 from orchestrator.workers.activity import WHOLE_GROUP, Activity
-from orchestrator.workers.encoding import Played, encode_group
+from orchestrator.workers.calls.policy import RecordingPolicy
+from orchestrator.workers.calls.routing import CallError, Servers
+from orchestrator.workers.calls.teacher import TeacherClient
 from orchestrator.workers.messages import Ended, Failed, FailureKind, Load, Report, Run
-from orchestrator.workers.policy import RecordingPolicy
-from orchestrator.workers.scoring import Scorer
-from orchestrator.workers.servers import CallError, Servers
+from orchestrator.workers.scoring import Played, Scorer, encode_group
 from orchestrator.workers.tasks import Tasks
-from orchestrator.workers.teacher import TeacherClient
 
 _SUMMARY_CHARACTERS = 500
 _EXCUSING_DELAY = 0.25  # of a late rollout's time: if failing servers took more, it is not to blame
@@ -103,11 +103,13 @@ class Groups:
         group.tasks.start(work, (group.group_id, whose)).add_done_callback(tell)
 
     async def _rollout(self, group: _Group, job: Run) -> Report:
-        example = group.example = (
-            self._examples[job.evaluation][job.example] if group.example is None else group.example
-        )
-        if isinstance(named := example.get("example_id"), int | str):
-            group.example_id = named
+        if (example := group.example) is None:
+            example = self._examples[job.evaluation][job.example]
+            if isinstance(named := example.get("example_id"), int | str):
+                group.example_id = named
+            if excess := self._settings.limits.row_excess(example):
+                return self._failure(group, [job.index], PromptTooLongError(f"it {excess}"), "too_long")
+            group.example = example
         policy = RecordingPolicy(self._servers, self._settings, job, self._env.needs_token_ids)
         played, error = await self._play(example, job, policy)
         group.played[job.index] = played
@@ -178,8 +180,8 @@ class Groups:
         except Exception as error:
             return self._failure(group, indices, error)
         for each in played:
-            if each.episode.notes and each.score:
-                self._keep(archive.JUDGES, group, each.job.index, reward=each.score.reward, notes=each.episode.notes)
+            if (notes := _redacted(each.episode.notes)) and each.score:
+                self._keep(archive.JUDGES, group, each.job.index, reward=each.score.reward, notes=notes)
         if not self._env.needs_group(group.example):
             self._release(played)  # its sandbox need not wait for the group's slowest rollout
         return None
@@ -208,9 +210,10 @@ class Groups:
         while not str(error) and error.__cause__:  # verifiers wraps errors in ones with no message
             error = error.__cause__
         cause = str(error) if late or kind == "too_long" else f"{type(error).__name__}: {error}"
+        cause, trace = redact(cause), redact(trace)
         for index in indices:
             episode = group.played[index].episode if index in group.played else Episode([])
-            kept = {"traceback": trace, "messages": episode.messages, "notes": episode.notes}
+            kept = {"traceback": trace, "messages": episode.messages, "notes": _redacted(episode.notes)}
             self._keep(archive.FAILURES, group, index, kind=kind, cause=cause, **kept)
         summary = f"example {group.example_id}: {cause[:_SUMMARY_CHARACTERS]}"
         return Failed(group_id=group.group_id, indices=indices, kind=kind, summary=summary, traceback=trace)
@@ -218,3 +221,7 @@ class Groups:
     def _keep(self, name: str, group: _Group, index: int, **fields: Any) -> None:
         where = {"example_id": group.example_id, "group_id": group.group_id, "index": index}
         archive.keep(Path(self._settings.logs, name), self._settings.label, **where, **fields)
+
+
+def _redacted(notes: list[str]) -> list[str]:
+    return [redact(note) for note in notes]

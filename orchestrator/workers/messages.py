@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from contracts.limits import Limits
 from contracts.records import Rollout, Route
 from orchestrator.envs.interface import Sampling
 
@@ -46,6 +47,9 @@ class Load(Struct, kw_only=True):
     threads: bool
     score: bool
     teacher: Teacher | None
+    limits: Limits = Limits()
+    log: str = ""  # its own file
+    json_logs: bool = False
 
     @property
     def patience_s(self) -> float:

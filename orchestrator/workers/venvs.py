@@ -22,6 +22,7 @@ from contracts.errors import ConfigError, RunError
 # All that a worker and its adapters import. The bounds are loose, so that the environment's own pins decide.
 WORKER_LIBRARIES = (
     "anyio>=4.10",
+    "httptools>=0.6",
     "httpx>=0.27",
     "loguru>=0.7",
     "msgspec>=0.19",

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -13,17 +12,13 @@ from pathlib import Path
 import httpx
 import psutil
 
+from contracts.network import free_port
 from contracts.process import child_environment, python_command
 from contracts.waiting import Wait
 
 ROOT = Path(__file__).parents[2]
 KEY = "key-of-the-tests"
 MAX_SEQ_LEN = 256
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @cache

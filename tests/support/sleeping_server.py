@@ -12,9 +12,9 @@ import httpx
 import msgspec
 import uvicorn
 
+from contracts.network import free_port
 from contracts.process import child_environment, end_with_parent, python_command
 from contracts.waiting import Wait
-from tests.support.servers import free_port
 
 
 class App:

@@ -20,11 +20,11 @@ from orchestrator.envs.interface import RunFacts
 from orchestrator.scheduling import LaneSpec, Scheduler, events
 from orchestrator.servers.fleet import Fleet
 from orchestrator.workers.activity import BOARD_BYTES, Activity
+from orchestrator.workers.calls.replies import Completion
+from orchestrator.workers.calls.routing import Served
 from orchestrator.workers.groups import Groups
 from orchestrator.workers.messages import Ended, Failed, Run
 from orchestrator.workers.pool import Pool, worker_settings
-from orchestrator.workers.replies import Completion
-from orchestrator.workers.servers import Served
 from tests.support.runs import merged
 
 

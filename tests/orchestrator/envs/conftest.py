@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from orchestrator.envs import blocking, notices
-from orchestrator.workers import policy
+from orchestrator.workers.calls import policy
 from tests.support.workers import Table
 
 

@@ -9,10 +9,10 @@ import pytest
 from contracts.errors import RunError
 from contracts.records import Route, unpack_floats, unpack_ids
 from orchestrator.envs.interface import PromptTooLongError
-from orchestrator.workers import policy as policies
+from orchestrator.workers.calls import policy as policies
+from orchestrator.workers.calls.routing import Servers
 from orchestrator.workers.messages import Run, SetRoutes
 from orchestrator.workers.pool import worker_settings
-from orchestrator.workers.servers import Servers
 from tests.support.reference import Reference
 from tests.support.workers import collect_step, make_config
 

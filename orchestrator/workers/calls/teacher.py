@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import anyio
-import httpx
 import msgspec
 
 from contracts.records import Call, pack_floats, unpack_ids
-from orchestrator.workers.connections import Connections
+from orchestrator.workers.calls.http import Connections, TransportError
+from orchestrator.workers.calls.replies import Completion, error_message
+from orchestrator.workers.calls.routing import CallError
 from orchestrator.workers.messages import Teacher
-from orchestrator.workers.replies import Completion, error_message
-from orchestrator.workers.servers import CallError
 
 _ATTEMPTS = 6
 _FIRST_BACKOFF_S = 0.25
@@ -38,8 +37,8 @@ class TeacherClient:
                 await anyio.sleep(attempt and _FIRST_BACKOFF_S * 2**attempt)
                 try:
                     status, content = await self._connections.post(f"{self._url}/completions", request)
-                except httpx.TransportError as error:
-                    trouble = repr(error)
+                except TransportError as error:
+                    trouble = str(error)
                     continue
                 if status == 200:
                     return content

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from orchestrator.envs.interface import PromptTooLongError
-from orchestrator.workers.connections import Connections
+from orchestrator.workers.calls.http import Connections
 
 _PROMPT_FIELDS = ("model", "messages", "tools", "chat_template_kwargs", "prompt", "add_special_tokens")
 _PASSING = (429, 500, 502, 503, 504)

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import anyio
-import httpx
 import msgspec
 
 from contracts.records import Route, label_version, weights_label
+from orchestrator.envs.interface import PromptTooLongError
 from orchestrator.wakeup import Wakeup
-from orchestrator.workers.connections import Connections
-from orchestrator.workers.context import Context
+from orchestrator.workers.calls.context import Context
+from orchestrator.workers.calls.http import Connections, TransportError
+from orchestrator.workers.calls.replies import Completion, error_message, is_too_long
 from orchestrator.workers.messages import Load, Run, ServerFailed, SetRoutes
-from orchestrator.workers.replies import Completion, error_message, is_too_long
 
 _OVERLOADED = (429, 503)
 _MAX_SERVER_ERRORS = 3  # of one call: more, and it is the request that breaks the server
@@ -112,9 +112,11 @@ class Servers:
                 status, content = await self._connections.post(route.url + path, msgspec.json.encode(request))
                 if status == 400 and is_too_long(refusal := error_message(content)):
                     raise await self._context.explain(route.url, request, refusal)
+                if status == 413:
+                    raise PromptTooLongError(error_message(content))
                 return status, content
-            except httpx.TransportError as error:
-                self._report(ServerFailed(route.url, f"a call failed ({error!r})", overloaded=False))
+            except TransportError as error:
+                self._report(ServerFailed(route.url, f"a call failed ({error})", overloaded=False))
             finally:
                 self._calls[route.url].discard(scope)
         return None, b""

@@ -10,10 +10,9 @@ import msgspec
 
 from contracts.records import Call, Message, pack_floats, pack_ids
 from orchestrator.envs.interface import Endpoint, LimitError, Reply, TurnLimitError
+from orchestrator.workers.calls.replies import Usage
+from orchestrator.workers.calls.routing import CallError, Itinerary, Served, Servers
 from orchestrator.workers.messages import Load, Run
-from orchestrator.workers.replies import Usage
-from orchestrator.workers.servers import CallError, Itinerary, Served, Servers
-from orchestrator.workers.transcript import Transcript
 
 if TYPE_CHECKING:
     from orchestrator.envs.agents.gateway import Gateway
@@ -45,7 +44,7 @@ class RecordingPolicy:
         self._servers = servers
         self._with_ids = needs_ids or not job.evaluation
         self._max_seq_len = settings.max_seq_len
-        self._transcript = Transcript()
+        self._transcript = _Transcript()
         self._endpoint: Endpoint | None = None
         self._running: set[anyio.CancelScope] = set()
         self._busy_since = 0.0
@@ -177,3 +176,28 @@ def _dumped(value: Any) -> Any:
     if not hasattr(value, "model_dump"):
         raise TypeError(f"a message holds a {type(value).__name__}, which is not JSON")
     return value.model_dump(exclude_none=True)
+
+
+class _Transcript:
+    """What the calls said, for reading and for rewards. Training uses their ids instead.
+
+    A call that extends a conversation takes its place. Any other, parallel or rewritten, starts the next.
+    """
+
+    def __init__(self) -> None:
+        self._conversations: list[list[Message]] = []
+
+    def add(self, prompt: Sequence[Message], reply: Message) -> None:
+        self._conversations = [each for each in self._conversations if not _extends(prompt, each)]
+        self._conversations.append([*prompt, dict(reply)])
+
+    def messages(self) -> list[Message]:
+        return [message for conversation in self._conversations for message in conversation]
+
+
+def _extends(prompt: Sequence[Message], conversation: list[Message]) -> bool:
+    """Clients add and drop fields as they send a reply back, so only roles and texts are compared."""
+    return len(prompt) >= len(conversation) and all(
+        first.get("role") == second.get("role") and (first.get("content") or "") == (second.get("content") or "")
+        for first, second in zip(prompt, conversation, strict=False)
+    )

@@ -1,0 +1,13 @@
+"""Groups never swap places, so the seed fixes each step's examples."""
+
+from orchestrator.scheduling.journal import Place
+from orchestrator.scheduling.lane import Lane
+from orchestrator.scheduling.policies import Policy
+
+
+class InOrder(Policy):
+    def rank(self, place: Place) -> int:
+        return 0
+
+    def may_pick(self, lane: Lane, place: Place) -> bool:
+        return place.key == next(iter(lane.places))

@@ -1,0 +1,14 @@
+"""More groups open than steps will take. Those that finish first train, and those that outlive the bound are lost."""
+
+from orchestrator.scheduling.journal import Place
+from orchestrator.scheduling.lane import Lane
+from orchestrator.scheduling.policies import Policy
+
+
+class Oversample(Policy):
+    @property
+    def places_per_quota(self) -> float:
+        return 1 + self.config.surplus_ratio
+
+    def may_pick(self, lane: Lane, place: Place) -> bool:
+        return True
