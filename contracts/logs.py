@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from loguru import logger
 
-from contracts import doing
 from contracts.secrets import redact
 from contracts.text import printable
 
@@ -70,7 +69,6 @@ def log_to_file(path: Path, json_lines: bool = False, *, libraries: bool = True)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     logger.add(keep, level="DEBUG", backtrace=False, diagnose=False)
-    doing.publish_beside(path)
     if libraries:
         logging.setLogRecordFactory(_library_record)
         logging.captureWarnings(True)
