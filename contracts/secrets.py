@@ -98,9 +98,8 @@ def _look_up(reference: re.Match[str], key: str) -> str:
     if escaped:
         return reference[0][1:]
     if name not in os.environ:
-        other = (
-            "give the key again in the config" if name.startswith(MOVED_PREFIX) else f"write ${reference[0]} for text"
-        )
+        moved = name.startswith(MOVED_PREFIX)
+        other = "give the key again in the config" if moved else f"write ${reference[0]} if that text is meant"
         raise ConfigError(f"{key} needs the environment variable {name}, which is not set. Export it, or {other}.")
     value = os.environ[name]
     return remember(value) if is_secret(key.rpartition(".")[2], value) else value

@@ -2,8 +2,10 @@
 
 from contracts.config import Config
 from contracts.errors import ConfigError
+from contracts.secrets import resolve
 from orchestrator.advantages import advantage_function
 from orchestrator.envs import discovery
+from orchestrator.scheduling.policies import load_policy
 
 
 def check_environments(config: Config) -> None:
@@ -14,4 +16,6 @@ def check_environments(config: Config) -> None:
     for env in [*orchestrator.env, *orchestrator.evaluated_envs]:
         if env.venv is None:  # otherwise only its worker can look
             discovery.locate(env.id)
+        resolve(env.args, f"{env.label}'s args")
     advantage_function(config)
+    load_policy(orchestrator)

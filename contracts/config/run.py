@@ -1,9 +1,11 @@
 """The top of the config."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.cluster import ClusterConfig
 from contracts.config.inference import InferenceConfig
@@ -16,8 +18,14 @@ from contracts.config.section import Section
 from contracts.config.trainer import CheckpointConfig, TrainerConfig
 
 
+def _usable_folder(path: Path) -> Path:
+    if drive := re.match(r"([A-Za-z]):[/\\]", str(path)):
+        raise ValueError(f"this is a Windows drive. Under WSL, start it with /mnt/{drive[1].lower()}/ instead.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111, since Path's own raises for an unknown user
+
+
 class Config(Section):
-    output_dir: Annotated[Path, Field(strict=False)]
+    output_dir: Annotated[Path, Field(strict=False), AfterValidator(_usable_folder)]
     """The run folder. Starting again with the same folder resumes the run."""
     max_steps: PositiveInt | None = None
     """Steps to train. Left out, the run goes on until `orchestrator.max_epochs`, or until it is stopped."""
@@ -53,6 +61,22 @@ class Config(Section):
             )
         if self.trainer.schedule != "constant" and self.max_steps is None:
             raise ValueError("trainer.schedule needs max_steps to know where it ends. Set max_steps.")
+        return self
+
+    @model_validator(mode="after")
+    def _what_is_kept_is_made(self) -> Self:
+        keep, interval, evaluation = self.keep, self.checkpoint.interval, self.orchestrator.eval
+        if keep.checkpoint_every and keep.checkpoint_every % interval:
+            raise ValueError(
+                f"keep.checkpoint_every counts steps. Make it a multiple of checkpoint.interval, {interval}."
+            )
+        if keep.checkpoint_every and keep.checkpoints == "all":
+            raise ValueError('keep.checkpoint_every has no effect with keep.checkpoints = "all". Remove one of them.')
+        if keep.best_weights and not (evaluation and evaluation.hold_version):
+            raise ValueError(
+                "keep.best_weights goes by evaluations of one version each. "
+                "Add [orchestrator.eval], with hold_version on, or remove it."
+            )
         return self
 
     def as_written(self) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 def server_url(url: str) -> str:
     """In the form http://host:port/v1, from that or from the same without /v1."""
     parts = urlsplit(url)
+    if parts.username or parts.password:
+        raise ValueError("an address is saved and shown, so it can't hold a password. Use api_key_env.")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f'"{url}" is not the address of a server. Write it as http://host:port/v1.')
     return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")

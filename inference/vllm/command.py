@@ -65,7 +65,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         *(_CPU_DEFAULTS if vllm.on_cpu else []),
         *_lora_words(config),
         *settings.args,
-        "--middleware=inflight_guard.KeyGuard",  # the last is the outermost
+        "--middleware=inflight_guard.Guard",  # the last is the outermost
     ]
     command = python_command("vllm.entrypoints.cli.main", "serve", config.model.name, *words, python=vllm.python)
     return Command(command, _environment(config, vllm))

@@ -27,9 +27,10 @@ _ADVICE = {
 
 def explain_exit(code: int, log: Path, start: int) -> RunError:
     """`start` is where this server's output begins in the log."""
-    with log.open("rb") as file:
-        file.seek(max(start, log.stat().st_size - _TAIL_BYTES))
-        text = re.sub(r"\x1b\[[0-9;]*m|[\x00-\x09\x0b-\x1f\x7f-\x9f]", "", file.read().decode(errors="replace"))
+    with log.open("a+b") as file:
+        size = file.tell()
+        file.seek(max(start if start <= size else 0, size - _TAIL_BYTES))  # the log may have been cut since
+        text = file.read().decode(errors="replace")
     if code == -signal.SIGKILL:
         return RunError(f"vLLM was killed, perhaps by the kernel for lack of memory. Its output is in {log}.")
     errors = [match[0] for match in _ERROR.finditer(text) if not _ECHO.search(match[0])]

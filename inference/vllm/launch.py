@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,11 @@ import httpx
 from loguru import logger
 
 from contracts.config import Config
+from contracts.doing import doing
+from contracts.errors import CrashError
+from contracts.logs import output_to
 from contracts.process import python_command
+from contracts.vitals import vitals
 from contracts.waiting import Wait
 from inference import guard
 from inference.vllm.command import EXTENSIONS, Command
@@ -26,7 +31,7 @@ _STOP_GRACE_S = 2.0
 
 def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
     """Serve until interrupted. vLLM ending by itself is an error."""
-    with _kept_group() as (group, scratch), log.open("ab") as output:
+    with _kept_group() as (group, scratch):
         for module, source in EXTENSIONS.items():
             shutil.copy(source, scratch / f"{module}.py")
         environment = {
@@ -34,18 +39,26 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch), command.environment.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
             "VLLM_RPC_BASE_PATH": str(scratch),
-            guard.KEY_VARIABLE: key,
-            guard.HOST_VARIABLE: config.inference.host,
+            **guard.Rules(key, config.inference.host, config.limits.request_mib, config.limits.nesting).as_variables(),
         }
         logger.debug("running {}", shlex.join(command.words))
         logger.info("vLLM's output goes to {}", log)
-        start = output.tell()
-        process = subprocess.Popen(
-            command.words, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=group
-        )
+        start = log.stat().st_size if log.exists() else 0
+        with output_to(log, json_lines=False) as output:
+            process = subprocess.Popen(
+                command.words,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output.writer,
+                stderr=subprocess.STDOUT,
+                process_group=group,
+            )
         try:
-            _wait_for_start(process, config, log)
-            raise explain_exit(process.wait(), log, start)
+            has_served = _wait_for_start(process, config, log)
+            _watch_engine(process, config, key)
+            output.last_words()  # waits for them to reach the log
+            error = explain_exit(process.returncode, log, start)
+            raise CrashError(str(error)) if has_served or process.returncode < 0 else error
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -67,7 +80,7 @@ def _kept_group() -> Iterator[tuple[int, Path]]:
                     os.killpg(keeper.pid, signal.SIGKILL)
 
 
-def _wait_for_start(process: subprocess.Popen[bytes], config: Config, log: Path) -> None:
+def _wait_for_start(process: subprocess.Popen[bytes], config: Config, log: Path) -> bool:
     url = config.inference.own_url
 
     def settled() -> bool:
@@ -78,5 +91,20 @@ def _wait_for_start(process: subprocess.Popen[bytes], config: Config, log: Path)
     advice = f"See {log}, or raise inference.start_timeout_s."
     with httpx.Client(trust_env=False) as client:
         Wait("vLLM to start", config.inference.start_timeout_s, advice).block_until(settled, poll_s=0.5)
-    if process.poll() is None:
-        logger.info("serving {} at {}", config.model.name, url)
+    if process.poll() is not None:
+        return False
+    logger.info("serving {} at {}", config.model.name, url)
+    vitals.running()
+    doing("")
+    return True
+
+
+def _watch_engine(process: subprocess.Popen[bytes], config: Config, key: str) -> None:
+    """Until vLLM ends, beat whenever its engine answers, which /health does not ask. A frozen one ends the beat."""
+    url = f"{config.inference.own_url.removesuffix('/v1')}/weight_info"
+    with httpx.Client(trust_env=False, headers={"Authorization": f"Bearer {key}"}) as client:
+        while process.poll() is None:
+            with suppress(httpx.TransportError):
+                client.get(url)
+                vitals.beat()
+            time.sleep(0.5)

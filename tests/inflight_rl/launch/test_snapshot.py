@@ -25,7 +25,7 @@ def test_parts_load_an_equal_config_after_the_file_is_edited(tmp_path):
     snapshot.save()
     path.write_text("edited")
 
-    loaded = load_config(snapshot.arguments[0], snapshot.arguments[1:])
+    loaded = load_config(snapshot.arguments)
     assert loaded == config
     assert loaded.as_written() == config.as_written()
     assert loaded.orchestrator.sampling_of(loaded.orchestrator.env[0]).max_tokens is None

@@ -1,0 +1,1 @@
+"""From files, command lines and Python mappings to the values of one config."""
