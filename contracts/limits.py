@@ -1,5 +1,6 @@
 """`[limits]` as a worker applies them, without the libraries that the config needs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -15,14 +16,14 @@ class Limits:
 
     def row_excess(self, row: object) -> str | None:
         """How an example is beyond the limits, if it is."""
-        return self._excess(row, "row_mib", self.row_mib)
+        return self._excess(row, self.row_mib * MIB)
 
-    def request_excess(self, request: object) -> str | None:
-        return self._excess(request, "request_mib", self.request_mib)
+    def depth_excess(self, value: object) -> str | None:
+        return self._excess(value, math.inf)
 
-    def _excess(self, value: object, key: str, mib: float) -> str | None:
+    def _excess(self, value: object, room: float) -> str | None:
         """Goes level by level and stops at the first limit, so that neither depth nor a cycle can hold it up."""
-        room, level = mib * MIB, [value]
+        level = [value]
         for _ in range(self.nesting + 1):
             below: list[object] = []
             nests = False
@@ -34,11 +35,19 @@ class Limits:
                     room -= _ITEM_BYTES * len(item)
                     below += item.values() if isinstance(item, Mapping) else item
                 if room < 0:
-                    return f"is larger than limits.{key} = {mib:g} MiB. Shorten it, or raise that."
+                    return too_large("row_mib", self.row_mib)
             if not nests:
                 return None
             level = below
-        return f"is nested deeper than limits.nesting = {self.nesting} levels. Flatten it, or raise that."
+        return too_deep(self.nesting)
+
+
+def too_large(key: str, mib: float) -> str:
+    return f"is larger than limits.{key} = {mib:g} MiB. Shorten it, or raise that."
+
+
+def too_deep(nesting: int) -> str:
+    return f"is nested deeper than limits.nesting = {nesting} levels. Flatten it, or raise that."
 
 
 in_force = Limits()

@@ -11,6 +11,7 @@ from loguru import logger
 
 from contracts.config.orchestrator import OrchestratorConfig
 from contracts.errors import RunError
+from contracts.secrets import redact
 from contracts.text import printable
 from orchestrator.reporting.meter import Meter
 from orchestrator.scheduling.events import Ticket
@@ -126,7 +127,7 @@ class FailurePolicy:
         )
         where = {"position": ticket.example, "group_id": ticket.group_id}
         for index in indices:
-            what = {"kind": death.kind, "cause": death.cause, "traceback": death.last_words}
+            what = {"kind": death.kind, "cause": redact(death.cause), "traceback": redact(death.last_words)}
             archive.keep(self._archive, ticket.env, **where, index=index, **what)
         self.note(ticket, failure)
         return failure

@@ -1,18 +1,23 @@
 """A training run's orchestrator: its parts, wired together."""
 
+import gc
+
 import anyio
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import ConfigError
+from contracts.errors import ConfigError, RunError
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from contracts.waiting import Wait
 from orchestrator.driver import Driver
 from orchestrator.evaluation.schedule import EvalSchedule
-from orchestrator.log.pruning import expired_weights, prune
+from orchestrator.log.pruning import expired_weights, prune, trim_logs
+from orchestrator.log.room import check_room
 from orchestrator.log.writer import LogWriter
 from orchestrator.reporting.progress import Progress
+from orchestrator.reporting.pulse import keep_pulse
+from orchestrator.reporting.trackers.keeper import tracking
 from orchestrator.scheduling import LaneSpec, events
 from orchestrator.servers.control import Control, control_client
 from orchestrator.servers.fleet import Fleet
@@ -20,9 +25,18 @@ from orchestrator.servers.keeper import Keeper, watch_for_outage
 from orchestrator.servers.teachers import check_teachers
 from orchestrator.workers.pool import Pool
 
+_TRIM_INTERVAL_S = 2.0
+
 
 async def orchestrate(config: Config, folder: RunFolder) -> None:
-    pool = Pool(
+    pool = pool_for(config, folder)
+    async with tracking(config, folder), pool.running():
+        gc.freeze()  # what is loaded by now lives for good, and scanning it would stall the loop
+        await Run(config, folder, pool).run()
+
+
+def pool_for(config: Config, folder: RunFolder) -> Pool:
+    return Pool(
         config,
         config.orchestrator.env,
         config.orchestrator.evaluated_envs,
@@ -31,8 +45,6 @@ async def orchestrate(config: Config, folder: RunFolder) -> None:
         logs=folder.logs,
         registry=folder.processes,
     )
-    async with pool.running():
-        await Run(config, folder, pool).run()
 
 
 class Run:
@@ -58,6 +70,7 @@ class Run:
                 control = Control(client, url, self._folder.key(config), config.inference)
                 background.start_soon(Keeper(server, control, fleet, config, self._folder).run)
             background.start_soon(watch_for_outage, fleet, config.inference)
+            background.start_soon(keep_pulse, self._scheduler, fleet)
             await check_teachers(client, config, fleet, self._folder.key(config))
             for task in (
                 self._writer.run,
@@ -65,12 +78,14 @@ class Run:
                 driver.meter.watch_loop,
                 self._follow_servers,
                 self._prune,
+                self._trim_logs,
             ):
                 background.start_soon(task)
-            async with anyio.create_task_group() as work:
-                work.start_soon(self._follow_trainer)
-                if self._evals:
-                    work.start_soon(self._evals.run)
+            if self._evals:
+                background.start_soon(self._evals.run)
+            await self._follow_trainer()
+            if self._evals:
+                await self._evals.finish(config.stall_timeout_s)
             background.cancel_scope.cancel()
         await self._prune_once()
         self._progress.show_summary(fleet.published)
@@ -97,31 +112,53 @@ class Run:
         folder, fleet = self._folder, self._fleet
         advice = f"Is `trainer` running? Its log is in {folder.logs}. For slower steps, raise stall_timeout_s."
         while (last := self._last_step()) is None or fleet.published < last:
-            step, timeout_s = fleet.published + 1, self._config.stall_timeout_s
-            collecting = Wait(f"the rollouts of step {step}", timeout_s, "For slower ones, raise stall_timeout_s.")
-            await collecting.until(lambda: self._scheduler.sealed_step >= step)  # noqa: B023
-            training = Wait(f"the trainer to publish step {step}", timeout_s, advice)
+            step = fleet.published + 1
+            await self._collect(step)
+            training = Wait(f"the trainer to publish step {step}", self._config.stall_timeout_s, advice)
             await training.until(lambda: files.appeared(folder.weights.folder(step)))  # noqa: B023
             fleet.publish(step)
             self._driver.handle(events.VersionPublished(step))
             await anyio.to_thread.run_sync(self._progress.show_step, step)
 
+    async def _collect(self, step: int) -> None:
+        advice = "For slower ones, raise stall_timeout_s."
+        wait = Wait(f"the rollouts of step {step} from the workers", self._config.stall_timeout_s, advice)
+        try:
+            await wait.until(lambda: self._scheduler.sealed_step >= step)
+        except RunError as error:
+            owing = [
+                f"{name}: {counts['rollouts_inflight']} rollouts running, {counts['groups_scoring']} groups scoring"
+                for name, counts in self._scheduler.gauges().items()
+                if counts["rollouts_inflight"] or counts["groups_scoring"]
+            ]
+            raise RunError(f"{error} ({'; '.join(owing) or 'none is running'})") from None
+
     async def _prune(self) -> None:
-        fleet = self._fleet
+        def state() -> object:
+            return self._fleet.published, self._fleet.needed_versions(), self._evals and self._evals.done
+
+        await anyio.to_thread.run_sync(files.clear_staging, self._folder.batches.path)  # removals that were cut short
+        await self._prune_once()  # first, since [keep] may have been lowered to make room
+        await anyio.to_thread.run_sync(check_room, self._config, self._folder, abandon_on_cancel=True)
         while True:
-            state = (fleet.published, fleet.needed_versions())
+            pruned_at = state()
             await self._prune_once()
-            await fleet.changed.until(lambda: (fleet.published, fleet.needed_versions()) != state)  # noqa: B023
+            await self._fleet.changed.until(lambda: state() != pruned_at)  # noqa: B023
 
     async def _prune_once(self) -> None:
         folder, fleet, keep = self._folder, self._fleet, self._config.keep
+        best = self._evals.best(keep.best_weights) if self._evals else []
+        held = {*best, *fleet.needed_versions()}
 
         def needed(version: int) -> bool:
-            awaited = self._evals is not None and self._evals.needs(version)
-            return awaited or version >= fleet.published or version in fleet.needed_versions()
+            return version >= fleet.published or version in held or bool(self._evals and self._evals.needs(version))
 
-        expired = expired_weights(folder.weights.versions(), keep, needed)
-        await anyio.to_thread.run_sync(prune, folder, keep, expired)
+        await anyio.to_thread.run_sync(prune, folder, keep, expired_weights(folder, keep, needed), best)
+
+    async def _trim_logs(self) -> None:
+        while True:
+            await anyio.to_thread.run_sync(trim_logs, self._folder.logs, self._config.keep)
+            await anyio.sleep(_TRIM_INTERVAL_S)
 
 
 def _lanes(config: Config, pool: Pool) -> list[LaneSpec]:

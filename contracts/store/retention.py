@@ -19,7 +19,7 @@ def expired_checkpoints(keep: KeepConfig, steps: Sequence[int]) -> list[int]:
 def first_replayed(keep: KeepConfig, checkpoints: Sequence[int]) -> int:
     """The oldest batch that a resume may read: it may have to fall back to any of the newest checkpoints.
 
-    Those that stay for `checkpoint_every` hold no batches, or nothing could ever go.
+    Those that stay for `checkpoint_every` are not fallen back to, or no batch could ever go.
     """
     if keep.checkpoints == "all":
         return min(checkpoints, default=0)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from contracts.config.orchestrator import EvalConfig
+from contracts.doing import doing
 from contracts.records import EncodedGroup
 from contracts.store.files import FORMAT
 from orchestrator.evaluation.statistics import summarise
@@ -28,8 +29,9 @@ class Evaluation:
         self.envs = envs
         self.started = time.monotonic()
         self._results = {name: _Results() for name in envs}
-        self._open = sum(loaded.eval_examples for loaded in envs.values())
+        self._total = self._open = sum(loaded.eval_examples for loaded in envs.values())
         self._wakeup = Wakeup()
+        self._show_progress()
 
     def note(self, env: str, example: int, outcome: EncodedGroup | str) -> None:
         """An example's scored group, or why it has none."""
@@ -38,6 +40,7 @@ class Evaluation:
         else:
             self._results[env].groups[example] = outcome
         self._open -= 1
+        self._show_progress()
         self._wakeup.notify()
 
     async def wait(self) -> None:
@@ -64,3 +67,6 @@ class Evaluation:
                     yield msgspec.json.encode({**row, "messages": msgspec.Raw(messages)}) + b"\n"
             for _, failure in sorted(results.failures.items()):
                 yield msgspec.json.encode({**head, "failure": failure}) + b"\n"
+
+    def _show_progress(self) -> None:
+        doing(f"evaluating step {self.version}" if self._open else "", self._total - self._open, self._total)

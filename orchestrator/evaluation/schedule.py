@@ -9,6 +9,8 @@ from loguru import logger
 from contracts.config.orchestrator import EvalConfig
 from contracts.store import files
 from contracts.store.folder import RunFolder
+from contracts.store.retention import best_versions
+from contracts.waiting import Wait
 from orchestrator.driver import Driver
 from orchestrator.evaluation.evaluation import Evaluation
 from orchestrator.reporting.progress import describe_evaluation, say
@@ -35,11 +37,13 @@ class EvalSchedule:
         self._driver = driver
         self._last_step = last_step
         self._running: Evaluation | None = None
-        self._done = max(folder.metrics.read("eval")[0], default=-1)
+        self._rewards = {version: row["eval"] for version, row in folder.metrics.read("eval")[0].items()}
+        self.done = max(self._rewards, default=-1)
+        files.clear_staging(folder.evals)
         # Evaluation may have been switched on at a resume, when some due versions were already pruned.
         kept = {0, *folder.weights.versions()}
         while (due := self._next()) is not None and due <= fleet.published and due not in kept:
-            self._done = due
+            self.done = due
         self._hold()
         for name, loaded in envs.items():
             if loaded.eval_on_training_rows:
@@ -49,7 +53,12 @@ class EvalSchedule:
                 )
 
     def needs(self, version: int) -> bool:
-        return self._config.hold_version and version > self._done and self._after(version - 1) == version
+        return self._config.hold_version and version > self.done and self._after(version - 1) == version
+
+    def best(self, count: int) -> list[int]:
+        """The best evaluated versions whose weights are still there."""
+        kept = self._folder.weights.versions() if count else []
+        return best_versions(count, {version: self._rewards.get(version, {}) for version in kept})
 
     def start_if_due(self) -> Evaluation | None:
         """The running evaluation. The next one starts as soon as a server can take its calls."""
@@ -66,13 +75,21 @@ class EvalSchedule:
         while self._next() is not None:
             if evaluation := self.start_if_due():
                 await evaluation.wait()
-                await anyio.to_thread.run_sync(self._save, evaluation)
-                self._done, self._running = evaluation.version, None
+                self._rewards[evaluation.version] = await anyio.to_thread.run_sync(self._save, evaluation)
+                self.done, self._running = evaluation.version, None
                 self._hold()
             else:
                 await self._fleet.changed.wait()
 
-    def _save(self, evaluation: Evaluation) -> None:
+    async def finish(self, timeout_s: float) -> None:
+        """Once training has ended: waits until `run` has done the evaluations that are left."""
+        while (version := self._next()) is not None:
+            advice = "For a longer one, raise stall_timeout_s."
+            wait = Wait(f"the evaluation of step {version} from the servers and workers", timeout_s, advice)
+            await wait.until(lambda: self._next() != version)
+
+    def _save(self, evaluation: Evaluation) -> dict[str, float]:
+        """Returns each environment's reward."""
         elapsed_s = time.monotonic() - evaluation.started
         version, figures = evaluation.version, evaluation.figures()
         transcripts = self._folder.evals / f"step_{version}.jsonl"
@@ -81,6 +98,7 @@ class EvalSchedule:
         rewards = {name: result["reward"] for name, result in figures.items() if result["reward"] is not None}
         self._folder.metrics.append("eval", version, {"eval": rewards, "eval_env": figures, "eval_s": elapsed_s})
         say(f"eval at step {version}  {'  '.join(describe_evaluation(*each) for each in figures.items())}")
+        return rewards
 
     def _hold(self) -> None:
         if self._config.hold_version:
@@ -88,7 +106,7 @@ class EvalSchedule:
             self._fleet.hold(version, None if version is None else self._after(version))
 
     def _next(self) -> int | None:
-        return self._after(self._done)
+        return self._after(self.done)
 
     def _after(self, version: int) -> int | None:
         """The first version due after this one. While the end is unknown and there is no interval, a far one."""

@@ -1,26 +1,64 @@
-"""Deletes what `[keep]` lets go and nothing needs any more."""
+"""Deletes what `[keep]` lets go and nothing needs any more. Blocking: call these on a thread."""
 
-from collections.abc import Callable, Sequence
+import os
+import shutil
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
 
-from contracts.config.keep import KeepConfig, Kept
+from contracts.config.keep import KeepConfig
+from contracts.limits import MIB
 from contracts.store import files
 from contracts.store.folder import RunFolder
+from contracts.store.retention import beyond, first_replayed
+
+_OLDER = ".1"
 
 
-def expired_weights(versions: Sequence[int], keep: KeepConfig, needed: Callable[[int], bool]) -> list[int]:
-    return [version for version in _beyond(keep.weights, versions) if not needed(version)]
+def expired_weights(folder: RunFolder, keep: KeepConfig, needed: Callable[[int], bool]) -> list[int]:
+    if keep.weights == "all":  # not even listed: there would be more at every step
+        return []
+    return [version for version in beyond(keep.weights, folder.weights.versions()) if not needed(version)]
 
 
-def prune(folder: RunFolder, keep: KeepConfig, weights: Sequence[int]) -> None:
+def prune(folder: RunFolder, keep: KeepConfig, weights: Sequence[int], best: Collection[int]) -> None:
+    """`weights` are the versions that may go, and `best` those whose evaluation must stay."""
     for version in weights:
         files.remove_folder(folder.weights.folder(version))
     if keep.batches != "all":
-        # The trainer replays every step after a checkpoint, and may have to fall back to the oldest one.
-        replayed_after = min(files.numbered(folder.checkpoints), default=0)
-        for step in _beyond(keep.batches, folder.batches.steps()):
-            if step < replayed_after:
-                files.remove_folder(folder.batches.folder(step))
+        _prune_batches(folder, keep)
+    if keep.evals != "all":
+        for version in beyond(keep.evals, files.numbered(folder.evals, "step_", ".jsonl")):
+            if version not in best:
+                (folder.evals / f"step_{version}.jsonl").unlink()
 
 
-def _beyond(kept: Kept, numbers: Sequence[int]) -> Sequence[int]:
-    return [] if kept == "all" else numbers[:-kept]
+def _prune_batches(folder: RunFolder, keep: KeepConfig) -> None:
+    steps = files.numbered(folder.batches.path)
+    if steps and not folder.batches.is_sealed(steps[-1]):
+        steps.pop()
+    checkpoints = files.numbered(folder.checkpoints)
+    needed_from = first_replayed(keep, checkpoints)
+    for step in beyond(keep.batches, steps):
+        if step < needed_from and step not in checkpoints:  # going back to one starts from its step's data position
+            files.remove_folder(folder.batches.folder(step))
+
+
+def trim_logs(logs: Path, keep: KeepConfig) -> None:
+    """Empties files in place: their writers are other processes, vLLM and Slurm among them, which only ever append."""
+    most = int(keep.log_mib * MIB)
+    for path in logs.iterdir():
+        # A log is worth no failure. A disk that is full will be reported by a write that matters.
+        with suppress(OSError):
+            if path.suffix != _OLDER and path.is_file() and (size := path.stat().st_size) > most:
+                _move_end(path, size - most)
+
+
+def _move_end(path: Path, offset: int) -> None:
+    try:
+        with path.open("rb") as log, Path(f"{path}{_OLDER}").open("wb") as older:
+            log.seek(offset)
+            log.readline(MIB)  # whole lines only
+            shutil.copyfileobj(log, older)
+    finally:
+        os.truncate(path, 0)

@@ -48,7 +48,7 @@ async def pause(service: Service, http: Request) -> Response:
         raise ApiError("`mode` must be abort, wait or keep, and `clear_cache` true or false.")
     engine = service.engine
     if mode != "keep":
-        service.refusal = "The server is paused."
+        service.refusal = service.refusal or "The server is paused."
     if mode == "wait" and not engine.paused:
         try:
             await Wait("running requests to end", _DRAIN_S, "Pause with mode=keep.").until(lambda: not service.jobs)

@@ -93,7 +93,7 @@ def _template_call(call: ToolCall) -> dict[str, Any]:
     """Templates expect the arguments as an object, where the protocol has JSON text."""
     arguments = call.function.arguments
     if isinstance(arguments, str):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     function = {"name": call.function.name, "arguments": arguments if isinstance(arguments, dict) else {}}
     return {"id": call.id, "type": call.type, "function": function}

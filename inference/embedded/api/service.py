@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 MAX_SEQUENCES = 8192
 _MAX_COMMANDS = 64
+_CLOSING = "The server is shutting down."
 
 
 class Job:
@@ -114,6 +115,8 @@ class Service:
 
     async def command(self, action: Callable[[], T]) -> T:
         """Have the engine do something between two steps."""
+        if self.refusal == _CLOSING:
+            raise ApiError(_CLOSING, 503)
         if self._commands >= _MAX_COMMANDS:
             raise ApiError(f"{_MAX_COMMANDS} commands are waiting already. Try again later.", 503)
 
@@ -134,6 +137,6 @@ class Service:
 
     def close(self) -> None:
         """From any thread, once the engine has stopped."""
-        self.refusal = "The server is shutting down."
+        self.refusal = _CLOSING
         for job in self.jobs.copy():
             job.interrupt(ApiError(self.refusal, 503))

@@ -7,15 +7,20 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from orchestrator.envs.agents.protocol import Json, new_id, parse, plain_message
+from orchestrator.envs.agents.protocol import Json, RequestError, new_id, parse, plain_message
 from orchestrator.envs.interface import Policy, Reply
 
 _MAX_CHOICES = 128
 
 
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
 class _Generation(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=_MAX_CHOICES)] = 1
     stop: str | list[str] = []
+    stream_options: _StreamOptions | None = None
 
     @property
     def stops(self) -> list[str]:
@@ -43,7 +48,11 @@ async def chat(policy: Policy, body: Json) -> Json:
 async def complete(policy: Policy, body: Json) -> Json:
     request = parse(body, _Completion)
     prompt = body["prompt"]
-    prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+    prompts = [prompt] if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt) else prompt
+    if any(isinstance(each, int) for each in prompts):
+        raise RequestError("`prompt` must be a text, a list of token ids, or a list of those.")
+    if len(prompts) * request.n > _MAX_CHOICES:
+        raise RequestError(f"A request may ask for up to {_MAX_CHOICES} completions.")
     calls = (policy.complete(each, stop=request.stops) for each in prompts for _ in range(request.n))
     replies = await asyncio.gather(*calls)
     return _whole(policy, "text_completion", replies, request.n, [{"text": reply.text} for reply in replies])

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import msgspec
 
 from orchestrator.envs.agents import routes
-from orchestrator.envs.agents.http import Request, Response, handling, serve
-from orchestrator.envs.agents.protocol import Json, RequestError
+from orchestrator.envs.agents.http import Request, Response, handling, refusal, serve
+from orchestrator.envs.agents.protocol import Json, RequestError, decode
 from orchestrator.envs.interface import Endpoint, LimitError, Policy
 
 
@@ -33,25 +33,25 @@ class Gateway:
 async def respond(policy: Policy | None, request: Request) -> Response:
     """`policy` is that of the rollout that the request belongs to, if there is one."""
     if policy is None:
-        return _refusal(401, "invalid_api_key", "This key belongs to no running rollout.")
+        return refusal(401, "invalid_api_key", "This key belongs to no running rollout.")
     path = request.path.removeprefix("/v1").rstrip("/")
     if request.method == "GET" and path.startswith("/models"):
         model = {"id": policy.model, "object": "model", "created": 0, "owned_by": "inflight-rl"}
         return Response(msgspec.json.encode({"object": "list", "data": [model]} if path == "/models" else model))
     if request.method != "POST" or path not in routes.ROUTES:
         known = ", ".join(f"/v1{route}" for route in routes.ROUTES)
-        return _refusal(404, "unknown_url", f"There is no {request.method} {request.path}. POST to {known}.")
+        return refusal(404, "unknown_url", f"There is no {request.method} {request.path}. POST to {known}.")
     try:
-        body = msgspec.json.decode(request.body, type=Json)
+        body = decode(request.body)
         reply = await routes.answer(policy, path, body)
-    except (msgspec.DecodeError, RequestError) as error:
-        return _refusal(400, "invalid_request", str(error))
+    except RequestError as error:
+        return refusal(400, "invalid_request", str(error))
     except LimitError as error:
         # Agents know this code and these words, and stop or shorten their history.
-        return _refusal(400, "context_length_exceeded", f"This is beyond the maximum context length: {error}")
+        return refusal(400, "context_length_exceeded", f"This is beyond the maximum context length: {error}")
     except Exception as error:
         # The policy has noted the failure, and has retried what can be. A 5xx would only be retried again.
-        return _refusal(400, "call_failed", f"{type(error).__name__}: {error}")
+        return refusal(400, "call_failed", f"{type(error).__name__}: {error}")
     if body.get("stream"):
         return Response(_event_stream(routes.ROUTES[path].chunks(reply, body)), content_type="text/event-stream")
     return Response(msgspec.json.encode(reply))
@@ -65,8 +65,3 @@ def _event_stream(chunks: Iterable[Json | str]) -> bytes:
             stream += f"event: {chunk['type']}\n".encode()
         stream += b"data: " + (chunk.encode() if isinstance(chunk, str) else msgspec.json.encode(chunk)) + b"\n\n"
     return bytes(stream)
-
-
-def _refusal(status: int, code: str, message: str) -> Response:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return Response(msgspec.json.encode({"error": error}), status)

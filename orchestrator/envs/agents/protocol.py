@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from contracts import limits
 from contracts.records import Message
 
 Json = dict[str, Any]
@@ -13,6 +14,21 @@ T = TypeVar("T")
 
 class RequestError(ValueError):
     """A request that is malformed, or asks for what is not served."""
+
+
+def decode(body: bytes) -> Json:
+    try:
+        request = msgspec.json.decode(body, type=Json)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"The request's body must be a JSON object: {error}") from None
+    except RecursionError:
+        raise RequestError(f"The request {limits.too_deep(limits.in_force.nesting)}") from None
+    # Few brackets can't nest deeply, which spares most requests the walk.
+    if body.count(b"[") + body.count(b"{") > limits.in_force.nesting and (
+        excess := limits.in_force.depth_excess(request)
+    ):
+        raise RequestError(f"The request {excess}")
+    return request
 
 
 def parse(body: Json, kind: type[T]) -> T:
@@ -28,6 +44,8 @@ def new_id(prefix: str) -> str:
 
 def text_of(content: Any) -> str:
     """Of a string, or of a list of parts."""
+    if isinstance(content, dict):
+        raise RequestError("A message's content must be a text, or a list of parts.")
     if not isinstance(content, list):
         return str(content or "")
     texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content]
@@ -39,5 +57,6 @@ def text_of(content: Any) -> str:
 def plain_message(message: Json) -> Message:
     """In the form that every chat template knows."""
     plain = {name: value for name, value in message.items() if value not in (None, [])}
-    role = message.get("role")
+    if not isinstance(role := message.get("role"), str):
+        raise RequestError('Each message needs a role, such as "user".')
     return plain | {"role": "system" if role == "developer" else role, "content": text_of(message.get("content"))}
