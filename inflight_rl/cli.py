@@ -1,14 +1,19 @@
 """`rl`: finds the command and runs it. Nothing else is imported until then, so that help comes at once."""
 
 import argparse
+import difflib
 import importlib
+import shlex
 import sys
 from typing import NoReturn
 
 # Each module has `main(argv: list[str]) -> int`.
 COMMANDS = {
+    "init": ("inflight_rl.scaffold.init", "write a commented config to start from"),
     "train": ("inflight_rl.commands.train", "start and supervise a run; run again, it resumes"),
-    "status": ("inflight_rl.commands.status", "show a run's step and its living processes"),
+    "status": ("inflight_rl.commands.status", "show a run's progress and processes; --watch follows it"),
+    "report": ("inflight_rl.report.command", "write one HTML page of curves and transcripts"),
+    "track": ("orchestrator.reporting.trackers.command", "send a run's curves to its trackers"),
     "metrics": ("inflight_rl.commands.metrics", "print a JSON line for each step"),
     "rollouts": ("inflight_rl.commands.rollouts", "print a JSON line for each rollout in a batch"),
     "eval": ("orchestrator.commands.evaluate", "evaluate a model on the held-out examples"),
@@ -18,27 +23,44 @@ COMMANDS = {
     "new-env": ("inflight_rl.scaffold.command", "write a working environment package to start from"),
     "plan": ("inflight_rl.plan.command", "simulate the scheduler on a workload, or on a run's durations"),
     "export": ("inflight_rl.commands.export", "write a run's weights as a plain model folder"),
+    "rewind": ("inflight_rl.commands.rewind", "take a run back to an earlier checkpoint"),
+    "fork": ("inflight_rl.commands.fork", "start a new run from another's checkpoint"),
+    "schema": ("inflight_rl.scaffold.schema", "print the config's JSON Schema, for editors"),
 }
+_OTHERS_CALL_IT = {"run": "train", "start": "train", "resume": "train", "fit": "train"}
 
 
 def main() -> NoReturn:
-    parser = _parser()
-    if len(sys.argv) == 1:
+    parser, words = _parser(), sys.argv[1:]
+    if not words:
         parser.print_help()
         parser.exit(2)
-    arguments = parser.parse_args(sys.argv[1:2])
-    if arguments.version:
+    if words[0].startswith("@") or (words[0].startswith("--") and words[1:2] == ["@"]):  # as prime-rl's users type it
+        words = ["train", *words]
+    if "--version" in words[:2]:
         from importlib.metadata import version
 
         print(f"inflight-rl {version('inflight-rl')}")
         parser.exit()
-    if arguments.command not in COMMANDS:
-        parser.error(f"there is no command {sys.argv[1]!r}. Choose from {', '.join(COMMANDS)}.")
+    command = parser.parse_args(words[:1]).command
+    if command not in COMMANDS:
+        parser.error(_no_such_command(words[0]))
 
     from contracts.process import run_main
 
-    module, _ = COMMANDS[arguments.command]
-    run_main("rl", lambda: int(importlib.import_module(module).main(sys.argv[2:])))
+    run_main("rl", lambda: run(command, words[1:]))
+
+
+def run(command: str, argv: list[str]) -> int:
+    return int(importlib.import_module(COMMANDS[command][0]).main(argv))
+
+
+def _no_such_command(word: str) -> str:
+    if word.endswith(".toml"):
+        return f"name a command first, as in: rl train {shlex.quote(word)}"
+    close = _OTHERS_CALL_IT.get(word) or next(iter(difflib.get_close_matches(word, COMMANDS, n=1)), None)
+    guess = f"Did you mean {close}? " if close else ""
+    return f"there is no command {word!r}. {guess}Choose from {', '.join(COMMANDS)}."
 
 
 def _parser() -> argparse.ArgumentParser:

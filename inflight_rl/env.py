@@ -1,6 +1,6 @@
-"""What an environment of plain functions imports. It is light, and works in any worker's virtual environment."""
+"""What an environment imports. It is light, and works in any worker's virtual environment."""
 
-from orchestrator.envs.interface import LimitError
+from orchestrator.envs.interface import Environment, Episode, LimitError, Policy, Score
 from orchestrator.envs.plain.env import Env
 
-__all__ = ["Env", "LimitError"]
+__all__ = ["Env", "Environment", "Episode", "LimitError", "Policy", "Score"]

@@ -1,16 +1,11 @@
 """`[trainer.algorithm]`, and the papers' presets."""
 
-import pkgutil
 import re
-import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.section import Section
-from contracts.errors import ConfigError
 
 ADVANTAGES = ("centred", "grpo", "rloo", "maxrl", "gdpo")
 LOSSES = ("masked_ratio", "ppo", "gspo", "cispo")
@@ -123,19 +118,3 @@ class AlgorithmConfig(Section):
             for key in keys:
                 if key in self.model_fields_set and not acts:
                     raise ValueError(f"{key} would have no effect: it needs {need}. Set that, or remove {key}.")
-
-
-def load_function(key: str, path: str) -> Callable[..., Any]:
-    """A user's "module:name", from the installed packages or else the working directory."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        function: Callable[..., Any] = pkgutil.resolve_name(path)
-    except Exception as error:  # importing runs the user's code
-        raise ConfigError(
-            f'trainer.algorithm.{key}: can\'t load "{path}" ({type(error).__name__}: {error}). '
-            "Its module must be installed, or in the working directory."
-        ) from None
-    if not callable(function):
-        raise ConfigError(f'trainer.algorithm.{key}: "{path}" is not a function. Name one.')
-    return function

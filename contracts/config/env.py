@@ -59,7 +59,7 @@ class EnvConfig(LaneConfig):
     eval_metric: str | None = None
     """The reward component that evaluations report, where the reward means nothing outside its group."""
     max_turns: PositiveInt | None = None
-    """The most calls in a rollout; one that asks for more ends as truncated, and is scored. By default, no limit."""
+    """The most calls in a rollout; one that asks for more ends as truncated, and is scored. Default: `limits.turns`."""
     workers: PositiveInt = 1
     """Worker processes."""
     threads: bool = True

@@ -59,7 +59,7 @@ class Switchboard:
     async def _handle(self, request: Request) -> Response:
         try:
             named = msgspec.json.decode(request.body, type=_Tickets)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             named = _Tickets()
         tickets = [named.user, named.model]
         if prefix := _NEMO_GYM_PREFIX.match(request.path):

@@ -1,0 +1,1 @@
+"""`train` and `evaluate`, for scripts and notebooks."""

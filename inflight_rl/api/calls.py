@@ -1,0 +1,107 @@
+"""`train` and `evaluate`. The blocking ones use no event loop, so they also work inside one."""
+
+import json
+import sys
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+
+from contracts.config import Config
+from contracts.errors import ConfigError
+from contracts.store.folder import RunFolder
+from inflight_rl.api.arguments import Envs, Layers, build_config
+from inflight_rl.api.command import run_command
+from inflight_rl.api.results import Evaluation, Run
+
+_EXIT_S = 10.0  # for the command itself, once its parts have had their time
+
+T = TypeVar("T")
+
+
+def train(config: Layers = (), envs: Envs = (), **keys: Any) -> Run:
+    """Train to the end, as `rl train` does. Called again, it resumes.
+
+    config: a file, a dict of the same shape, or a list of those, of which later ones win.
+    envs: added to the config's. One environment, a list, or a dict by name.
+    keys: top-level keys of the config, which win over it. `model` may be a name.
+    """
+    return _train(config, envs, keys, threading.Event())
+
+
+async def train_async(config: Layers = (), envs: Envs = (), **keys: Any) -> Run:
+    """As `train`. Cancelling it checkpoints the run and ends its processes."""
+    return await _on_thread(partial(_train, config, envs, keys))
+
+
+def evaluate(
+    config: Layers = (), envs: Envs = (), *, step: int | None = None, url: str | None = None, **keys: Any
+) -> Evaluation:
+    """Evaluate on the held-out examples, as `rl eval` does. `config`, `envs` and `keys` are those of `train`.
+
+    It takes the run's newest weights, or the base model if there are none; or those of `step`; or the endpoint `url`.
+    """
+    return _evaluate(config, envs, keys, step, url, threading.Event())
+
+
+async def evaluate_async(
+    config: Layers = (), envs: Envs = (), *, step: int | None = None, url: str | None = None, **keys: Any
+) -> Evaluation:
+    """As `evaluate`. Cancelling it ends its processes."""
+    return await _on_thread(partial(_evaluate, config, envs, keys, step, url))
+
+
+def _train(layers: Layers, envs: Envs, keys: Mapping[str, Any], stop: threading.Event) -> Run:
+    with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
+        config = build_config(layers, envs, keys, Path(scratch), trains=True)
+        if config.cluster.slurm:
+            raise ConfigError("a Slurm job outlives this call. Submit it with `rl train`, or remove cluster.slurm.")
+        _run(["train"], config, Path(scratch), stop, sys.stdout.write)
+    return Run(config.output_dir)
+
+
+def _evaluate(
+    layers: Layers, envs: Envs, keys: Mapping[str, Any], step: int | None, url: str | None, stop: threading.Event
+) -> Evaluation:
+    if step is not None and url:
+        raise ConfigError("step names weights of the run, and url an endpoint. Give one of them.")
+    keys = {**keys, "inference.urls": [url]} if url else keys
+    printed: list[str] = []
+    with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
+        config = build_config(layers, envs, keys, Path(scratch), trains=False)
+        transcripts = RunFolder(config.output_dir).evals / f"eval_{uuid.uuid4().hex[:8]}.jsonl"
+        words = ["eval", "--json", f"--transcripts={transcripts}", *([] if step is None else [f"--step={step}"])]
+        _run(words, config, Path(scratch), stop, printed.append)
+    rows = [json.loads(line) for line in "".join(printed).splitlines()]
+    figures = {row["env"]: {key: row[key] for key in row if key not in ("env", "step")} for row in rows}
+    return Evaluation(rows[0]["step"], figures, transcripts)
+
+
+def _run(
+    words: Sequence[str], config: Config, scratch: Path, stop: threading.Event, show: Callable[[str], object]
+) -> None:
+    path = scratch / "config.json"
+    path.write_text(json.dumps(config.as_written()))
+    run_command([*words, str(path)], scratch, stop, config.cluster.stop_timeout_s + _EXIT_S, show)
+
+
+async def _on_thread(call: Callable[[threading.Event], T]) -> T:
+    stop, working = threading.Event(), threading.Lock()
+
+    def work() -> T:
+        with working:
+            return call(stop)
+
+    try:
+        # A limiter of its own, as this lasts for hours, and the default one is shared with the caller's code.
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+    finally:
+        stop.set()
+        with anyio.CancelScope(shield=True):
+            while working.locked():  # `run_command` bounds this
+                await anyio.sleep(0.05)
