@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from contracts.config import Config
+from contracts.doing import logging_progress
 from contracts.logs import plain, whole_lines
 from contracts.store.folder import RunFolder
 
@@ -35,7 +36,8 @@ def can_draw() -> bool:
 def live_view(config: Config, folder: RunFolder) -> Iterator[None]:
     """In a terminal, what this process and the children started inside the block print goes above the view."""
     if not (config.log.live and can_draw()):
-        yield
+        with logging_progress():
+            yield
         return
     sys.stdout.flush()
     terminals = {number: os.dup(number) for number in (1, 2) if os.isatty(number)}

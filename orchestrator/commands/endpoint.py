@@ -2,7 +2,8 @@
 
 import os
 import secrets
-import socket
+import subprocess
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -13,10 +14,16 @@ import anyio
 import httpx
 import tomli_w
 from anyio.abc import Process
+from anyio.streams.buffered import BufferedByteReceiveStream
 
 from contracts.config import Config
+from contracts.doing import doing
+from contracts.download import download_model
 from contracts.errors import ConfigError, RunError
+from contracts.logs import plain
+from contracts.network import free_port
 from contracts.process import child_environment, python_command
+from contracts.secrets import redact, remember
 from orchestrator.servers.control import ADAPTER, Control, ServerError, control_client
 from orchestrator.servers.fleet import Fleet, Server
 from orchestrator.servers.keeper import watch_for_outage
@@ -24,6 +31,7 @@ from orchestrator.workers.pool import Pool
 
 _STOP_TIMEOUT_S = 30
 _RETRY_S = 0.2
+_LONGEST_LINE_BYTES = 2**16
 _FIRST_ANSWER_S = 15  # of a server that should be up already
 
 
@@ -40,16 +48,16 @@ def given_endpoint(config: Config, urls: Sequence[str], model: str | None) -> En
     """The run folder's key is for the run's own servers, so it is not sent to one named on the command line."""
     key_file = config.output_dir / "key"
     own = not urls and key_file.is_file()
-    key = os.environ.get(config.inference.api_key_env) or (key_file.read_text().strip() if own else "")
+    key = remember(os.environ.get(config.inference.api_key_env) or (key_file.read_text().strip() if own else ""))
     return Endpoint(urls or config.inference.urls, key, model, is_running=True)
 
 
 @asynccontextmanager
 async def own_endpoint(config: Config, weights: Path | None, adapter: bool) -> AsyncIterator[Endpoint]:
     """A server on a free port and in a scratch folder, so that a run under way is not disturbed."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    key = secrets.token_urlsafe(32)
+    if adapter or not weights:
+        await anyio.to_thread.run_sync(download_model, config.model.name, abandon_on_cancel=True)
+    port, key = free_port(), remember(secrets.token_urlsafe(32))
     with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
         values = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         values["output_dir"] = f"{scratch}/run"
@@ -58,8 +66,7 @@ async def own_endpoint(config: Config, weights: Path | None, adapter: bool) -> A
         await anyio.Path(scratch, "config.toml").write_text(tomli_w.dumps(values))
         process = await anyio.open_process(
             python_command("inference", f"{scratch}/config.toml"),
-            stdout=None,
-            stderr=None,
+            stderr=subprocess.STDOUT,
             env=child_environment(**{config.inference.api_key_env: key}),
             start_new_session=True,
         )
@@ -77,6 +84,17 @@ async def own_endpoint(config: Config, weights: Path | None, adapter: bool) -> A
 
 
 async def _fail_on_exit(process: Process) -> None:
+    """Its output passes through here, or it would garble a progress bar."""
+    assert process.stdout
+    lines = BufferedByteReceiveStream(process.stdout)
+    while True:
+        try:
+            line = await lines.receive_until(b"\n", _LONGEST_LINE_BYTES)
+        except anyio.DelimiterNotFound:
+            line = await lines.receive(_LONGEST_LINE_BYTES)
+        except anyio.IncompleteRead:
+            break
+        print(plain(redact(line.decode(errors="replace"))), file=sys.stderr)
     raise RunError(f"the inference server ended with exit code {await process.wait()}. Its error is above.")
 
 
@@ -91,7 +109,9 @@ async def attending(config: Config, endpoint: Endpoint, version: int, pool: Pool
         for server in fleet.servers.values():
             background.start_soon(_attend, server, endpoint, version, fleet, client, config)
         background.start_soon(watch_for_outage, fleet, inference)
+        doing("waiting for the server" if endpoint.is_running else "loading the model")
         await fleet.changed.until(lambda: fleet.routes)
+        doing("")
         yield fleet
         background.cancel_scope.cancel()
 

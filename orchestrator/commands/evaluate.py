@@ -21,6 +21,7 @@ from orchestrator.driver import Driver
 from orchestrator.envs import discovery
 from orchestrator.evaluation.evaluation import Evaluation
 from orchestrator.loop import run_interruptibly
+from orchestrator.reporting.bars import showing_progress
 from orchestrator.reporting.progress import describe_evaluation, say
 from orchestrator.scheduling import Scheduler, events
 from orchestrator.workers.pool import Pool
@@ -43,8 +44,9 @@ def main(argv: list[str]) -> int:
     version, servers = _servers(config, folder, arguments)
 
     async def work() -> None:
-        async with servers as endpoint:
-            evaluation = await evaluate(config, endpoint, version or 0, folder.logs / "eval")
+        with showing_progress():
+            async with servers as endpoint:
+                evaluation = await evaluate(config, endpoint, version or 0, folder.logs / "eval")
         files.commit_file(path.absolute(), evaluation.transcript_lines())
         figures = evaluation.figures()
         for name, result in figures.items():

@@ -14,6 +14,7 @@ from orchestrator.servers.fleet import Fleet
 _LAG_INTERVAL_S = 0.05
 _MAX_LAG_SAMPLES = 100_000
 _COUNTED = (
+    "rollouts_scored",
     "failures",
     "timeouts",
     "scoring_retries",
@@ -32,12 +33,14 @@ class Meter:
         self._fleet = fleet
         self._slots = slots
         self._booked_until = time.monotonic()
+        self._held_back = False
         self._reset()
 
     def count(self, env: str, what: str, amount: int = 1) -> None:
         self._counts[env][what] += amount
 
     def note_scored(self, env: str, rollouts: Sequence[Rollout]) -> None:
+        self._counts[env]["rollouts_scored"] += len(rollouts)
         self._counts[env]["tokens"] += sum(rollout.completion_tokens for rollout in rollouts)
         self._server_s[env] += sum(rollout.generation_s for rollout in rollouts)
         self._rollout_s[env] += sum(rollout.duration_s for rollout in rollouts)
@@ -48,7 +51,10 @@ class Meter:
         busy = self._scheduler.inflight
         self._slot_s["busy"] += elapsed_s * busy
         if busy < self._slots:
-            self._slot_s[self._scheduler.idle_reason or "start"] += elapsed_s * (self._slots - busy)
+            reason = self._scheduler.idle_reason or "start"
+            if self._held_back and reason in ("staleness", "just_in_time"):
+                reason = "evaluation"
+            self._slot_s[reason if self._fleet.routes else "start"] += elapsed_s * (self._slots - busy)
 
     def close_step(self) -> dict[str, Any]:
         step_s = max(self._booked_until - self._started, 1e-9)
@@ -81,6 +87,7 @@ class Meter:
         while True:
             due = time.monotonic() + _LAG_INTERVAL_S
             await anyio.sleep(_LAG_INTERVAL_S)
+            self._held_back = held_back(self._fleet)
             if len(self._lags_s) < _MAX_LAG_SAMPLES:
                 self._lags_s.append(max(0.0, time.monotonic() - due))
 
@@ -91,6 +98,11 @@ class Meter:
         self._server_s: dict[str, float] = defaultdict(float)
         self._rollout_s: dict[str, float] = defaultdict(float)
         self._lags_s: list[float] = []
+
+
+def held_back(fleet: Fleet) -> bool:
+    """Whether an evaluation keeps every server from the newest weights."""
+    return all(fleet.target(server) < fleet.published for server in fleet.servers.values())
 
 
 def _share(part: float, whole: float) -> float | None:

@@ -1,60 +1,51 @@
 """The lines that a run prints: one a step, one an evaluation, and the summary at the end."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
 from contracts.config import Config
+from contracts.config.env import EnvConfig
+from contracts.secrets import redact
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row, Writer
 from contracts.text import printable
 
+_FINISHED = "Finished after "
+_STEP_LINE = re.compile(r"step \d+(/\d+)?(  |$)")
+
 
 def say(line: str) -> None:
     try:
-        print(printable(line), flush=True)
-    except BrokenPipeError:  # nobody reads on, which is no reason to stop training
+        print(printable(redact(line)), flush=True)
+    except OSError:  # nobody reads on, which is no reason to stop training
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class Progress:
     def __init__(self, folder: RunFolder, config: Config) -> None:
-        self._folder = folder
-        self._of = f"/{config.max_steps}" if config.max_steps else ""
-        self._metrics = {env.label: env.eval_metric for env in config.orchestrator.env}
-        self._offsets: dict[Writer, int] = {"trainer": 0, "orchestrator": 0}
+        self._folder, self._config = folder, config
+        self._offsets: dict[Writer, int] = {}
         self._rows: dict[int, Row] = {}
+        for writer in ("trainer", "orchestrator"):  # a resume reads no history
+            self._offsets[writer] = 0  # TEMP
+            if row := dict[str, Any]():  # TEMP
+                self._rows.setdefault(row["step"], {}).update(row)
 
     def show_step(self, step: int) -> None:
         for writer, offset in self._offsets.items():
             rows, self._offsets[writer] = self._folder.metrics.read(writer, offset)
             for each, row in rows.items():
-                if each >= step:
-                    self._rows.setdefault(each, {}).update(row)
-        row = self._rows.pop(step, {})
-        rewards = [self._reward_of(name, env) for name, env in row.get("env", {}).items() if "reward" in env]
-        parts = [
-            f"step {step}{self._of}",
-            _shown(row, "reward", "reward {:.3f}") + (f" ({', '.join(rewards)})" if len(rewards) > 1 else ""),
-            _shown(row, "loss", "loss {:+.4f}"),
-            _shown(row, "grad_norm", "grad {:.2f}"),
-            _shown(row, "staleness", "staleness {:.1f}"),
-            _shown(row, "step_s", "{:.1f} s"),
-            *(f"{key} {row[key]}" for key in ("failures", "timeouts", "skipped", "evictions") if row.get(key)),
-        ]
-        say("  ".join(part for part in parts if part))
-
-    def _reward_of(self, name: str, env: Row) -> str:
-        """A reward that is relative to its group has the same mean at every step, so its metric is shown instead."""
-        if (metric := self._metrics.get(name)) in env["components"]:
-            return f"{name} {metric} {env['components'][metric]:.2f}"
-        return f"{name} {env['reward']:.2f}"
+                self._rows.setdefault(each, {}).update(row)
+        say(step_line(self._config, self._rows.get(step, {"step": step})))
+        self._rows = {each: row for each, row in self._rows.items() if each > step}
 
     def show_summary(self, step: int) -> None:
         evaluations = self._folder.metrics.read("eval")[0]
-        say(f"\nFinished after {step} steps.")
+        say(f"\n{_FINISHED}{step} steps.")
         if len(evaluations) > 1:
             first, last = min(evaluations), max(evaluations)
             before, after = evaluations[first]["eval"], evaluations[last]["eval"]
@@ -66,6 +57,39 @@ class Progress:
             for name, (old, new) in pairs.items():
                 say(f"{name:<{width}}  {old:6.3f}  {new:6.3f}")
         say(f"The model is in {self._folder.weights.folder(step)}")
+
+
+def step_line(config: Config, row: Row) -> str:
+    rewards = [
+        "{} {:.2f}".format(*shown_reward(env, figures))
+        for env in config.orchestrator.env
+        if "reward" in (figures := row.get("env", {}).get(env.label, {}))
+    ]
+    parts = [
+        f"step {row['step']}" + (f"/{config.max_steps}" if config.max_steps else ""),
+        _shown(row, "reward", "reward {:.3f}") + (f" ({', '.join(rewards)})" if len(rewards) > 1 else ""),
+        _shown(row, "loss", "loss {:+.4f}"),
+        _shown(row, "grad_norm", "grad {:.2f}"),
+        _shown(row, "staleness", "staleness {:.1f}"),
+        _shown(row, "step_s", "{:.1f} s"),
+        *(f"{key} {row[key]}" for key in ("failures", "timeouts", "skipped", "evictions") if row.get(key)),
+    ]
+    return "  ".join(part for part in parts if part).replace("\n", " ")
+
+
+def is_step_line(line: str) -> bool:
+    return _STEP_LINE.match(line) is not None
+
+
+def starts_summary(line: str) -> bool:
+    return line.startswith(_FINISHED)
+
+
+def shown_reward(env: EnvConfig, figures: Row) -> tuple[str, float]:
+    """A reward that is relative to its group has the same mean at every step, so its metric is shown instead."""
+    if env.eval_metric in figures["components"]:
+        return f"{env.label} {env.eval_metric}", figures["components"][env.eval_metric]
+    return env.label, figures["reward"]
 
 
 def describe_evaluation(name: str, result: Mapping[str, Any]) -> str:

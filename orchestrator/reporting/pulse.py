@@ -5,6 +5,7 @@ import msgspec
 
 from contracts import doing
 from contracts.secrets import redact
+from orchestrator.reporting.meter import held_back
 from orchestrator.scheduling import Scheduler
 from orchestrator.servers.fleet import Fleet
 
@@ -23,7 +24,7 @@ class Pulse(msgspec.Struct):
     sealed: int
     published: int
     inflight: int
-    idle_reason: str | None
+    evaluating: int | None  # of those in flight, while an evaluation runs
     held_back: bool  # an evaluation keeps every server from the newest weights
     servers: list[ServerPulse]
 
@@ -34,9 +35,9 @@ async def keep_pulse(scheduler: Scheduler, fleet: Fleet) -> None:
             ServerPulse(s.url, s.version, s.loading, s.rollouts, None if s.route else redact(s.trouble))
             for s in fleet.servers.values()
         ]
-        held_back = all(fleet.target(server) < fleet.published for server in fleet.servers.values())
-        pulse = Pulse(
-            scheduler.sealed_step, fleet.published, scheduler.inflight, scheduler.idle_reason, held_back, servers
-        )
+        evaluating = None
+        if doing.current().what.startswith("evaluating"):
+            evaluating = scheduler.inflight - sum(env["rollouts_inflight"] for env in scheduler.gauges().values())
+        pulse = Pulse(scheduler.sealed_step, fleet.published, scheduler.inflight, evaluating, held_back(fleet), servers)
         doing.show(msgspec.to_builtins(pulse))
         await anyio.sleep(_INTERVAL_S)

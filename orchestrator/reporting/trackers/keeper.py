@@ -1,5 +1,6 @@
 """Keeps each tracker's process alive beside a run."""
 
+import json
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from anyio.abc import Process
 from loguru import logger
 
 from contracts.config import Config
+from contracts.errors import RunError
 from contracts.extras import require
 from contracts.logs import output_to
 from contracts.process import child_environment, python_command
@@ -28,8 +30,8 @@ def check_trackers(config: Config) -> None:
 
 
 @asynccontextmanager
-async def tracking(config: Config, folder: RunFolder) -> AsyncIterator[set[str]]:
-    """Gives the trackers that are behind. If the block ends well, they get `finish_timeout_s` to catch up."""
+async def tracking(config: Config, folder: RunFolder) -> AsyncIterator[None]:
+    """If the block ends well, the trackers get `finish_timeout_s` to catch up."""
     behind, finished = set(config.trackers.enabled), anyio.Event()
 
     async def keep(name: str) -> None:
@@ -49,11 +51,19 @@ async def tracking(config: Config, folder: RunFolder) -> AsyncIterator[set[str]]
     async with anyio.create_task_group() as tasks:
         for name in config.trackers.enabled:
             tasks.start_soon(keep, name)
-        yield behind
+        yield
         finished.set()
         tasks.cancel_scope.deadline = anyio.current_time() + config.trackers.finish_timeout_s
     for name in sorted(behind):
         logger.warning("the tracker {} is behind. To send the rest: rl track {}", name, folder.path)
+
+
+async def catch_up(config: Config, folder: RunFolder) -> None:
+    finished = anyio.Event()
+    finished.set()
+    troubles = {name: await _live(name, config, folder, finished) for name in config.trackers.enabled}
+    if failed := [f"the tracker {name} failed: {trouble}" for name, trouble in troubles.items() if trouble]:
+        raise RunError("; ".join(failed))
 
 
 async def _live(name: str, config: Config, folder: RunFolder, finished: anyio.Event) -> str | None:
@@ -70,7 +80,7 @@ async def _live(name: str, config: Config, folder: RunFolder, finished: anyio.Ev
     except OSError as error:
         return f"it could not start: {error}"
     try:
-        if not await _attend(process, config.trackers.timeout_s, finished):
+        if not await _attend(process, config, finished):
             return f"it hung for {config.trackers.timeout_s:g} s"
     finally:
         with anyio.CancelScope(shield=True):
@@ -81,17 +91,21 @@ async def _live(name: str, config: Config, folder: RunFolder, finished: anyio.Ev
     return words.rpartition("\n")[2].partition(": error: ")[2] or f"it ended with code {process.returncode}"
 
 
-async def _attend(process: Process, timeout_s: float, finished: anyio.Event) -> bool:
+async def _attend(process: Process, config: Config, finished: anyio.Event) -> bool:
     """Until it exits, or until it has shown no sign of life for too long, which gives False."""
     assert process.stdout
 
-    async def tell_of_the_end() -> None:
-        await finished.wait()
+    timeout_s = config.trackers.timeout_s
+
+    async def instruct() -> None:
         assert process.stdin
-        await process.stdin.aclose()
+        with suppress(anyio.BrokenResourceError, OSError):
+            await process.stdin.send(json.dumps(config.as_written()).encode() + b"\n")
+            await finished.wait()
+            await process.stdin.aclose()
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(tell_of_the_end)
+        tasks.start_soon(instruct)
         with anyio.move_on_after(timeout_s + _START_S) as silence:
             async for _ in process.stdout:
                 silence.deadline = anyio.current_time() + timeout_s

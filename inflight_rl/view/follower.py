@@ -1,0 +1,143 @@
+"""Follows a run folder. Each look reads only what was added since the last, and memory stays bounded."""
+
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from contracts.config import Config
+from contracts.errors import RunError
+from contracts.logs import Entry, parse_line
+from contracts.store.folder import RunFolder
+from contracts.store.metrics import Row
+from contracts.store.processes import Process
+from inflight_rl.view.curve import Curve
+from orchestrator.reporting.progress import shown_reward
+from orchestrator.reporting.pulse import Pulse
+from orchestrator.reporting.tail import Tail
+
+_RECENT_STEPS = 64
+_KEPT_WARNINGS = 8
+_LOG_TAIL_BYTES = 2**16
+_SILENT_S = 10.0
+_ECHOED_LOGS = ("env-", "tracker-")  # the orchestrator repeats what matters of these
+
+
+@dataclass(frozen=True)
+class Look:
+    """A run at one moment."""
+
+    path: Path
+    config: Config
+    step: int
+    recent: list[Row]  # the latest trained steps, oldest first
+    curves: dict[str, Curve]  # by environment
+    evaluations: dict[str, tuple[float, float]]  # the first and the latest held-out reward
+    processes: list[Process]
+    pulse: Pulse | None
+    warnings: list[Entry]  # the latest, oldest first
+    finished: bool
+
+    def of(self, *roles: str) -> list[Process]:
+        return [process for process in self.processes if process.role in roles]
+
+
+class Follower:
+    def __init__(self, folder: RunFolder, config: Config | None = None) -> None:
+        """Without a config, it follows the one that the run last started with."""
+        self._folder, self._given = folder, config
+        self._config = config or folder.saved_config()
+        self._orchestrators: list[int] = []
+        self._tail = Tail(folder)
+        self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
+        self._curves: dict[str, Curve] = {}
+        self._evaluations: dict[str, tuple[float, float]] = {}
+        self._warnings: dict[str, Entry] = {}
+        self._beats: dict[tuple[str, int], tuple[int, float]] = {}
+        # `rl train` shows no warning of an earlier start.
+        self._log_offsets = {path: path.stat().st_size for path in self._logs()} if config else {}
+
+    def look(self, now_s: float, leaving: bool = False) -> Look:
+        """`leaving` is for a supervisor's last look, which leaves the supervisor out."""
+        listed = self._folder.processes.overview()
+        processes = self._with_silence([each for each in listed if not (leaving and each.role == "supervisor")], now_s)
+        orchestrators = [process for process in processes if process.role == "orchestrator"]
+        figures = next((each.doing.figures for each in orchestrators if each.doing.figures), None)
+        pids = [each.pid for each in orchestrators if each.doing.figures]
+        if self._given is None and pids != self._orchestrators:
+            self._orchestrators = pids
+            with suppress(RunError, OSError):
+                self._config = self._folder.saved_config()
+        self._read_metrics()
+        self._read_warnings()
+        step, most = self._tail.published, self._config.max_steps
+        return Look(
+            path=self._folder.path,
+            config=self._config,
+            step=step,
+            recent=list(self._recent),
+            curves=self._curves,
+            evaluations=self._evaluations,
+            processes=processes,
+            pulse=msgspec.convert(figures, Pulse) if figures else None,
+            warnings=list(self._warnings.values()),
+            finished=not processes and ((most is not None and step >= most) or self._ran_out_of_data(step)),
+        )
+
+    def _ran_out_of_data(self, step: int) -> bool:
+        batches, epochs = self._folder.batches, self._config.orchestrator.max_epochs
+        return bool(epochs) and batches.is_sealed(step) and batches.read_seal(step).ends_epochs == epochs
+
+    def _with_silence(self, processes: list[Process], now_s: float) -> list[Process]:
+        """Parts that were started by hand have no supervisor to notice that their heartbeat stands."""
+        before, self._beats = self._beats, {}
+        for index, process in enumerate(processes):
+            key = (process.name, process.pid)
+            beat, since_s = before.get(key, (-1, now_s))
+            self._beats[key] = (process.beat, since_s if beat == process.beat else now_s)
+            if process.beat and process.state == "running" and now_s - self._beats[key][1] > _SILENT_S:
+                processes[index] = msgspec.structs.replace(process, state="silent")
+        return processes
+
+    def _read_metrics(self) -> None:
+        if self._tail.went_back():
+            self._tail = Tail(self._folder)
+            self._recent.clear()
+            self._curves, self._evaluations = {}, {}
+        steps, evaluations = self._tail.read()
+        envs = {env.label: env for env in self._config.orchestrator.env}
+        for row in steps:
+            self._recent.append(row)
+            for name, figures in row.get("env", {}).items():
+                if name in envs and "reward" in figures:
+                    self._curves.setdefault(name, Curve()).add(row["step"], shown_reward(envs[name], figures)[1])
+        for row in evaluations:
+            for name, reward in row["eval"].items():
+                self._evaluations[name] = (self._evaluations.get(name, (reward,))[0], reward)
+
+    def _read_warnings(self) -> None:
+        entries = []
+        for path in self._logs():
+            with suppress(OSError):
+                entries += self._new_entries(path)
+        for entry in sorted(entries, key=lambda entry: entry.time):
+            if entry.level in ("WARNING", "ERROR") and not entry.library:
+                self._warnings.pop(entry.message, None)
+                self._warnings[entry.message] = entry
+        self._warnings = dict(list(self._warnings.items())[-_KEPT_WARNINGS:])
+
+    def _new_entries(self, path: Path) -> list[Entry]:
+        size, offset = path.stat().st_size, self._log_offsets.get(path, 0)
+        if size == offset:
+            return []
+        offset = max(offset if offset < size else 0, size - _LOG_TAIL_BYTES)  # a full log starts again
+        with path.open("rb") as file:
+            file.seek(offset)
+            whole = file.read(size - offset).rpartition(b"\n")[0]
+        self._log_offsets[path] = offset + len(whole) + bool(whole)
+        return [entry for line in whole.split(b"\n") if (entry := parse_line(line))]
+
+    def _logs(self) -> list[Path]:
+        return [path for path in self._folder.logs.glob("*.log") if not path.name.startswith(_ECHOED_LOGS)]

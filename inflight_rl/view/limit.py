@@ -1,0 +1,157 @@
+"""What limits the run now, and which key would help.
+
+A trainer that never waits is the limit. Otherwise the rollouts are, and the slots' time says why: they are full, or an
+environment's own limit keeps them empty, or the staleness bound does. Behind the bound, time goes to whatever lies
+between one version and the next: the slowest rollouts, their scoring, an evaluation, or moving the weights.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from contracts.config import Config
+from contracts.store.metrics import Row
+from inflight_rl.view.follower import Look
+
+_BUSY_TRAINER = 0.85
+_FULL_SLOTS = 0.8
+_REACHED_LIMIT = 0.7
+_LARGE_SHARE = 0.4
+_LEAST_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str  # for scripts
+    cause: str
+    help: str = ""
+
+
+_FEWER = "Lower orchestrator.eval.num_examples, or raise orchestrator.eval.interval"
+_HELD = Limit("evaluation", "evaluation holds the servers at older weights.", f"{_FEWER}, or turn hold_version off.")
+
+
+def find_limit(look: Look) -> Limit | None:
+    """None where no run is going on."""
+    if not look.processes or any(each.state == "stopping" for each in look.of("supervisor")):
+        return None
+    if hitch := _hitch(look):
+        return hitch
+    if rows := steady_steps(look):
+        return usual_limit(look.config, rows)
+    return Limit("start", "too early to tell, until two steps are done.")
+
+
+def steady_steps(look: Look, at_least: int = _LEAST_STEPS) -> list[Row]:
+    """The latest steps, without those that waited for a start. Steps come in bursts of up to a staleness window."""
+    rows: list[Row] = []
+    for row in look.recent:
+        is_start = row["step"] == 1 or row.get("slots_idle", {}).get("start", 0) > 0.05
+        rows = [] if is_start else [*rows, row]
+    window = look.config.orchestrator.max_staleness + 1
+    return [row for row in rows if "train_s" in row and "step_s" in row][-max(at_least, 2 * window) :]
+
+
+def _hitch(look: Look) -> Limit | None:
+    """What holds the run up at this moment, whatever limited the steps before."""
+    for process in look.of("orchestrator", "trainer", "rank"):
+        if process.state in ("silent", "restarting"):
+            name = "trainer" if process.role == "rank" else process.role
+            state = "does not respond" if process.state == "silent" else "is being restarted"
+            return Limit("down", f"the {name} {state}.", f"Its log is in {look.path / 'logs'}.")
+    pulse, last = look.pulse, look.config.max_steps
+    if not look.of("supervisor"):
+        for role in ("orchestrator", "trainer"):
+            if not look.of(role) and (last is None or look.step < last):
+                return Limit("down", f"no {role} is running.", f"Start `{role}` with the run's config.")
+    if pulse is None:
+        downloads = any(each.doing.unit == "B" for each in look.processes)
+        return Limit("start", "the model is downloading." if downloads else "the environments are loading.")
+    if all(server.trouble for server in pulse.servers):
+        if any(each.state == "starting" for each in look.of("inference")):
+            return Limit("start", "the server is loading the model.")
+        return Limit("no_server", f"no server takes calls: {str(pulse.servers[0].trouble).rstrip('.')}.")
+    if pulse.sealed > pulse.published and any(each.state == "starting" for each in look.of("trainer", "rank")):
+        return Limit("start", "the trainer is loading the model.")
+    if pulse.evaluating is not None and pulse.sealed == pulse.published:
+        if pulse.held_back:
+            return _HELD
+        if 2 * pulse.evaluating > pulse.inflight or pulse.published == last:
+            return Limit("evaluation", "an evaluation is using the slots.", f"{_FEWER}.")
+    return None
+
+
+def usual_limit(config: Config, rows: Sequence[Row]) -> Limit:
+    train_s, wait_s = _total(rows, "train_s"), _total(rows, "wait_for_batch_s")
+    waiting = wait_s / max(train_s + wait_s, 1e-9)
+    if 1 - waiting >= _BUSY_TRAINER:
+        cause = f"the trainer, which is busy {1 - waiting:.0%} of the time."
+        more = "cores (trainer.cpu_threads), or a GPU" if rows[-1].get("cpu_threads") else "GPUs (trainer.ranks)"
+        return Limit("trainer", cause, f"Give it more {more}.")
+    waits = f"The trainer waits {waiting:.0%} of the time."
+    idle = Counter[str]()
+    for row in rows:
+        idle.update({reason: share * row["step_s"] for reason, share in row["slots_idle"].items()})
+    busy = sum(row["slot_use"] * row["step_s"] for row in rows)
+    full = busy / max(busy + idle["staleness"] + idle["just_in_time"] + idle["env_limit"] + idle["evaluation"], 1e-9)
+    scheduling = config.orchestrator
+    if idle["evaluation"] > _LARGE_SHARE * _total(rows, "step_s"):
+        return _HELD
+    if idle["env_limit"] and (own := _own_limit(config, rows, waits)):
+        return own
+    # With slots for all that the bound lets run, more of them would stay empty.
+    if full >= _FULL_SLOTS and scheduling.slots < (scheduling.max_staleness + 1) * fmean(r["rollouts"] for r in rows):
+        return _slots(config, rows, waits)
+    return _bound(config, rows, waits, (train_s + wait_s) / len(rows))
+
+
+def _own_limit(config: Config, rows: Sequence[Row], waits: str) -> Limit | None:
+    seconds, uses = _total(rows, "step_s"), []
+    for env in config.orchestrator.env:
+        own = [(row["env"].get(env.label, {}), row["step_s"]) for row in rows]
+        if cap := env.max_inflight_rollouts:
+            running = sum(each.get("slot_use", 0) * step_s for each, step_s in own) / seconds
+            uses.append((running * config.orchestrator.slots / cap, env.label, "max_inflight_rollouts", float(cap)))
+        if rate := env.max_rollouts_per_s:
+            started = sum(each.get("rollouts_scored", 0) + each.get("failures", 0) for each, _ in own)
+            uses.append((started / seconds / rate, env.label, "max_rollouts_per_s", rate))
+    use, name, key, value = max(uses, default=(0.0, "", "", 0.0))
+    if use < _REACHED_LIMIT:
+        return None
+    return Limit("env_limit", f'the limit that "{name}" has of its own. {waits}', f"Raise its {key}, now {value:g}.")
+
+
+def _slots(config: Config, rows: Sequence[Row], waits: str) -> Limit:
+    slots = config.orchestrator.slots
+    key = "oversampling_factor" if config.orchestrator.oversampling_factor else "max_inflight_rollouts"
+    in_servers = fmean([row["server_wait_share"] for row in rows if row["server_wait_share"] is not None] or [1.0])
+    if in_servers < 0.5:
+        cause = f"all {slots} slots are full of rollouts that wait for their environment. {waits}"
+        return Limit("environments", cause, f"Raise orchestrator.{key}. If it computes, raise its workers.")
+    on_cpu = rows[-1].get("cpu_threads") and not config.inference.urls
+    more = "give it more cores (inference.cpu_threads)" if on_cpu else "add servers (inference.urls) or GPUs"
+    cause = f"generation: all {slots} slots are full of rollouts that wait for the server. {waits}"
+    return Limit("generation", cause, f"If the server has room, raise orchestrator.{key}. If not, {more}.")
+
+
+def _bound(config: Config, rows: Sequence[Row], waits: str, step_s: float) -> Limit:
+    bound = config.orchestrator.max_staleness
+    higher = f"Raise orchestrator.max_staleness, now {bound}."
+    moving_s = fmean((row.get("publish_s") or 0) + (row.get("reload_s") or 0) for row in rows)
+    if moving_s > _LARGE_SHARE * step_s * (bound + 1) or moving_s > 2 * _LARGE_SHARE * step_s:
+        cause = f"moving new weights to the servers, which takes {moving_s:.2g} s. {waits}"
+        return Limit("weights", cause, f"Put output_dir on a faster disk, or train a [trainer.lora]. {higher}")
+    if bound == 0:
+        return Limit("staleness", f"generation and training take turns. {waits}", higher)
+    durations_s = {
+        name: fmean(found)
+        for name in rows[-1]["env"]
+        if (found := [row["env"][name]["rollout_s"] for row in rows if "rollout_s" in row["env"].get(name, {})])
+    }
+    slowest = f', those of "{max(durations_s, key=durations_s.__getitem__)}"' if len(durations_s) > 1 else ""
+    return Limit("staleness", f"the staleness bound: steps wait for their slowest groups{slowest}. {waits}", higher)
+
+
+def _total(rows: Sequence[Row], key: str) -> float:
+    return float(sum(row[key] for row in rows))

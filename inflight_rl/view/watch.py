@@ -1,0 +1,36 @@
+"""`rl status --watch`. It outlasts a run that is stopped, since that may be a job which waits in a queue."""
+
+import sys
+import time
+
+from contracts.store.folder import RunFolder
+from contracts.text import printable
+from inflight_rl.view.follower import Follower
+from inflight_rl.view.screen import Screen
+from inflight_rl.view.terminal import INTERVAL_S, can_draw
+from orchestrator.reporting.progress import step_line
+
+
+def watch(folder: RunFolder) -> None:
+    follower = Follower(folder)
+    if can_draw():
+        with Screen(sys.stdout) as screen:
+            while not (look := follower.look(time.monotonic())).finished:
+                screen.draw(look)
+                time.sleep(INTERVAL_S)
+            screen.draw(look)
+        return
+    look, warned = follower.look(time.monotonic()), set[tuple[str, str]]()
+    rows = look.recent[-1:]
+    while True:
+        for row in rows:
+            print(printable(step_line(look.config, row)), flush=True)
+        for entry in look.warnings:
+            if (entry.time, entry.message) not in warned:
+                print(f"{entry.time[11:19]} {entry.level.lower()}: {printable(entry.message)}", file=sys.stderr)
+        if look.finished:
+            return
+        warned = {(entry.time, entry.message) for entry in look.warnings}
+        time.sleep(INTERVAL_S)
+        shown, look = look.step, follower.look(time.monotonic())
+        rows = [row for row in look.recent if row["step"] > shown]

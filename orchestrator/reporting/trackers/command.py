@@ -1,0 +1,27 @@
+"""`rl track RUN`: sends what a run's trackers lack, after an outage, or to one that the run never had."""
+
+import argparse
+from pathlib import Path
+
+from contracts.config import load_config
+from contracts.errors import ConfigError, ExitCode
+from contracts.store.folder import RunFolder
+
+
+def main(argv: list[str]) -> int:
+    about = "Send a run's curves to its trackers. Keys can be set, as in --trackers.tensorboard true."
+    parser = argparse.ArgumentParser(prog="rl track", description=about, allow_abbrev=False)
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run's output_dir")
+    arguments, overrides = parser.parse_known_args(argv)
+    folder = RunFolder.open(arguments.run)
+    config = load_config(folder.saved_config().as_written(), overrides)
+    if not config.trackers.enabled:
+        raise ConfigError("this run has no tracker. Add --trackers.tensorboard true, or --trackers.wandb.project NAME.")
+
+    from orchestrator.loop import run_interruptibly
+    from orchestrator.reporting.trackers.keeper import catch_up, check_trackers
+
+    check_trackers(config)
+    run_interruptibly(lambda: catch_up(config, folder))
+    print(f"{' and '.join(config.trackers.enabled)}: sent up to step {folder.weights.newest()}")
+    return ExitCode.FINISHED
