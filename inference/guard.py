@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 _VARIABLE = "INFLIGHT_GUARD"
-KEY_VARIABLE = "INFLIGHT_GUARD_KEY"
+_KEY_VARIABLE = "INFLIGHT_GUARD_KEY"
 BODY_TIMEOUT_S = 120.0
 
 _ALWAYS_OPEN = frozenset({"/health"})
@@ -36,7 +36,7 @@ class Rules(NamedTuple):
 
     def as_variables(self) -> dict[str, str]:
         """For the environment of vLLM, which passes its middleware nothing but the app."""
-        return {KEY_VARIABLE: self.key, _VARIABLE: json.dumps(self[1:])}
+        return {_KEY_VARIABLE: self.key, _VARIABLE: json.dumps(self[1:])}
 
 
 class _RefusalError(Exception):
@@ -50,7 +50,7 @@ class Guard:
 
     def __init__(self, app: App, rules: Rules | None = None) -> None:
         if rules is None and _VARIABLE in os.environ:
-            rules = Rules(os.environ.get(KEY_VARIABLE, ""), *json.loads(os.environ[_VARIABLE]))
+            rules = Rules(os.environ.get(_KEY_VARIABLE, ""), *json.loads(os.environ[_VARIABLE]))
         if rules is None or not rules.key:
             raise ValueError("the server has no key to ask for. Start it with `inference CONFIG`.")
         self._app = app
@@ -132,11 +132,3 @@ async def _refuse(refusal: _RefusalError, send: Send) -> None:
     error = {"message": str(refusal), "type": kind, "param": None, "code": refusal.status}
     await send({"type": "http.response.start", "status": refusal.status, "headers": headers})
     await send({"type": "http.response.body", "body": json.dumps({"error": error}).encode()})
-
-
-# Until their callers have moved over.
-HOST_VARIABLE = "INFLIGHT_GUARD_HOST"
-
-
-def KeyGuard(app: App, key: str | None = None, host: str | None = None) -> Guard:
-    return Guard(app, Rules(key or os.environ[KEY_VARIABLE], host or os.environ[HOST_VARIABLE], 64, 64))

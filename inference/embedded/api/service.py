@@ -55,7 +55,7 @@ class Job:
 
 
 class Service:
-    def __init__(self, engine: Engine, prompter: Prompter, model_name: str, patience_s: float = 30) -> None:
+    def __init__(self, engine: Engine, prompter: Prompter, model_name: str, patience_s: float) -> None:
         self.engine = engine
         self.prompter = prompter
         self.model_name = model_name

@@ -2,21 +2,28 @@
 
 import json
 import signal
+import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import fields
+from starlette.testclient import TestClient
 
 from contracts.config import Config
 from contracts.errors import ConfigError, ExitCode
 from contracts.waiting import Wait
-from inference.embedded.api.protocol import MAX_BODY_BYTES, MAX_CHOICES, ChatRequest, CompletionRequest
-from inference.embedded.api.service import MAX_SEQUENCES
+from inference.embedded.api.app import build_app
+from inference.embedded.api.prompts import Prompter
+from inference.embedded.api.protocol import MAX_CHOICES, ChatRequest, CompletionRequest
+from inference.embedded.api.service import MAX_SEQUENCES, Service
 from inference.embedded.server import build_engine
 from tests.inference.conformance.harness import Control, Reference
+from tests.support.malformed import assert_clear, bodies, examples
 from tests.support.servers import running_server
 
 ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
@@ -29,7 +36,7 @@ def connect(server):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    options = {"model.max_seq_len": 2048, "inference.dtype": "float32"}
+    options = {"model.max_seq_len": 2048, "inference.dtype": "float32", "limits.request_mib": 2}
     with running_server(tiny_model, tmp_path_factory.mktemp("server"), settings=options) as running:
         yield running
     assert "Traceback" not in running.output.read_text()
@@ -74,50 +81,101 @@ def test_min_tokens_holds_back_a_stop_token(http):
     assert reply["usage"] == {"prompt_tokens": 3, "completion_tokens": 16, "total_tokens": 19}
 
 
-SCALARS = [None, True, False, -1, 0, 1, 3, 10**6, 2**70, 0.5, 1e-30, 1e300, "", "a", "auto", "\0", "\ud800"]
-KEYS = ["1", "-1", "role", "content", "type", "function", "name", "self", "weights_path"]
-OBJECTS = st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from([*SCALARS, [], {}])), max_size=3).map(dict)
-ITEMS = st.sampled_from(SCALARS) | OBJECTS | st.lists(st.sampled_from(SCALARS), max_size=3)
-VALUES = st.sampled_from(SCALARS) | ITEMS | st.lists(ITEMS, max_size=3)
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+TALK = {
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "a"}]},
+        {"role": "assistant", "tool_calls": [CALL]},
+    ],
+    "tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}],
+}
+SHORT = {"logit_bias": {"9": 100}, "stop_token_ids": [9], "max_tokens": 2}  # either ends a reply, if the other goes
 BODIES = {
-    "/v1/chat/completions": (CHAT, [field.name for field in fields(ChatRequest)]),
-    "/v1/completions": ({"prompt": "a", "max_tokens": 2}, [field.name for field in fields(CompletionRequest)]),
-    "/tokenize": ({"prompt": "a"}, ["prompt", "messages", "model"]),
-    "/collective_rpc": ({"method": "reload_weights"}, ["method", "kwargs"]),
-    "/update_weight_version": ({}, ["new_version"]),
-    "/v1/load_lora_adapter": ({"lora_name": "a", "lora_path": "a"}, ["lora_name", "lora_path", "load_inplace"]),
-    "/v1/unload_lora_adapter": ({}, ["lora_name"]),
+    "/v1/chat/completions": (TALK | SHORT, [field.name for field in fields(ChatRequest)]),
+    "/v1/completions": ({"prompt": ["a", [1, 2]]} | SHORT, [field.name for field in fields(CompletionRequest)]),
+    "/tokenize": (TALK, ["prompt", "model"]),
+    "/collective_rpc": ({"method": "reload_weights", "kwargs": {"weights_path": "missing"}}, []),
+    "/update_weight_version": ({"new_version": "a"}, []),
+    "/v1/load_lora_adapter": ({"lora_name": "a", "lora_path": "missing"}, ["load_inplace"]),
+    "/v1/unload_lora_adapter": ({"lora_name": "a"}, []),
 }
 
 
 @pytest.mark.parametrize("route", BODIES)
-@settings(max_examples=120, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+def test_any_body_gets_a_reply_or_a_clear_refusal(http, route):
+    @examples(400 if "completions" in route else 60)
+    @given(body=bodies(*BODIES[route]))
+    def ask(body):
+        assert_clear(http.post(route, content=body), (200, 400, 404))
+
+    ask()
+    assert http.post("/v1/chat/completions", json=TALK | SHORT).is_success
+
+
+@examples(100)
 @given(data=st.data())
-def test_any_value_in_any_field_gives_a_reply_or_a_clear_error(http, route, data):
-    body, names = BODIES[route]
-    changes = dict(data.draw(st.lists(st.tuples(st.sampled_from(names), VALUES), min_size=1, max_size=2)))
-    if changes.get("max_tokens", 1) is None:
-        changes["max_tokens"] = 2
-    response = http.post(route, content=json.dumps(body | changes))
-    assert response.status_code in (200, 400, 404)
-    assert response.is_success or response.json()["error"]["message"]
+def test_any_method_path_and_query_get_a_reply_or_a_clear_refusal(http, data):
+    others = ["/health", "/v1/models", "/metrics", "/pause", "/resume", "/is_paused", "/weight_info"]
+    path = data.draw(st.sampled_from([*BODIES, *others, "/%ff", "/%00", "/%ed%a0%80", "/" + "a" * 5000]))
+    query = data.draw(
+        st.sampled_from(["", "?mode=keep", "?mode=%ff", "?mode=&clear_cache=2", "?%", "?mode=keep&mode=a"])
+    )
+    method = data.draw(st.sampled_from(["GET", "POST", "PUT", "DELETE"]))
+    assert_clear(http.request(method, path + query), (200, 400, 404, 405))
+
+
+@examples(40)
+@given(data=st.data())
+def test_bytes_that_are_no_request_are_refused_or_dropped_and_the_server_goes_on(server, http, data):
+    whole = b'POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 14\r\n\r\n{"prompt":"a"}'
+    cut = data.draw(st.integers(0, len(whole)))
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(
+            whole[:cut] + data.draw(st.binary(max_size=8)) + data.draw(st.sampled_from([b"", whole[cut:]]))
+        )
+        with suppress(OSError):  # it may have hung up already
+            connection.shutdown(socket.SHUT_WR)
+        assert not connection.recv(100).startswith(b"HTTP/1.1 5")
+    assert http.get("/health").is_success
 
 
 @pytest.mark.parametrize(
-    ("body", "status"),
+    ("body", "status", "said"),
     [
-        (b"", 400),
-        (b"[]", 400),
-        (b'{"prompt": "\xff"}', 400),
-        (b'{"prompt": "a", "temperature": NaN}', 400),
-        (b'{"prompt": ' + b"[" * 100_000, 400),
-        (b'{"prompt": "' + b"a" * 1_000_000 + b'"}', 400),
-        (b" " * (MAX_BODY_BYTES + 1), 413),
+        (b'{"prompt": "\xff"}', 400, "JSON object"),
+        (b'{"prompt": ' + b"[" * 100_000, 400, "limits.nesting = 64"),
+        (b'{"prompt": "' + b"a" * 1_000_000 + b'"}', 400, "model.max_seq_len"),
+        (b" " * (2**21 + 1), 413, "limits.request_mib = 2"),
     ],
-    ids=range(7),
+    ids=range(4),
 )
-def test_a_malformed_or_huge_body_is_refused(http, body, status):
-    assert http.post("/v1/completions", content=body).json()["error"]["code"] == status
+def test_a_body_beyond_a_limit_is_refused_with_the_limits_key(http, body, status, said):
+    response = http.post("/v1/completions", content=body)
+    assert (response.status_code, said in response.json()["error"]["message"]) == (status, True)
+
+
+def test_tool_arguments_that_nest_too_deeply_within_their_text_count_as_none(http):
+    call = CALL | {"function": {"name": "f", "arguments": '{"a":' + "[" * 100_000}}
+    messages = [{"role": "assistant", "tool_calls": [call]}]
+    assert http.post("/v1/chat/completions", json=CHAT | {"messages": messages}).is_success
+
+
+def test_health_fails_while_the_engine_is_stuck_but_not_while_it_obeys_a_long_command(tiny_model):
+    config = Config.model_validate({"output_dir": "run", "model": {"name": str(tiny_model), "max_seq_len": 64}})
+    engine = build_engine(config)
+    service = Service(engine, Prompter(config.model), "tiny", patience_s=0.05)
+
+    def statuses():
+        client.get("/health")
+        time.sleep(0.1)
+        return [client.get(route).status_code for route in ("/health", "/weight_info")]
+
+    with TestClient(build_app(service)) as client:
+        assert statuses() == [503, 503]  # nothing turns the engine
+        command = client.portal.start_task_soon(service.command, statuses)
+        while not command.done():
+            engine.turn()
+        assert command.result() == [200, 200]
 
 
 def test_a_bad_folder_leaves_the_old_weights_serving(http, tiny_model, tmp_path):
