@@ -7,12 +7,14 @@ import socket
 from loguru import logger
 
 from contracts.config import parse_config_arguments
+from contracts.doing import doing
+from contracts.logs import log_to_file
 from contracts.preflight import check_model, check_port
-from contracts.process import log_to_file, run_main
+from contracts.process import run_main
 from contracts.store.folder import RunFolder
 from inference.choice import choose_backend
+from inference.lifetime import end_after_run
 from inference.vllm.command import build_command
-from inference.vllm.launch import serve as serve_vllm
 
 
 def main() -> None:
@@ -30,11 +32,15 @@ def _serve() -> None:
     folder = RunFolder.claim(config)
     name = re.sub(r"[^\w.-]", "_", f"inference-{socket.gethostname()}-{host}-{port}")
     with folder.processes.hold("inference", name):
-        log_to_file(folder.logs / f"{name}.log")
+        end_after_run(config.cluster, folder.processes)
+        log_to_file(folder.logs / f"{name}.log", config.log.json_lines)
+        doing("loading the model")
         logger.info("starting {} on {}:{}, because {}", choice.title, host, port, choice.reason)
         for warning in choice.warnings:
             logger.warning("{}", warning)
         if command:
+            from inference.vllm.launch import serve as serve_vllm  # imports httpx
+
             serve_vllm(command, config, folder.key(config), folder.logs / f"{name}.vllm.log")
         else:
             from inference.embedded import serve  # imports torch

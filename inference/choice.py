@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 
 from contracts.config import Config
 from contracts.errors import ConfigError
+from contracts.extras import install_command
 from contracts.gpus import visible_gpus
 from inference.vllm.installation import Installation, find_vllm
 
-_INSTALL = "Install it with `uv sync --extra vllm`, or name the environment that has it in inference.vllm.python."
+_INSTALL = f"Install it with `{install_command('vllm')}`, or name the environment that has it in inference.vllm.python."
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,11 @@ def _vllm(config: Config, vllm: Installation, reason: str) -> Choice:
 
 
 def _embedded(config: Config, reason: str, *advice: str) -> Choice:
-    warnings = list(advice)
-    given = config.inference.vllm.model_dump(exclude_defaults=True)
+    read = {"python"} if config.inference.backend == "auto" else set()  # it is where "auto" looks for vLLM
+    given = config.inference.vllm.model_dump(exclude_defaults=True, exclude=read)
     if ignored := ", ".join(f"inference.vllm.{key}" for key in given):
-        warnings.append(f'the embedded server ignores {ignored}. Set inference.backend to "vllm" to insist.')
-    return Choice(None, reason, warnings)
+        raise ConfigError(
+            f"{ignored} would have no effect: the embedded server is started, because {reason}. "
+            'Remove that, or set inference.backend = "vllm".'
+        )
+    return Choice(None, reason, list(advice))

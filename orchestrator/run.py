@@ -69,7 +69,9 @@ class Run:
             for url, server in fleet.servers.items():
                 control = Control(client, url, self._folder.key(config), config.inference)
                 background.start_soon(Keeper(server, control, fleet, config, self._folder).run)
-            background.start_soon(watch_for_outage, fleet, config.inference)
+            background.start_soon(
+                watch_for_outage, fleet, config.inference, lambda: self._folder.processes.is_mending("inference")
+            )
             background.start_soon(keep_pulse, self._scheduler, fleet)
             await check_teachers(client, config, fleet, self._folder.key(config))
             for task in (

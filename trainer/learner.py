@@ -4,13 +4,14 @@ Micro-batches add up plain sums, and the normaliser is counted from the whole ba
 gradient depends neither on the ranks, nor on the micro-batches, nor on the chunks.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from contracts.allocator import keep_freed_memory
 from contracts.config import Config
 from contracts.records import EncodedGroup
 from trainer.layout.packing import plan
@@ -19,6 +20,7 @@ from trainer.layout.tree import Tree, joined
 from trainer.losses import Objective, Tokens
 from trainer.model import resources
 from trainer.model.load import load_policy
+from trainer.model.policy import Policy
 from trainer.optimizer import Optimizer
 from trainer.tally import Tally
 from trainer.world import World
@@ -32,16 +34,26 @@ class _Work:
 
 class Learner:
     def __init__(self, config: Config, world: World, text: list[int]) -> None:
-        self._config, self._world, self._algorithm = config, world, config.trainer.algorithm
-        self._objective = Objective(self._algorithm)
+        self._world, self._text = world, text
         self.policy = load_policy(config, world, text)
-        apart = self._algorithm.kl_weight and not config.trainer.lora
-        self._reference = load_policy(config, world, text, frozen=True) if apart else None
+        self._reference: Policy | None = None
         self.optimizer = Optimizer(self.policy.model, config, world)
         self._flops = resources.Flops(self.policy.model)
+        self.between_passes: Callable[[], None] = lambda: None  # called equally often on every rank
+        self.configure(config)
+        if world.device.type == "cpu":
+            keep_freed_memory()
+
+    def configure(self, config: Config) -> None:
+        """Take the settings of the next step. A replayed step gets those that it was first trained with."""
+        self._config, self._algorithm = config, config.trainer.algorithm
+        self._objective = Objective(self._algorithm)
+        if self._algorithm.kl_weight and not config.trainer.lora and self._reference is None:
+            self._reference = load_policy(config, self._world, self._text, frozen=True)
         samplings = [config.orchestrator.sampling_of(env) for env in config.orchestrator.env]
         limits = [each.max_tokens for each in samplings or [config.orchestrator.sampling]]
         self._max_tokens = max(limit or config.model.max_seq_len for limit in limits)
+        self.optimizer.configure(config)
 
     def learn(self, step: int, chunks: Iterable[Sequence[EncodedGroup]]) -> Tally:
         """Work on each chunk as it comes, and update the policy after the last."""
@@ -58,6 +70,7 @@ class Learner:
         """Add the groups' sum to the gradient. Returns their part of the normaliser."""
         work = self._prepare(groups, tally)
         for paths in work.micro_batches:
+            self.between_passes()
             self._backward(Tree(paths), tally)
         return work.normaliser
 

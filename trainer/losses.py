@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from contracts.config.algorithm import AlgorithmConfig, load_function
+from contracts.config.algorithm import AlgorithmConfig
 from contracts.errors import RunError
+from contracts.user_code import named_function
 
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
 
@@ -76,7 +77,7 @@ class Objective:
 
     def __init__(self, settings: AlgorithmConfig) -> None:
         self._settings = settings
-        self._loss: Loss = _BUILT_IN.get(settings.loss) or load_function("loss", settings.loss)
+        self._loss: Loss = _BUILT_IN.get(settings.loss) or named_function("trainer.algorithm.loss", settings.loss)
         self.needs_advantage = settings.loss in _BUILT_IN and not (settings.kl_weight or settings.entropy_weight)
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:

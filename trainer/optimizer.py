@@ -26,17 +26,10 @@ def learning_rate(config: Config, step: int) -> float:
 
 class Optimizer:
     def __init__(self, model: nn.Module, config: Config, world: World) -> None:
-        trainer = config.trainer
-        self._config, self._world = config, world
+        self._world = world
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.adamw = torch.optim.AdamW(
-            self.weights.values(),
-            trainer.lr,
-            (trainer.beta1, trainer.beta2),
-            trainer.eps,
-            trainer.weight_decay,
-            fused=True,
-        )
+        self.adamw = torch.optim.AdamW(self.weights.values(), fused=True)
+        self.configure(config)
         # Made now, for a checkpoint to load into. torch's own way, a step on zero gradients, would count as one.
         for weight in self.weights.values():
             self.adamw.state[weight] = {
@@ -47,6 +40,11 @@ class Optimizer:
         self.before_update: Callable[[], None] = lambda: None
         self.skipped = 0
         self.skipped_in_a_row = 0
+
+    def configure(self, config: Config) -> None:
+        self._config, trainer = config, config.trainer
+        betas = (trainer.beta1, trainer.beta2)
+        self.adamw.param_groups[0].update(betas=betas, eps=trainer.eps, weight_decay=trainer.weight_decay)
 
     @property
     def has_gradient(self) -> bool:

@@ -1,8 +1,6 @@
 """The server's process: the engine on the main thread, where signals arrive, and HTTP on a second one."""
 
-import ctypes
 import gc
-import platform
 import socket
 import threading
 
@@ -12,8 +10,11 @@ import uvicorn
 from loguru import logger
 from transformers.utils import logging as transformers_logging
 
+from contracts.allocator import keep_freed_memory
 from contracts.config import Config
+from contracts.doing import doing
 from contracts.errors import ConfigError, RunError
+from contracts.vitals import vitals
 from inference.embedded.api.app import build_app
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.service import Service
@@ -21,7 +22,8 @@ from inference.embedded.engine.loop import Engine
 from inference.embedded.engine.scheduler import MAX_RUNNING
 from inference.embedded.model.runner import Runner
 from inference.embedded.model.weights import load_model
-from inference.guard import KeyGuard
+from inference.embedded.threads import FreeCores
+from inference.guard import Guard, Rules
 
 _GIB = 2**30
 _BACKLOG = 4096
@@ -33,22 +35,30 @@ def run_server(config: Config, key: str) -> None:
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change with every step
-    torch.set_num_threads(config.inference.cpu_threads or max(_cores() // 2, 1))
+    free_cores = FreeCores(torch.get_num_threads())
+    torch.set_num_threads(config.inference.cpu_threads or free_cores.threads())
     prompter = Prompter(config.model)
     engine = build_engine(config)
-    service = Service(engine, prompter, config.model.name)
+    service = Service(engine, prompter, config.model.name, config.inference.health_timeout_s)
     host, port = config.inference.host, config.inference.port
-    app = KeyGuard(build_app(service), key, host)
+    app = Guard(build_app(service), Rules(key, host, config.limits.request_mib, config.limits.nesting))
     server = uvicorn.Server(
         uvicorn.Config(app, log_level="error", lifespan="off", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_S)
     )
     http = threading.Thread(target=server.run, args=([_listen(host, port)],), name="http", daemon=True)
-    _settle_memory()
+    gc.freeze()  # or every full collection would walk all that torch and transformers import
+    if engine.runner.device.type == "cpu":
+        keep_freed_memory()
     http.start()
     runner, dtype = engine.runner, str(engine.runner.model.dtype).removeprefix("torch.")
     logger.info("serving on {} in {}, with a KV cache of {} tokens", runner.device, dtype, runner.cache_tokens)
+    vitals.running()
+    doing("")
     try:
         while http.is_alive():
+            vitals.beat()
+            if not config.inference.cpu_threads and (threads := free_cores.threads()) != torch.get_num_threads():
+                torch.set_num_threads(threads)
             engine.turn()
         raise RunError("the HTTP server stopped by itself. Its own message is above.")
     finally:
@@ -88,21 +98,6 @@ def _cache_tokens(config: Config, runner: Runner) -> int:
     if runner.device.type == "cpu" and gib * _GIB > psutil.virtual_memory().total:
         raise ConfigError(f"inference.kv_cache_gib is {gib:g}, which is more than this machine's memory. Lower it.")
     return int(gib * _GIB / runner.bytes_per_token)
-
-
-def _settle_memory() -> None:
-    gc.freeze()  # or every full collection would walk all that torch and transformers import
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed tensors' memory. Handing it back and faulting it in again takes a tenth of a step on the CPU.
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 256 * 2**20)
-        libc.mallopt(mmap_threshold, 32 * 2**20)
-
-
-def _cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -8,8 +8,8 @@ import msgspec
 
 from contracts.config.inference import InferenceConfig
 from contracts.errors import ConfigError
-from orchestrator.workers.connections import KEEP_ALIVE_S
-from orchestrator.workers.replies import Completion, error_message
+from orchestrator.workers.calls.http import KEEP_ALIVE_S
+from orchestrator.workers.calls.replies import Completion, error_message
 
 ADAPTER = "policy"
 BASE_LABEL = "default"  # what a server calls the weights it started with

@@ -1,6 +1,7 @@
 """Keeps one server at the version the fleet wants of it, and out of the routes whenever it can't be trusted."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import anyio
@@ -89,6 +90,14 @@ class Keeper:
             await self._load(target)
 
     async def _load(self, version: int, untouched: bool = False) -> None:
+        try:
+            await self._swap_weights(version, untouched)
+        except* (ServerError, RunError):
+            if version:  # the files may be at fault, and not the server
+                await anyio.to_thread.run_sync(self._folder.weights.check, version)
+            raise
+
+    async def _swap_weights(self, version: int, untouched: bool) -> None:
         server, started = self._server, time.monotonic()
         server.loading = version
         self._fleet.announce()
@@ -134,15 +143,20 @@ class Keeper:
         self._backoff_s = min(2 * self._backoff_s, _MAX_BACKOFF_S if self._has_joined else _FIRST_BACKOFF_S)
 
 
-async def watch_for_outage(fleet: Fleet, config: InferenceConfig) -> None:
-    """Ends the run when no server has taken calls for too long."""
-    deadline_s, key = config.start_timeout_s, "start_timeout_s"
+async def watch_for_outage(fleet: Fleet, config: InferenceConfig, is_mending: Callable[[], bool] = bool) -> None:
+    """Ends the run when no server has taken calls for too long. One that is being restarted gets a start's time."""
+
+    def has_changed() -> bool:
+        return bool(fleet.routes) or (not starting and is_mending())
+
+    starting = True
     while True:
-        wait = Wait("an inference server", deadline_s, f"Start one, or raise inference.{key}.")
+        key = "start_timeout_s" if starting else "outage_timeout_s"
+        wait = Wait("an inference server", getattr(config, key), f"Start one, or raise inference.{key}.")
         try:
-            await wait.until(lambda: fleet.routes, poll_s=0.1)
+            await wait.until(has_changed, poll_s=0.1)
         except RunError as error:
             causes = [f"{s.url}: {s.complaint.reason if s.complaint else s.trouble}" for s in fleet.servers.values()]
             raise RunError(f"{error} ({'; '.join(causes)})") from None
-        deadline_s, key = config.outage_timeout_s, "outage_timeout_s"
+        starting = not fleet.routes
         await fleet.changed.until(lambda: not fleet.routes)

@@ -29,7 +29,8 @@ def test_visible_gpus_follow_the_variable(gpus, monkeypatch, variable, visible):
 )
 def test_the_choice_and_its_reason(gpus, other_environment, configure, backend, gpu_count, version, title, reason):
     gpus(gpu_count)
-    choice = choose_backend(configure({"python": other_environment(version)}, backend=backend))
+    vllm = {} if backend == "embedded" else {"python": other_environment(version)}
+    choice = choose_backend(configure(vllm, backend=backend))
     assert choice.title == title
     assert reason in choice.reason
 
@@ -48,10 +49,10 @@ def test_a_missing_environment_is_named(configure, tmp_path):
         choose_backend(configure({"python": str(tmp_path / "nowhere")}, backend="vllm"))
 
 
-def test_keys_that_the_embedded_server_ignores_are_named(configure):
+def test_keys_that_the_embedded_server_would_ignore_are_refused(configure):
     assert choose_backend(configure(backend="embedded")).warnings == []
-    (warning,) = choose_backend(configure({"reasoning_parser": "qwen3", "args": ["-O3"]}, backend="embedded")).warnings
-    assert "ignores inference.vllm.reasoning_parser, inference.vllm.args" in warning
+    with pytest.raises(ConfigError, match=r"vllm\.reasoning_parser, inference\.vllm\.args would have no effect"):
+        choose_backend(configure({"reasoning_parser": "qwen3", "args": ["-O3"]}, backend="embedded"))
 
 
 @pytest.mark.parametrize(("version", "warned"), [("0.32.0+cpu", True), ("0.35.0+cpu", False)])

@@ -54,6 +54,7 @@ def test_a_configs_environments_train_the_tiny_model(name, tiny_model, tmp_path)
         **{f"orchestrator.env.{index}.sampling.max_tokens": 8 for index in range(len(envs))},
         "inference.port": free_port(),
         "inference.backend": "embedded",
+        "inference.vllm.tensor_parallel_size": 1,
         "trainer.nodes": 1,
         "trainer.ranks": 1,
         "trainer.sharding": "full",

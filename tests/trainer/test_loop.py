@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from contracts.disk import full_disk
 from contracts.errors import ConfigError, RunError
 from contracts.records import pack_ids
 from contracts.store import files
@@ -118,8 +119,9 @@ def test_a_full_disk_is_reported_while_the_trainer_waits(tiny_model, plain_model
 
     write_steps(tmp_path, plain_model, 1)
     monkeypatch.setattr(publish, "save_file", no_room)
-    with pytest.raises(RunError, match="is full"):
+    with pytest.raises(OSError, match="No space") as raised:
         run_trainer(tiny_model, tmp_path, max_steps=2)
+    assert full_disk(raised.value)
     assert not any((tmp_path / "weights").iterdir())
 
 

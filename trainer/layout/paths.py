@@ -89,11 +89,7 @@ def check_group(group: Group, body: Body, vocabulary: int) -> None:
                 f"{where} holds token id {outside[0]}, and the model has {vocabulary} tokens: the server runs "
                 "another model or tokenizer. Serve the one in model.name."
             )
-        size = len(call.completion_ids)
-        lengths = {size, len(call.logprobs), len(call.teacher_logprobs or b"") or size}
-        if len(lengths | {len(call.loss_mask or b"") * ID_BYTES or size}) > 1:
-            raise RunError(f"{where} has a call whose log-probabilities or mask don't match its sampled tokens.")
-        if size and not (call.shared or call.prompt_tail):
+        if call.completion_ids and not (call.shared or call.prompt_tail):
             raise RunError(f"{where} has a call with no prompt, so nothing predicts its first token.")
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from contracts.config import Config
-from contracts.config.load import read_text
+from contracts.config.reading.layers import read_text
 from contracts.errors import ConfigError
 from trainer.model import resources
 from trainer.model.policy import Policy

@@ -6,6 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from contracts.config import Config
-from contracts.store import files
+from contracts.store import checked_json, files
 from contracts.store.folder import RunFolder
 from contracts.store.weights import MANIFEST, Manifest, Probe
 from trainer.layout.paths import Path as TokenPath
@@ -39,26 +40,10 @@ class Publisher:
         self._small_files = self._render_small_files(tokenizer) if self._world.leads else {}
         self.seconds: float | None = None  # that the latest finished version took
 
-    def prepare(self, version: int) -> Callable[[], None]:
-        """Do what needs the device and all ranks. Returns the rest, for the writer."""
-        started = time.monotonic()
-        logprobs = self._policy.score(Tree([TokenPath.of_text(self._text)]))[0].tolist()
-        manifest = Manifest(
-            version=version,
-            lineage=self._folder.lineage,
-            dtype=_name(self._dtype),
-            compute_dtype=_name(self._compute_dtype),
-            adapter=self._adapter,
-            probe=Probe(self._text, logprobs),
-        )
-        own = {}
-        for name, tensor in self._tensors.items():
-            tensor = tensor.detach()
-            if isinstance(tensor, DTensor):
-                tensor = cast(DTensor, tensor.to(self._world.device, self._dtype)).full_tensor()
-            if self._owners[name] == self._world.rank:
-                is_weight = isinstance(self._tensors[name], torch.nn.Parameter)  # a buffer keeps its dtype
-                own[name] = tensor.to("cpu", self._dtype if is_weight else tensor.dtype)
+    def publish(self, version: int) -> None:
+        """Do what needs the device and all ranks, and leave the rest to the writer."""
+        self._writer.finish()
+        started, own, manifest = time.monotonic(), self._own_tensors(), Future[Manifest]()
 
         def write() -> None:
             with self._writer.shared_folder(self._folder.weights.folder(version)) as staged:
@@ -67,11 +52,41 @@ class Publisher:
                     files.make_folder((staged / name).parent)
                     (staged / name).write_bytes(content)
                 if self._world.leads:
-                    files.commit_record(staged / MANIFEST, manifest)
+                    (staged / MANIFEST).write_bytes(checked_json.document(manifest.result()))
             own.clear()
             self.seconds = time.monotonic() - started
 
-        return write
+        self._writer.start([write])
+        try:
+            manifest.set_result(self._manifest(version))  # its probe is computed while the tensors are written
+        finally:
+            manifest.cancel()
+
+    def prepare(self, version: int) -> Callable[[], None]:
+        self.publish(version)
+        return lambda: None
+
+    def _manifest(self, version: int) -> Manifest:
+        logprobs = self._policy.score(Tree([TokenPath.of_text(self._text)]))[0].tolist()
+        return Manifest(
+            version=version,
+            lineage=self._folder.lineage,
+            dtype=_name(self._dtype),
+            compute_dtype=_name(self._compute_dtype),
+            adapter=self._adapter,
+            probe=Probe(self._text, logprobs),
+        )
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        own = {}
+        for name, tensor in self._tensors.items():
+            tensor = tensor.detach()
+            if isinstance(tensor, DTensor):
+                tensor = cast(DTensor, tensor.to(self._world.device, self._dtype)).full_tensor()
+            if self._owners[name] == self._world.rank:
+                is_weight = isinstance(self._tensors[name], torch.nn.Parameter)  # a buffer keeps its dtype
+                own[name] = tensor.to("cpu", self._dtype if is_weight else tensor.dtype)
+        return own
 
     def _published_tensors(self) -> dict[str, Tensor]:
         model = self._policy.model
@@ -92,7 +107,7 @@ class Publisher:
                 tensors = revert_weight_conversion(self._policy.model, tensors)
             save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, staged / name, {"format": "pt"})
             (staged / name).chmod(staged.stat().st_mode & 0o666)  # safetensors makes it private
-            files.sync(staged / name)
+            self._writer.settle(staged / name)
         if count > 1:
             parts = self._world.gather((dict.fromkeys(tensors, name), sum(each.nbytes for each in tensors.values())))
             index = {

@@ -1,6 +1,5 @@
 """Writes in the background, from the live tensors: they don't change before the next update, which waits for it."""
 
-import errno
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -9,8 +8,7 @@ from pathlib import Path
 import torch
 
 from contracts.config import Config
-from contracts.errors import RunError
-from contracts.store import files
+from contracts.store import checksums, files
 from contracts.waiting import Wait
 from trainer.world import World
 
@@ -21,13 +19,13 @@ class Writer:
         self._config = config
         self._thread = ThreadPoolExecutor(1, "writer")
         self._pending: Future[None] | None = None
+        self._settled: dict[str, checksums.Checksum] = {}
 
     def start(self, jobs: list[Callable[[], None]]) -> None:
-        """Run `jobs` in order, once those started before have ended."""
-        self.finish()
+        """Run `jobs` in order, once those started before have ended. Returns at once."""
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()
-        self._pending = self._thread.submit(self._run, jobs)
+        self._pending = self._thread.submit(self._run, jobs, self._pending)
 
     def check(self) -> bool:
         """Whether all is written. Raises what went wrong."""
@@ -48,21 +46,20 @@ class Writer:
             Wait(f"{staged} to appear", 60, "All nodes must share output_dir.").block_until(
                 lambda: files.appeared(staged)
             )
+            self._settled = {}
             yield staged
-            self.world.gather(None)
+            settled = self.world.gather(self._settled)
+            if self.world.leads:
+                checksums.record(staged, {name: each for part in settled for name, each in part.items()})
 
-    def _run(self, jobs: list[Callable[[], None]]) -> None:
+    def settle(self, path: Path) -> None:
+        """Sync a large file that this rank has written into a `shared_folder`. It is hashed while the disk is busy."""
+        self._settled[path.name] = checksums.settle(path)
+
+    def _run(self, jobs: list[Callable[[], None]], earlier: Future[None] | None) -> None:
         if self.world.device.type == "cuda":
             torch.cuda.set_device(self.world.device)
-        try:
-            for job in jobs:
-                job()
-        except BaseException as error:  # safetensors and torch each wrap the system's error in their own
-            if any(text in str(error) for text in ("No space left", "quota exceeded", "file write failed")) or (
-                isinstance(error, OSError) and error.errno == errno.ENOSPC
-            ):
-                raise RunError(
-                    f"the disk of {self._config.output_dir} is full. Free some room or lower the numbers in [keep], "
-                    "then start again to resume."
-                ) from error
-            raise
+        if earlier:
+            earlier.result()  # nothing is written after a failure
+        for job in jobs:
+            job()
