@@ -30,9 +30,10 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 class Rules(NamedTuple):
     key: str
-    host: str  # that the server listens on
-    request_mib: float
-    nesting: int
+    # The defaults serve a vLLM that its user starts with nothing but the key.
+    host: str = "0.0.0.0"  # that the server listens on
+    request_mib: float = 64
+    nesting: int = 64
 
     def as_variables(self) -> dict[str, str]:
         """For the environment of vLLM, which passes its middleware nothing but the app."""
@@ -49,10 +50,9 @@ class Guard:
     """ASGI middleware."""
 
     def __init__(self, app: App, rules: Rules | None = None) -> None:
-        if rules is None and _VARIABLE in os.environ:
-            rules = Rules(os.environ.get(_KEY_VARIABLE, ""), *json.loads(os.environ[_VARIABLE]))
-        if rules is None or not rules.key:
-            raise ValueError("the server has no key to ask for. Start it with `inference CONFIG`.")
+        rules = rules or Rules(os.environ.get(_KEY_VARIABLE, ""), *json.loads(os.environ.get(_VARIABLE, "[]")))
+        if not rules.key:
+            raise ValueError(f"the server has no key to ask for: set {_KEY_VARIABLE}")
         self._app = app
         self._rules = rules
         self._open = _OPEN_ON_LOOPBACK if is_loopback(rules.host) else _ALWAYS_OPEN

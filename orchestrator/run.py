@@ -12,8 +12,7 @@ from contracts.store.folder import RunFolder
 from contracts.waiting import Wait
 from orchestrator.driver import Driver
 from orchestrator.evaluation.schedule import EvalSchedule
-from orchestrator.log.pruning import expired_weights, prune, trim_logs
-from orchestrator.log.room import check_room
+from orchestrator.housekeeping import Housekeeping
 from orchestrator.log.writer import LogWriter
 from orchestrator.reporting.progress import Progress
 from orchestrator.reporting.pulse import keep_pulse
@@ -24,8 +23,6 @@ from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.keeper import Keeper, watch_for_outage
 from orchestrator.servers.teachers import check_teachers
 from orchestrator.workers.pool import Pool
-
-_TRIM_INTERVAL_S = 2.0
 
 
 async def orchestrate(config: Config, folder: RunFolder) -> None:
@@ -51,20 +48,20 @@ class Run:
     def __init__(self, config: Config, folder: RunFolder, pool: Pool) -> None:
         self._config = config
         self._folder = folder
+        self._pool = pool
         self._writer = LogWriter(folder, config)
         self._scheduler = self._writer.restore(_lanes(config, pool))
-        self._fleet = Fleet(config.inference.server_urls, folder.weights.newest(), pool.set_routes)
+        self._fleet = Fleet(config.inference.server_urls, 0, pool.set_routes)
         self._driver = Driver(config, folder.lineage, self._scheduler, pool, self._fleet, self._writer.put)
         self._progress = Progress(folder, config)
-        self._evals = None
-        if evaluation := config.orchestrator.eval:
-            envs = {env.label: pool.loaded(env.label, True) for env in config.orchestrator.evaluated_envs}
-            self._evals = EvalSchedule(evaluation, envs, folder, self._fleet, self._driver, self._last_step)
 
     async def run(self) -> None:
         config, fleet, driver = self._config, self._fleet, self._driver
+        fleet.publish(await self._writer.newest_weights())
         if fleet.published:
             logger.info("resuming after step {}", fleet.published)
+        evals = self._schedule_evaluations()
+        housekeeping = Housekeeping(config, self._folder, fleet, evals)
         async with control_client() as client, anyio.create_task_group() as background:
             for url, server in fleet.servers.items():
                 control = Control(client, url, self._folder.key(config), config.inference)
@@ -74,23 +71,24 @@ class Run:
             )
             background.start_soon(keep_pulse, self._scheduler, fleet)
             await check_teachers(client, config, fleet, self._folder.key(config))
-            for task in (
-                self._writer.run,
-                driver.keep_time,
-                driver.meter.watch_loop,
-                self._follow_servers,
-                self._prune,
-                self._trim_logs,
-            ):
+            for task in (self._writer.run, driver.keep_time, driver.meter.watch_loop, housekeeping.run):
                 background.start_soon(task)
-            if self._evals:
-                background.start_soon(self._evals.run)
+            background.start_soon(self._follow_servers, evals)
+            if evals:
+                background.start_soon(evals.run)
             await self._follow_trainer()
-            if self._evals:
-                await self._evals.finish(config.stall_timeout_s)
+            if evals:
+                await evals.finish(config.stall_timeout_s)
             background.cancel_scope.cancel()
-        await self._prune_once()
+        await housekeeping.tidy()
         self._progress.show_summary(fleet.published)
+
+    def _schedule_evaluations(self) -> EvalSchedule | None:
+        orchestrator = self._config.orchestrator
+        if not orchestrator.eval:
+            return None
+        envs = {env.label: self._pool.loaded(env.label, True) for env in orchestrator.evaluated_envs}
+        return EvalSchedule(orchestrator.eval, envs, self._folder, self._fleet, self._driver, self._last_step)
 
     def _last_step(self) -> int | None:
         """None while unknown. A resume with a lower `max_steps` may leave steps sealed that are never trained."""
@@ -98,14 +96,14 @@ class Run:
         known = [end for end in ends if end is not None]
         return max(min(known), self._fleet.published) if known else None
 
-    async def _follow_servers(self) -> None:
+    async def _follow_servers(self, evals: EvalSchedule | None) -> None:
         # Groups never open below the version that the run had reached, even if servers go back for an evaluation.
         fleet, resumed_at, told = self._fleet, self._fleet.published, -1
         self._driver.handle(events.VersionPublished(resumed_at))
         while True:
             if (served := fleet.served()) is not None and max(served, resumed_at) > told:
-                if self._evals:
-                    self._evals.start_if_due()  # first, so that it gets the slots first
+                if evals:
+                    evals.start_if_due()  # first, so that it gets the slots first
                 told = max(served, resumed_at)
                 self._driver.handle(events.VersionServed(told))
             await fleet.changed.wait()
@@ -134,33 +132,6 @@ class Run:
                 if counts["rollouts_inflight"] or counts["groups_scoring"]
             ]
             raise RunError(f"{error} ({'; '.join(owing) or 'none is running'})") from None
-
-    async def _prune(self) -> None:
-        def state() -> object:
-            return self._fleet.published, self._fleet.needed_versions(), self._evals and self._evals.done
-
-        await anyio.to_thread.run_sync(files.clear_staging, self._folder.batches.path)  # removals that were cut short
-        await self._prune_once()  # first, since [keep] may have been lowered to make room
-        await anyio.to_thread.run_sync(check_room, self._config, self._folder, abandon_on_cancel=True)
-        while True:
-            pruned_at = state()
-            await self._prune_once()
-            await self._fleet.changed.until(lambda: state() != pruned_at)  # noqa: B023
-
-    async def _prune_once(self) -> None:
-        folder, fleet, keep = self._folder, self._fleet, self._config.keep
-        best = self._evals.best(keep.best_weights) if self._evals else []
-        held = {*best, *fleet.needed_versions()}
-
-        def needed(version: int) -> bool:
-            return version >= fleet.published or version in held or bool(self._evals and self._evals.needs(version))
-
-        await anyio.to_thread.run_sync(prune, folder, keep, expired_weights(folder, keep, needed), best)
-
-    async def _trim_logs(self) -> None:
-        while True:
-            await anyio.to_thread.run_sync(trim_logs, self._folder.logs, self._config.keep)
-            await anyio.sleep(_TRIM_INTERVAL_S)
 
 
 def _lanes(config: Config, pool: Pool) -> list[LaneSpec]:

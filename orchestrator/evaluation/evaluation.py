@@ -10,7 +10,7 @@ import msgspec
 from contracts.config.orchestrator import EvalConfig
 from contracts.doing import doing
 from contracts.records import EncodedGroup
-from contracts.store.files import FORMAT
+from contracts.store import checked_json
 from orchestrator.evaluation.statistics import summarise
 from orchestrator.wakeup import Wakeup
 from orchestrator.workers.messages import Loaded
@@ -59,14 +59,14 @@ class Evaluation:
     def transcript_lines(self) -> Iterator[bytes]:
         """JSON lines: one for each rollout, and one for each example that failed."""
         for name, results in self._results.items():
-            head = {"format": FORMAT, "step": self.version, "env": name}
+            head = {"step": self.version, "env": name}
             for _, encoded in sorted(results.groups.items()):
                 for rollout, messages in zip(encoded.group.rollouts, encoded.decode_body().transcripts, strict=True):
                     kept = ("reward", "components", "start_version", "end_version", "completion_tokens", "truncated")
                     row = {**head, "example_id": encoded.group.example_id, **{k: getattr(rollout, k) for k in kept}}
-                    yield msgspec.json.encode({**row, "messages": msgspec.Raw(messages)}) + b"\n"
+                    yield checked_json.line({**row, "messages": msgspec.Raw(messages)})
             for _, failure in sorted(results.failures.items()):
-                yield msgspec.json.encode({**head, "failure": failure}) + b"\n"
+                yield checked_json.line({**head, "failure": failure})
 
     def _show_progress(self) -> None:
         doing(f"evaluating step {self.version}" if self._open else "", self._total - self._open, self._total)

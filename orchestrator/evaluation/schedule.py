@@ -36,6 +36,7 @@ class EvalSchedule:
         self._fleet = fleet
         self._driver = driver
         self._last_step = last_step
+        self._origin = folder.origin  # 0, but in a fork
         self._running: Evaluation | None = None
         self._rewards = {version: row["eval"] for version, row in folder.metrics.read("eval")[0].items()}
         self.done = max(self._rewards, default=-1)
@@ -93,7 +94,8 @@ class EvalSchedule:
         elapsed_s = time.monotonic() - evaluation.started
         version, figures = evaluation.version, evaluation.figures()
         transcripts = self._folder.evals / f"step_{version}.jsonl"
-        transcripts.unlink(missing_ok=True)  # a crash came before its figures, which are what commits an evaluation
+        if transcripts.exists():  # a crash came before its figures, which are what commits an evaluation
+            files.remove_file(transcripts)
         files.commit_file(transcripts, evaluation.transcript_lines())
         rewards = {name: result["reward"] for name, result in figures.items() if result["reward"] is not None}
         self._folder.metrics.append("eval", version, {"eval": rewards, "eval_env": figures, "eval_s": elapsed_s})
@@ -111,6 +113,8 @@ class EvalSchedule:
     def _after(self, version: int) -> int | None:
         """The first version due after this one. While the end is unknown and there is no interval, a far one."""
         last, interval = self._last_step(), self._config.interval or _NEVER
+        if version < self._origin:
+            return self._origin
         if last is not None and version >= last:
             return None
         return min((version // interval + 1) * interval, _NEVER if last is None else last)

@@ -30,17 +30,23 @@ def prune(folder: RunFolder, keep: KeepConfig, weights: Sequence[int], best: Col
     if keep.evals != "all":
         for version in beyond(keep.evals, files.numbered(folder.evals, "step_", ".jsonl")):
             if version not in best:
-                (folder.evals / f"step_{version}.jsonl").unlink()
+                files.remove_file(folder.evals / f"step_{version}.jsonl")
+    occasions = {int(path.name.partition("-")[0]): path for path in folder.set_aside.glob("[0-9]*-*") if _is_ours(path)}
+    for number in beyond(keep.set_aside, sorted(occasions)):
+        files.remove_folder(occasions[number])
+
+
+def _is_ours(path: Path) -> bool:
+    return path.name.partition("-")[0].isdecimal() and path.is_dir()
 
 
 def _prune_batches(folder: RunFolder, keep: KeepConfig) -> None:
     steps = files.numbered(folder.batches.path)
     if steps and not folder.batches.is_sealed(steps[-1]):
         steps.pop()
-    checkpoints = files.numbered(folder.checkpoints)
-    needed_from = first_replayed(keep, checkpoints)
+    needed_from = first_replayed(keep, files.numbered(folder.checkpoints))
     for step in beyond(keep.batches, steps):
-        if step < needed_from and step not in checkpoints:  # going back to one starts from its step's data position
+        if step < needed_from:
             files.remove_folder(folder.batches.folder(step))
 
 

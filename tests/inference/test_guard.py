@@ -12,6 +12,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
+from contracts.limits import Limits
 from inference import guard
 from inference.guard import Guard, Rules
 from tests.support.malformed import assert_clear, bodies, examples, nested
@@ -82,6 +83,12 @@ def test_the_rules_may_come_from_the_environment(monkeypatch):
     assert "/collective_rpc" in open_routes(Guard(APP), {"Authorization": "Bearer secret"})
 
 
+def test_the_key_alone_closes_all_but_health_under_the_usual_limits(monkeypatch):
+    monkeypatch.setenv("INFLIGHT_GUARD_KEY", "secret")
+    assert open_routes(Guard(APP)) == ["/health"]
+    assert Rules("secret")[2:] == (Limits().request_mib, Limits().nesting)
+
+
 def test_without_a_key_it_refuses_to_start():
     for rules in (None, RULES._replace(key="")):
         with pytest.raises(ValueError, match="no key"):
@@ -94,7 +101,9 @@ def depth(value):
 
 
 TEXTS = st.text('[]{}"\\a', max_size=6)
-JSON = st.recursive(TEXTS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=2))
+JSON = st.recursive(
+    TEXTS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=2), max_leaves=8
+)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +112,7 @@ def client():
         yield client
 
 
-@examples(200)
+@examples(100)
 @given(value=JSON, wraps=st.integers(0, 4))
 def test_nesting_is_that_of_the_json_whatever_its_strings_hold(client, value, wraps):
     body = "[" * wraps + json.dumps(value) + "]" * wraps

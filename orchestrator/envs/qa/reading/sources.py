@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from contracts.errors import ConfigError
-from orchestrator.envs.qa.reading import delimited, encodings, objects
+from contracts.text import decode
+from orchestrator.envs.qa.reading import delimited, objects
 from orchestrator.envs.qa.reading.rows import Row
 
 _SPREADSHEET_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -26,7 +27,7 @@ def read_file(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterat
         raise ConfigError(f'{path} is a workbook or an archive. Save the questions as "CSV UTF-8".')
     if data.startswith(b"PAR1"):
         return _read_parquet(data, path)
-    text = encodings.decode(data, path, encoding)
+    text = decode(data, path, encoding, 'Save it as UTF-8, or name its encoding in args, as in encoding = "cp1251"')
     if fenced := re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL):  # as pasted from a chat
         text = fenced[1] + fenced[2]
     suffixes = {suffix.lower() for suffix in path.suffixes}
