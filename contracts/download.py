@@ -24,7 +24,8 @@ def download_model(name: str) -> None:
 
     class Reported(tqdm):
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
-            super().__init__(*arguments, **{**keywords, "disable": False, "file": io.StringIO()})
+            keywords |= {"disable": False, "file": io.StringIO()}
+            super().__init__(*arguments, **keywords)  # type: ignore[no-untyped-call]
             bars.extend([self] if self.unit == "B" else [])
 
         def display(self, *_: Any, **__: Any) -> None:

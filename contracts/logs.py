@@ -57,8 +57,8 @@ def log_to_terminal(role: str) -> None:
     logger.add(show, level="INFO", filter=lambda record: "library" not in record["extra"], diagnose=False)
 
 
-def log_to_file(path: Path, json_lines: bool = False, *, libraries: bool = True) -> None:
-    """Libraries' warnings go there too, unless the caller knows that its standard error already does."""
+def log_to_file(path: Path, json_lines: bool = False, *, libraries: bool = True) -> int:
+    """Returns the sink. Libraries' warnings go there too, unless the caller knows that its standard error does."""
 
     def keep(message: "Message") -> None:
         record = message.record
@@ -68,10 +68,10 @@ def log_to_file(path: Path, json_lines: bool = False, *, libraries: bool = True)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
-    logger.add(keep, level="DEBUG", backtrace=False, diagnose=False)
     if libraries:
         logging.setLogRecordFactory(_library_record)
         logging.captureWarnings(True)
+    return logger.add(keep, level="DEBUG", backtrace=False, diagnose=False)
 
 
 class Output:

@@ -50,6 +50,7 @@ class Follower:
         self._folder, self._given = folder, config
         self._config = config or folder.saved_config()
         self._orchestrators: list[int] = []
+        self._lineage: str | None = None
         self._tail = Tail(folder)
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
         self._curves: dict[str, Curve] = {}
@@ -73,6 +74,7 @@ class Follower:
         self._read_metrics()
         self._read_warnings()
         step, most = self._tail.published, self._config.max_steps
+        working = any(each.role in ("supervisor", "orchestrator", "trainer") for each in processes)
         return Look(
             path=self._folder.path,
             config=self._config,
@@ -83,7 +85,7 @@ class Follower:
             processes=processes,
             pulse=msgspec.convert(figures, Pulse) if figures else None,
             warnings=list(self._warnings.values()),
-            finished=not processes and ((most is not None and step >= most) or self._ran_out_of_data(step)),
+            finished=not working and ((most is not None and step >= most) or self._ran_out_of_data(step)),
         )
 
     def _ran_out_of_data(self, step: int) -> bool:
@@ -102,7 +104,10 @@ class Follower:
         return processes
 
     def _read_metrics(self) -> None:
-        if self._tail.went_back():
+        before = self._lineage
+        with suppress(OSError, RunError):  # a folder of batches alone has none
+            self._lineage = self._folder.lineages.newest().name
+        if self._lineage != before:  # the run went back, and what was read may no longer be true
             self._tail = Tail(self._folder)
             self._recent.clear()
             self._curves, self._evaluations = {}, {}

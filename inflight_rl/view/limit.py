@@ -34,7 +34,7 @@ _HELD = Limit("evaluation", "evaluation holds the servers at older weights.", f"
 
 def find_limit(look: Look) -> Limit | None:
     """None where no run is going on."""
-    if not look.processes or any(each.state == "stopping" for each in look.of("supervisor")):
+    if not look.processes or look.finished or any(each.state == "stopping" for each in look.of("supervisor")):
         return None
     if hitch := _hitch(look):
         return hitch
@@ -100,10 +100,11 @@ def usual_limit(config: Config, rows: Sequence[Row]) -> Limit:
         return _HELD
     if idle["env_limit"] and (own := _own_limit(config, rows, waits)):
         return own
+    step_s = (train_s + wait_s) / len(rows)
     # With slots for all that the bound lets run, more of them would stay empty.
     if full >= _FULL_SLOTS and scheduling.slots < (scheduling.max_staleness + 1) * fmean(r["rollouts"] for r in rows):
-        return _slots(config, rows, waits)
-    return _bound(config, rows, waits, (train_s + wait_s) / len(rows))
+        return _slots(config, rows, waits, step_s)
+    return _bound(config, rows, waits, step_s)
 
 
 def _own_limit(config: Config, rows: Sequence[Row], waits: str) -> Limit | None:
@@ -122,35 +123,57 @@ def _own_limit(config: Config, rows: Sequence[Row], waits: str) -> Limit | None:
     return Limit("env_limit", f'the limit that "{name}" has of its own. {waits}', f"Raise its {key}, now {value:g}.")
 
 
-def _slots(config: Config, rows: Sequence[Row], waits: str) -> Limit:
-    slots = config.orchestrator.slots
-    key = "oversampling_factor" if config.orchestrator.oversampling_factor else "max_inflight_rollouts"
-    in_servers = fmean([row["server_wait_share"] for row in rows if row["server_wait_share"] is not None] or [1.0])
-    if in_servers < 0.5:
-        cause = f"all {slots} slots are full of rollouts that wait for their environment. {waits}"
-        return Limit("environments", cause, f"Raise orchestrator.{key}. If it computes, raise its workers.")
-    on_cpu = rows[-1].get("cpu_threads") and not config.inference.urls
-    more = "give it more cores (inference.cpu_threads)" if on_cpu else "add servers (inference.urls) or GPUs"
-    cause = f"generation: all {slots} slots are full of rollouts that wait for the server. {waits}"
-    return Limit("generation", cause, f"If the server has room, raise orchestrator.{key}. If not, {more}.")
+def _slots(config: Config, rows: Sequence[Row], waits: str, step_s: float) -> Limit:
+    scheduling = config.orchestrator
+    keys = "orchestrator." + ("oversampling_factor" if scheduling.oversampling_factor else "max_inflight_rollouts")
+    # A version's rollouts, its step and its way to the servers must fit in the staleness window.
+    cycle_s = max(_durations_s(rows).values(), default=0.0) + _total(rows, "train_s") / len(rows) + _moving_s(rows)
+    if cycle_s > _REACHED_LIMIT * step_s * (scheduling.max_staleness + 1):
+        keys += " and max_staleness together"
+    full = f"all {scheduling.slots} slots are full of rollouts that wait for"
+    if not _waits_for_servers(rows):
+        more = f"Raise {keys}. If the environment computes, raise its workers."
+        return Limit("environments", f"{full} their environment. {waits}", more)
+    return Limit("generation", f"{full} the server. {waits}", f"Raise {keys}. {_if_saturated(config, rows)}")
 
 
 def _bound(config: Config, rows: Sequence[Row], waits: str, step_s: float) -> Limit:
     bound = config.orchestrator.max_staleness
     higher = f"Raise orchestrator.max_staleness, now {bound}."
-    moving_s = fmean((row.get("publish_s") or 0) + (row.get("reload_s") or 0) for row in rows)
-    if moving_s > _LARGE_SHARE * step_s * (bound + 1) or moving_s > 2 * _LARGE_SHARE * step_s:
+    if (moving_s := _moving_s(rows)) > _LARGE_SHARE * step_s * (bound + 1):
         cause = f"moving new weights to the servers, which takes {moving_s:.2g} s. {waits}"
         return Limit("weights", cause, f"Put output_dir on a faster disk, or train a [trainer.lora]. {higher}")
+    if _waits_for_servers(rows):
+        higher += f" {_if_saturated(config, rows)}"
     if bound == 0:
         return Limit("staleness", f"generation and training take turns. {waits}", higher)
-    durations_s = {
+    durations_s = _durations_s(rows)
+    slowest = f', those of "{max(durations_s, key=durations_s.__getitem__)}"' if len(durations_s) > 1 else ""
+    return Limit("staleness", f"the staleness bound: steps wait for their slowest groups{slowest}. {waits}", higher)
+
+
+def _if_saturated(config: Config, rows: Sequence[Row]) -> str:
+    """Whether a server has room for more calls at once can't be seen from outside."""
+    on_cpu = rows[-1].get("cpu_threads") and not config.inference.urls
+    more = "give it more cores (inference.cpu_threads)" if on_cpu else "add servers (inference.urls) or GPUs"
+    return f"If the server is at full load, {more}."
+
+
+def _waits_for_servers(rows: Sequence[Row]) -> bool:
+    return fmean([row["server_wait_share"] for row in rows if row["server_wait_share"] is not None] or [1.0]) >= 0.5
+
+
+def _durations_s(rows: Sequence[Row]) -> dict[str, float]:
+    """Of a rollout, by environment."""
+    return {
         name: fmean(found)
         for name in rows[-1]["env"]
         if (found := [row["env"][name]["rollout_s"] for row in rows if "rollout_s" in row["env"].get(name, {})])
     }
-    slowest = f', those of "{max(durations_s, key=durations_s.__getitem__)}"' if len(durations_s) > 1 else ""
-    return Limit("staleness", f"the staleness bound: steps wait for their slowest groups{slowest}. {waits}", higher)
+
+
+def _moving_s(rows: Sequence[Row]) -> float:
+    return fmean((row.get("publish_s") or 0) + (row.get("reload_s") or 0) for row in rows)
 
 
 def _total(rows: Sequence[Row], key: str) -> float:

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from contracts.doing import duration
+from contracts.doing import Doing, duration
 from contracts.secrets import redact
 from contracts.store.processes import Process
 from contracts.text import printable
@@ -18,6 +18,7 @@ from orchestrator.reporting.bars import bar, describe_doing
 
 _LABEL = 13
 _MOST_WIDTH = 120
+_NARROW = 72
 _STATE_STYLES = {"running": "green", "finished": "green", "silent": "red", "restarting": "red"}
 _ROLES = {
     "supervisor": "supervisor",
@@ -51,7 +52,7 @@ def picture(look: Look, console: Console, height: int) -> list[Text]:
     rewards = _Block(_rewards(look, width, ascii_only), 4, "environments")
     use = _Block(_use(look, ascii_only), 2)
     processes = _Block(_processes(look, ascii_only), 4, "processes")
-    limit = _Block(_limit(look, console, width), 4)
+    limit = _Block(_limit(look, console, width), min(4, max(height - 2, 1)))
     warnings = _Block(_warnings(look), 1, newest_last=True)
     by_need, counts, free = [progress, limit, warnings, rewards, use, processes], Counter[int](), height
     for least_only in (True, False):
@@ -62,14 +63,12 @@ def picture(look: Look, console: Console, height: int) -> list[Text]:
     shown = [b.cut(counts[id(b)]) for b in (progress, rewards, use, processes, limit, warnings) if counts[id(b)]]
     gap = [Text()] if free >= len(shown) else []
     lines = [line for block in shown for line in (*gap, *block)]
-    for line in lines:
-        _fit(line, console.width, ascii_only)
-    return lines
+    return [_fit(line, console.width, ascii_only) for line in lines]
 
 
 def seconds_left(look: Look) -> float | None:
     rows, last = steady_steps(look), last_step(look)
-    if not rows or last is None or not look.processes:
+    if not rows or last is None or not look.processes or look.finished:
         return None
     return max(last - look.step, 0) * _step_s(look)
 
@@ -84,7 +83,9 @@ def last_step(look: Look) -> int | None:
 
 
 def _step_s(look: Look) -> float:
-    return fmean(row["train_s"] + row["wait_for_batch_s"] for row in steady_steps(look, at_least=20))
+    """The trainer's count misses its saving, and the orchestrator's is low while it runs ahead."""
+    rows = steady_steps(look, at_least=20)
+    return max(fmean(row["train_s"] + row["wait_for_batch_s"] for row in rows), fmean(row["step_s"] for row in rows))
 
 
 def _progress(look: Look, width: int, ascii_only: bool) -> list[Text]:
@@ -93,7 +94,7 @@ def _progress(look: Look, width: int, ascii_only: bool) -> list[Text]:
     notes = [f"{_step_s(look):.3g} s a step"] if steady_steps(look) else []
     if left_s is not None:
         notes.insert(0, f"{duration(left_s)} left")
-    elif not look.processes:
+    elif look.finished or not look.processes:
         notes.insert(0, "finished" if look.finished else "not running")
     head, tail = Text(f"step {look.step}{of}", "bold"), ", ".join(notes)
     name = _fit(_safe(look.path.name), 24, ascii_only)
@@ -193,7 +194,7 @@ def _note(look: Look, process: Process) -> Text:
     if process.role == "inference":
         return _serving(look)
     what, seconds = max(process.waiting.items(), key=lambda item: item[1], default=("", 0.0))
-    return _safe(f"waiting for {what}, {duration(seconds)}" if what and process.state != "silent" else "")
+    return _safe(f"waiting for {what} {Doing(seconds=seconds).extent}" if what and process.state != "silent" else "")
 
 
 def _serving(look: Look) -> Text:
@@ -209,10 +210,16 @@ def _serving(look: Look) -> Text:
 def _limit(look: Look, console: Console, width: int) -> list[Text]:
     if (limit := find_limit(look)) is None:
         return []
-    lines = []
+    lines: list[Text] = []
     for label, text, style in (("limit now", limit.cause, "bold"), ("would help", limit.help, "")):
-        wrapped = _safe(text[:1].upper() + text[1:]).wrap(console, max(width - _LABEL, 8)) if text else []
-        lines += [_labelled("" if n else label, Text(line.plain.rstrip(), style)) for n, line in enumerate(wrapped)]
+        if not text:
+            continue
+        text = text[0].upper() + text[1:]
+        if width < _NARROW:  # the first sentence, with no room lost to the label
+            lines += Text.assemble((f"{label}: ", "dim"), _safe(text.split(". ")[0])).wrap(console, width)
+        else:
+            for number, line in enumerate(_safe(text).wrap(console, width - _LABEL)):
+                lines.append(_labelled("" if number else label, Text(line.plain, style)))
     return lines
 
 
@@ -232,6 +239,8 @@ def _safe(text: str) -> Text:
 
 
 def _fit(text: Text, width: int, ascii_only: bool, pad: bool = False) -> Text:
+    if ascii_only:
+        text.plain = text.plain.encode("ascii", "replace").decode()
     text.rstrip()
     text.truncate(width, overflow="crop" if ascii_only else "ellipsis", pad=pad)
     return text

@@ -109,6 +109,6 @@ class _View:
                     above.append(line)
             screen.draw(follower.look(time.monotonic(), leaving=closed), above)
             if closed:
-                self._lines.extend(summary)  # it belongs below the last picture
+                self._lines.extend(["", *summary] if summary else [])  # it belongs below the last picture
                 return
             self._closed.wait(INTERVAL_S)

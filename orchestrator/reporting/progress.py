@@ -31,8 +31,8 @@ class Progress:
         self._offsets: dict[Writer, int] = {}
         self._rows: dict[int, Row] = {}
         for writer in ("trainer", "orchestrator"):  # a resume reads no history
-            self._offsets[writer] = 0  # TEMP
-            if row := dict[str, Any]():  # TEMP
+            self._offsets[writer] = folder.metrics.end(writer)
+            if row := folder.metrics.last(writer):
                 self._rows.setdefault(row["step"], {}).update(row)
 
     def show_step(self, step: int) -> None:

@@ -1,8 +1,5 @@
-"""A run's metrics as they become final: each step once, in order, with all its writers' keys."""
+"""A run's metrics as they become final: each step once, in order, with all its writers' keys. Within one lineage."""
 
-from contextlib import suppress
-
-from contracts.errors import RunError
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row, Writer
 
@@ -10,15 +7,10 @@ from contracts.store.metrics import Row, Writer
 class Tail:
     def __init__(self, folder: RunFolder, after_step: int = 0, after_evaluation: int = -1) -> None:
         self._folder = folder
-        self._lineage = self._stored_lineage()
         self._step, self._evaluation = after_step, after_evaluation
         self._offsets: dict[Writer, int] = {"trainer": 0, "orchestrator": 0, "eval": 0}
         self._waiting: dict[Writer, dict[int, Row]] = {writer: {} for writer in self._offsets}
         self.published = 0
-
-    def went_back(self) -> bool:
-        """If so, what was read may no longer be true, and a new `Tail` must take over."""
-        return self._stored_lineage() != self._lineage
 
     def read(self) -> tuple[list[Row], list[Row]]:
         """The new steps, and the new evaluations. Until a step's weights are out, a crash may have it done again."""
@@ -37,8 +29,3 @@ class Tail:
         rows = self._waiting[writer]
         self._waiting[writer] = {step: row for step, row in rows.items() if step > self.published}
         return {step: row for step, row in rows.items() if after < step <= self.published}
-
-    def _stored_lineage(self) -> str | None:
-        with suppress(OSError, RunError):  # a folder of batches alone has none
-            return RunFolder(self._folder.path).lineage
-        return None

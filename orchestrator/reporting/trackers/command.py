@@ -17,6 +17,8 @@ def main(argv: list[str]) -> int:
     config = load_config(folder.saved_config().as_written(), overrides)
     if not config.trackers.enabled:
         raise ConfigError("this run has no tracker. Add --trackers.tensorboard true, or --trackers.wandb.project NAME.")
+    if any(process.role == "tracker" for process in folder.processes.alive()):
+        raise ConfigError("this run's trackers are running, and catch up by themselves. Try again once it has ended.")
 
     from orchestrator.loop import run_interruptibly
     from orchestrator.reporting.trackers.keeper import catch_up, check_trackers

@@ -1,0 +1,101 @@
+"""The work of `rl eval`."""
+
+import argparse
+import json
+import time
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+
+import anyio
+from loguru import logger
+
+from contracts.config import Config
+from contracts.config.orchestrator import EvalConfig
+from contracts.errors import ConfigError, RunError
+from contracts.preflight import check_model
+from contracts.store import files
+from contracts.store.folder import RunFolder
+from orchestrator.commands.endpoint import Endpoint, attending, given_endpoint, own_endpoint
+from orchestrator.driver import Driver
+from orchestrator.envs import discovery
+from orchestrator.evaluation.evaluation import Evaluation
+from orchestrator.loop import run_interruptibly
+from orchestrator.reporting.bars import showing_progress
+from orchestrator.reporting.progress import describe_evaluation, say
+from orchestrator.scheduling import Scheduler, events
+from orchestrator.workers.pool import Pool
+
+
+def run(config: Config, arguments: argparse.Namespace) -> int:
+    _with_evaluation(config)
+    folder = RunFolder(config.output_dir)
+    path = arguments.transcripts or folder.evals / f"eval_{time.strftime('%Y%m%d_%H%M%S')}.jsonl"
+    if path.exists():
+        raise ConfigError(f"{path} exists. Name a new file with --transcripts.")
+    version, servers = _servers(config, folder, arguments)
+
+    async def work() -> None:
+        with showing_progress():
+            async with servers as endpoint:
+                evaluation = await evaluate(config, endpoint, version or 0, folder.logs / "eval")
+        files.commit_file(path.absolute(), evaluation.transcript_lines())
+        figures = evaluation.figures()
+        for name, result in figures.items():
+            row = {"env": name, "step": version, **result}
+            say(json.dumps(row) if arguments.json else describe_evaluation(name, result))
+        logger.info("the transcripts are in {}", path)
+        if failed := [name for name, result in figures.items() if result["reward"] is None]:
+            raise RunError(f'every example of "{failed[0]}" failed. The causes are in {path}.')
+
+    run_interruptibly(work)
+    return 0
+
+
+async def evaluate(config: Config, endpoint: Endpoint, version: int, logs: Path) -> Evaluation:
+    written, config = config, _with_evaluation(config)  # only the config as written says what training held out
+    settings, envs = config.orchestrator.eval, config.orchestrator.evaluated_envs
+    assert settings is not None
+    pool = Pool(written, [], envs, key=endpoint.key, lineage=None, logs=logs, registry=None)
+    async with attending(config, endpoint, version, pool) as fleet, anyio.create_task_group() as background:
+        scheduler = Scheduler(config.orchestrator, [], seed=config.seed, max_steps=None)
+        driver = Driver(config, "", scheduler, pool, fleet, write=lambda *_: None)
+        background.start_soon(driver.keep_time)
+        evaluation = Evaluation(version, settings, {env.label: pool.loaded(env.label, True) for env in envs})
+        driver.evaluate(evaluation)
+        driver.handle(events.VersionServed(0))
+        await evaluation.wait()
+        background.cancel_scope.cancel()
+    return evaluation
+
+
+def _with_evaluation(config: Config) -> Config:
+    orchestrator = config.orchestrator.model_copy(update={"eval": config.orchestrator.eval or EvalConfig()})
+    if not orchestrator.evaluated_envs:
+        raise ConfigError("there is nothing to evaluate on. Add an [[orchestrator.env]] table.")
+    for env in orchestrator.evaluated_envs:
+        if env.venv is None:
+            discovery.locate(env.id)
+    return config.model_copy(update={"orchestrator": orchestrator})
+
+
+def _servers(
+    config: Config, folder: RunFolder, arguments: argparse.Namespace
+) -> tuple[int | None, AbstractAsyncContextManager[Endpoint]]:
+    """The version is None for an endpoint, since only its owner knows what it serves."""
+    if arguments.url or (config.inference.urls and arguments.step is None):
+        return None, nullcontext(given_endpoint(config, arguments.url, arguments.served_model))
+    if arguments.served_model:
+        raise ConfigError("--served-model names a model of an endpoint. Give that with --url.")
+    version = folder.weights.newest() if arguments.step is None else arguments.step
+    if version == 0:
+        check_model(config.model)
+        logger.info("evaluating the base model, {}", config.model.name)
+        return 0, own_endpoint(config, None, adapter=False)
+    if version not in folder.weights.versions():
+        kept = ", ".join(map(str, [0, *folder.weights.versions()]))
+        raise ConfigError(f"{folder.path} has no weights of step {version}. Choose from {kept}.")
+    logger.info("evaluating {}", folder.weights.folder(version))
+    return (
+        version,
+        own_endpoint(config, folder.weights.folder(version), folder.weights.manifest(version).adapter),
+    )

@@ -1,0 +1,129 @@
+import io
+import os
+
+import pytest
+from loguru import logger
+from rich.cells import cell_len
+from rich.console import Console
+
+from contracts.logs import log_to_file
+from inflight_rl.view.curve import Curve
+from inflight_rl.view.follower import Follower
+from inflight_rl.view.picture import picture
+from tests.support.watched import add_evaluation, add_step, new_run
+
+NAMES = ["[bold red]x[/]", "日本語の環境", *(f"env{index}" for index in range(30))]
+
+
+def drawn(look, width=100, height=60, encoding="utf-8"):
+    console = Console(file=io.TextIOWrapper(io.BytesIO(), encoding), width=width)
+    return [line.plain for line in picture(look, console, height)]
+
+
+def envs(*names):
+    return {"env": [{"id": "tests.support.envs.echo", "name": name} for name in names]}
+
+
+def warn(folder, message, json_lines=False):
+    sink = log_to_file(folder.logs / "orchestrator.log", json_lines, libraries=False)
+    logger.warning("{}", message)
+    logger.remove(sink)
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    _, folder = new_run(tmp_path_factory.mktemp("crowded"), max_steps=40, orchestrator=envs(*NAMES))
+    for step in range(1, 9):
+        add_step(folder, step, dict.fromkeys(NAMES, step / 8))
+    add_evaluation(folder, 0, {NAMES[0]: 0.125})
+    add_evaluation(folder, 8, {NAMES[0]: 0.875})
+    warn(folder, "the model said [blink]\x1b]0;title\x07\nand more")
+    with folder.processes.hold("orchestrator"):
+        return Follower(folder).look(0)
+
+
+def test_it_shows_progress_curves_staleness_and_warnings_as_text(crowded):
+    text = "\n".join(drawn(crowded))
+    assert "step 8/40" in text
+    assert "1 min 4 s left, 2 s a step" in text
+    (line,) = [line for line in drawn(crowded) if line.startswith("[bold red]x[/]")]
+    assert line.split()[2:] == ["1.000", "▁▂▃▄▅▆▇█", "0.12..1.00", "0.125", "->", "0.875"]
+    assert "mean 0.5, most 1, bound 1" in text
+    assert "No trainer is running" in text
+    assert "the model said [blink]\\x1b]0;title\\x07" in text
+
+
+@pytest.mark.parametrize("width", [1, 20, 40, 80, 200])
+@pytest.mark.parametrize("height", [1, 5, 11, 23, 60])
+def test_it_fits_any_terminal(crowded, width, height):
+    lines = drawn(crowded, width, height)
+    assert len(lines) <= height
+    assert max(map(cell_len, lines)) <= width
+    assert "\x1b" not in "".join(lines)
+    if width >= 40 and height >= 5:
+        for wanted in ("step 8/40", "limit now", "warning"):
+            assert wanted in "\n".join(lines)
+
+
+def test_environments_that_do_not_fit_are_counted(crowded):
+    lines = drawn(crowded, 80, 23)
+    shown = sum("1.000" in line for line in lines)
+    assert f"and {32 - shown} more environments" in lines
+
+
+def test_an_ascii_terminal_gets_ascii(crowded):
+    lines = drawn(crowded, 50, encoding="ascii")
+    assert "".join(lines).isascii()
+    assert any("_..-=**#" in line for line in lines)
+
+
+def test_a_look_reads_only_what_is_new_and_final(tmp_path, monkeypatch):
+    _, folder = new_run(tmp_path, orchestrator=envs("a"))
+    follower, read, counts = Follower(folder), folder.metrics.read, []
+
+    def counted(*arguments):
+        rows, offset = read(*arguments)
+        counts.append(len(rows))
+        return rows, offset
+
+    monkeypatch.setattr(folder.metrics, "read", counted)
+    add_step(folder, 1, {"a": 0.25})
+    add_step(folder, 2, {"a": -1.0}, publish=False)
+    assert follower.look(0).curves["a"].latest == 0.25
+    add_step(folder, 2, {"a": 0.5})
+    assert follower.look(0).curves["a"].means(2, 10) == [0.25, 0.5]
+    assert not follower.look(0).finished
+    assert sum(counts) == 6
+    add_step(folder, 3, {"a": 1.0})
+    assert follower.look(0).finished
+
+
+@pytest.mark.parametrize("json_lines", [False, True])
+def test_warnings_are_followed_through_a_log_that_was_cut(tmp_path, json_lines):
+    config, folder = new_run(tmp_path)
+    warn(folder, "of an earlier start", json_lines)
+    follower = Follower(folder, config)
+    warn(folder, "first", json_lines)
+    follower.look(0)
+    os.truncate(folder.logs / "orchestrator.log", 0)
+    warn(folder, "second", json_lines)
+    assert [entry.message for entry in follower.look(0).warnings] == ["first", "second"]
+
+
+def test_a_part_whose_heartbeat_stands_is_shown_as_silent(tmp_path):
+    _, folder = new_run(tmp_path)
+    follower = Follower(folder)
+    with folder.processes.hold_for(os.getpid(), "trainer", "trainer", restarts=2) as listing:
+        listing.update(state="running", beat=5)
+        assert "trainer      running, 2 restarts" in drawn(follower.look(0))
+        lines = drawn(follower.look(60))
+    assert "trainer      silent, 2 restarts" in lines
+    assert "limit now    The trainer does not respond." in lines
+
+
+def test_a_long_curve_keeps_its_shape():
+    curve = Curve()
+    for step in range(1, 8193):
+        if not 4096 < step <= 6144:
+            curve.add(step, step)
+    assert curve.means(8192, 4) == [1024.5, 3072.5, None, 7168.5]
