@@ -7,6 +7,8 @@ class ExitCode(IntEnum):
     FINISHED = 0
     FAILED = 1
     BAD_CONFIG = 2
+    DISK_FULL = 3
+    CRASHED = 75  # of a part alone: starting it again may well help
     INTERRUPTED = 130
 
 
@@ -22,8 +24,26 @@ class ConfigError(RunError):
     exit_code = ExitCode.BAD_CONFIG
 
 
+class DiskFullError(RunError):
+    """No room to write. Starting again at once would fail the same way."""
+
+    exit_code = ExitCode.DISK_FULL
+
+
+class CrashError(RunError):
+    """A process of this part died or froze. It is the one failure after which a supervisor starts the part again."""
+
+    exit_code = ExitCode.CRASHED
+
+
 class DamagedFileError(RunError):
     """A file of the run folder is torn, or fails its checksum."""
+
+
+def error_of(code: int, message: str) -> RunError:
+    """The error that leads to an exit code, to pass on another process's failure."""
+    kinds = (ConfigError, DiskFullError, CrashError)
+    return next((kind for kind in kinds if kind.exit_code == code), RunError)(message)
 
 
 def leaf_errors(error: BaseException) -> list[BaseException]:

@@ -1,5 +1,7 @@
-"""What every one of our processes does alike: logging, exit codes, and ending with its parent."""
+"""What every one of our processes does alike: exit codes, and ending with its parent."""
 
+import ctypes
+import gc
 import io
 import os
 import signal
@@ -8,15 +10,23 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
 from loguru import logger
 
-from contracts.errors import ExitCode, RunError, leaf_errors
+from contracts.disk import full_disk
+from contracts.errors import DamagedFileError, ExitCode, RunError, leaf_errors
+from contracts.logs import log_to_file as log_to_file
+from contracts.logs import log_to_terminal
+from contracts.stopping import stop
+from contracts.vitals import vitals
 
 PARENT_VARIABLE = "INFLIGHT_PARENT_PID"
-_ORPHAN_GRACE_S = 5.0
+LIFE_VARIABLE = "INFLIGHT_LIFE"
+RESTARTS_VARIABLE = "INFLIGHT_RESTARTS"
+ORPHAN_GRACE_S = 5.0
+_PR_SET_PDEATHSIG = 1
+_PARTS = ("orchestrator", "trainer", "inference")
 
 
 def python_command(module: str, *arguments: str, python: str = sys.executable) -> list[str]:
@@ -29,41 +39,42 @@ def child_environment(**variables: str) -> dict[str, str]:
     return {**os.environ, PARENT_VARIABLE: str(os.getpid()), **variables}
 
 
+def supervision() -> tuple[str, int]:
+    """The supervisor's name for this start of the part, empty if it was started by hand, and its restarts so far."""
+    return os.environ.get(LIFE_VARIABLE, ""), int(os.environ.get(RESTARTS_VARIABLE, "0"))
+
+
+def signal_on_parents_death(number: int) -> None:
+    """Only Linux can. It reaches a frozen process too, which no thread of its own could end."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
 def end_with_parent() -> None:
     """If our parent asked for it, end when it is gone, even if it was killed, and take our process group along."""
     parent = int(os.environ.pop(PARENT_VARIABLE, "0"))
     if not parent:
         return
+    signal_on_parents_death(signal.SIGCONT)
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         kill = os.killpg if os.getpgrp() == os.getpid() else os.kill
         kill(os.getpid(), signal.SIGTERM)
-        time.sleep(_ORPHAN_GRACE_S)
+        time.sleep(ORPHAN_GRACE_S)
         kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
 
-def log_to_terminal(role: str) -> None:
-    logger.remove()
-    line = f"<dim>{{time:HH:mm:ss}}</dim> {role}: <level>{{message}}</level>"
-    # `diagnose` would print the values of variables, keys among them.
-    logger.add(sys.stderr, level="INFO", format=line, backtrace=False, diagnose=False)
-
-
-def log_to_file(path: Path) -> None:
-    line = "{time:YYYY-MM-DD HH:mm:ss.SSS} {level: <7} {message}"
-    logger.add(path, level="DEBUG", format=line, backtrace=False, diagnose=False)
-
-
 def run_main(role: str, main: Callable[[], int | None]) -> NoReturn:
     """Run a command and exit. Known failures get one message and no traceback; SIGTERM acts as Ctrl-C does."""
+    gc.set_threshold(50_000)  # by default, collections take a sixth of importing torch or verifiers
     log_to_terminal(role)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end a run
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stop.listen()
     end_with_parent()
     try:
         code = main() or ExitCode.FINISHED
@@ -75,17 +86,25 @@ def run_main(role: str, main: Callable[[], int | None]) -> NoReturn:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = ExitCode.FINISHED
     except BaseException as error:
-        code = _report(error)
+        code = _report(error, role in _PARTS)
+    stop.exit_within_grace(code)
     sys.exit(int(code))
 
 
-def _report(error: BaseException) -> ExitCode:
-    leaves = leaf_errors(error)
+def part_exit_code(error: BaseException) -> ExitCode:
+    """A part that has worked may get past damage, or past a surprise. One that never got going would only repeat it."""
+    if isinstance(error, RunError) and not isinstance(error, DamagedFileError):
+        return error.exit_code
+    return ExitCode.CRASHED if vitals.state == "running" or supervision()[1] else ExitCode.FAILED
+
+
+def _report(error: BaseException, is_part: bool) -> ExitCode:
+    leaves = leaf_errors(full_disk(error) or error)
     for leaf in leaves:
         if isinstance(leaf, RunError):
             logger.error("error: {}", leaf)
-            return leaf.exit_code
+            return part_exit_code(leaf) if is_part else leaf.exit_code
     if any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves):
-        return ExitCode.INTERRUPTED
+        return stop.code
     logger.opt(exception=error).error("stopped by an unexpected error")
-    return ExitCode.FAILED
+    return part_exit_code(error) if is_part else ExitCode.FAILED

@@ -7,6 +7,7 @@ import anyio
 from loguru import logger
 
 from contracts.errors import RunError
+from contracts.vitals import vitals
 
 _FIRST_NOTICE_S = 60.0
 POLL_S = 0.02
@@ -24,6 +25,7 @@ class Wait:
 
     def check(self) -> None:
         waited_s = time.monotonic() - self._started
+        vitals.note_wait(self.what, self._started)
         if waited_s > self._deadline_s:
             raise RunError(f"gave up after {waited_s:.0f} s of waiting for {self.what}. {self._advice}")
         if waited_s > self._notice_s:
@@ -34,8 +36,10 @@ class Wait:
         while not done():
             self.check()
             time.sleep(poll_s)
+        vitals.end_wait(self.what)
 
     async def until(self, done: Callable[[], object], poll_s: float = POLL_S) -> None:
         while not done():
             self.check()
             await anyio.sleep(poll_s)
+        vitals.end_wait(self.what)

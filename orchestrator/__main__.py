@@ -3,12 +3,14 @@
 import argparse
 
 from contracts.config import parse_config_arguments
+from contracts.logs import log_to_file
 from contracts.preflight import check_model
-from contracts.process import log_to_file, run_main
+from contracts.process import run_main
+from contracts.stopping import stop
 from contracts.store.folder import RunFolder
+from contracts.vitals import vitals
 from orchestrator.loop import run_interruptibly
-from orchestrator.preflight import check_environments
-from orchestrator.run import orchestrate
+from orchestrator.preflight import check_environments, warn_of_likely_mistakes
 
 
 def main() -> None:
@@ -18,13 +20,21 @@ def main() -> None:
 def _orchestrate() -> None:
     about = "Run rollouts against the inference servers, and write batches for the trainer."
     config, _ = parse_config_arguments(argparse.ArgumentParser(prog="orchestrator", description=about))
+
+    from orchestrator.reporting.trackers.keeper import check_trackers
+    from orchestrator.run import orchestrate
+
+    stop.grace_s = config.cluster.stop_timeout_s
     check_environments(config)
+    check_trackers(config)
     check_model(config.model)
     folder = RunFolder.claim(config)
     with folder.processes.hold("orchestrator"):
-        log_to_file(folder.logs / "orchestrator.log")
+        log_to_file(folder.logs / "orchestrator.log", config.log.json_lines)
+        warn_of_likely_mistakes(config)
         folder.record_config(config)
         run_interruptibly(lambda: orchestrate(config, folder))
+        vitals.state = "finished"
 
 
 if __name__ == "__main__":

@@ -1,24 +1,24 @@
 """Runs a command's event loop."""
 
-import signal
+import asyncio
 from collections.abc import Awaitable, Callable
 
 import anyio
 
+from contracts.stopping import stop
+from contracts.vitals import vitals
+
+_BEAT_S = 0.25
+
 
 def run_interruptibly(work: Callable[[], Awaitable[None]]) -> None:
     """A signal cancels `work`, which cleans up after itself, and then raises `KeyboardInterrupt` here."""
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
 
     async def until_signal() -> bool:
-        async def watch() -> None:
-            await anext(signals)
-            tasks.cancel_scope.cancel()
-
-        finished = False
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(watch)
+        loop, finished, tasks = asyncio.get_running_loop(), False, anyio.create_task_group()
+        with stop.deferred(lambda: loop.call_soon_threadsafe(tasks.cancel_scope.cancel)):
+            async with tasks:
+                tasks.start_soon(_beat)
                 await work()
                 finished = True
                 tasks.cancel_scope.cancel()
@@ -26,3 +26,9 @@ def run_interruptibly(work: Callable[[], Awaitable[None]]) -> None:
 
     if not anyio.run(until_signal, backend_options={"use_uvloop": True}):
         raise KeyboardInterrupt
+
+
+async def _beat() -> None:
+    while True:
+        vitals.beat()
+        await anyio.sleep(_BEAT_S)

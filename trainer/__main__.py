@@ -5,14 +5,17 @@ import os
 
 from contracts.config import parse_config_arguments
 from contracts.errors import ConfigError
+from contracts.logs import log_to_file
 from contracts.preflight import check_model
-from contracts.process import PARENT_VARIABLE, log_to_file, run_main
+from contracts.process import run_main
+from contracts.stopping import stop
 from contracts.store.folder import RunFolder
 
 # Libraries read these as they are imported. The user's own values win.
 _ENVIRONMENT = {
     "GOMP_SPINCOUNT": "3000",  # idle threads soon sleep, and leave their core to the server
     "THP_MEM_ALLOC_ENABLE": "1",  # gradients are allocated anew each step; huge pages make that cheap
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # a collective that times out ends its rank
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -23,22 +26,22 @@ _ENVIRONMENT = {
 def main() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    by_hand = PARENT_VARIABLE not in os.environ
-    run_main("trainer", lambda: _start(by_hand))
+    run_main("trainer", _start)
 
 
-def _start(by_hand: bool) -> None:
+def _start() -> None:
     parser = argparse.ArgumentParser("trainer", description="Train on a run folder's batches, and publish weights.")
     config, _ = parse_config_arguments(parser)
+    stop.grace_s = config.cluster.stop_timeout_s
     if config.trainer.nodes > 1 and config.trainer.rendezvous is None:
         raise ConfigError('trainer.nodes is above 1. Set trainer.rendezvous to "host:port" of one of the nodes.')
     check_model(config.model)
     folder = RunFolder.claim(config)
-    log_to_file(folder.logs / "trainer.log")
+    log_to_file(folder.logs / "trainer.log", config.log.json_lines)
 
     from trainer.process.launch import launch
 
-    launch(config, folder, by_hand)
+    launch(config, folder)
 
 
 if __name__ == "__main__":

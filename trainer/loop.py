@@ -1,25 +1,25 @@
 """The training loop: read a step's chunks, learn, record, publish, checkpoint."""
 
+import gc
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import RunError
-from contracts.records import EncodedGroup
+from contracts.doing import doing
 from contracts.store import files
-from contracts.store.batches import Batches
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
+from trainer.feed import Feed, StopRequestedError, unless_stopping
 from trainer.learner import Learner
 from trainer.model import resources
 from trainer.model.load import load_tokenizer, sample_ids
 from trainer.optimizer import learning_rate
 from trainer.saving.checkpoints import Checkpoints
+from trainer.saving.past import Past
 from trainer.saving.publish import Publisher
 from trainer.saving.writer import Writer
 from trainer.tally import Tally
@@ -27,85 +27,90 @@ from trainer.watch import Watch
 from trainer.world import World
 
 
-def train(config: Config, folder: RunFolder, world: World, progress_level: str = "DEBUG") -> None:
-    _Loop(config, folder, world, progress_level).run()
-
-
-class _Feed:
-    """A step's chunks, as they appear. Nothing committed ever changes, so all ranks see the same without a word."""
-
-    def __init__(self, batches: Batches, step: int, timeout_s: float, meanwhile: Callable[[], object]) -> None:
-        self._batches, self._step, self._timeout_s, self._meanwhile = batches, step, timeout_s, meanwhile
-        self.waited_s = 0.0
-
-    def __iter__(self) -> Iterator[list[EncodedGroup]]:
-        index = 0
-        while self._has_chunk(index):
-            yield list(self._batches.read_chunk(self._step, index))
-            index += 1
-
-    def _has_chunk(self, index: int) -> bool:
-        batches, step, started = self._batches, self._step, time.monotonic()
-
-        def known() -> bool:
-            self._meanwhile()
-            sealed = batches.is_sealed(step) and index >= batches.read_seal(step).chunks
-            return sealed or batches.has_chunk(step, index)
-
-        advice = "Is the orchestrator running? If a step can take this long, raise stall_timeout_s."
-        Wait(f"the orchestrator to write {batches.folder(step)}", self._timeout_s, advice).block_until(known, 0.01)
-        self.waited_s += time.monotonic() - started
-        return batches.has_chunk(step, index)
+def train(
+    config: Config,
+    folder: RunFolder,
+    world: World,
+    progress_level: str = "DEBUG",
+    on_ready: Callable[[], None] = lambda: None,
+) -> bool:
+    """Returns whether the run is finished. If it was asked to stop, it has checkpointed its last whole step."""
+    return _Loop(config, folder, world, progress_level).run(on_ready)
 
 
 class _Loop:
     def __init__(self, config: Config, folder: RunFolder, world: World, progress_level: str) -> None:
         self._config, self._folder, self._world, self._level = config, folder, world, progress_level
-        if world.leads:
-            files.clear_staging(folder.weights.path)
-            files.clear_staging(folder.checkpoints)
+        doing("loading the model")
+        self._past = Past(config, folder, world)
         tokenizer = load_tokenizer(config)
         text = sample_ids(tokenizer)
         self._learner = Learner(config, world, text)
         self._writer = Writer(config, world)
         self._learner.optimizer.before_update = self._writer.finish
+        self._learner.between_passes = lambda: unless_stopping(world)
         self._publisher = Publisher(self._learner.policy, tokenizer, text, config, folder, self._writer)
         self._checkpoints = Checkpoints(self._learner.optimizer, config, folder, self._writer)
         self._watch = Watch(config)
-        self._published = world.agree(folder.weights.newest())
         self._peak_flops = sum(world.gather(resources.peak_flops(world.device, world.dtype(config.trainer.dtype))))
 
-    def run(self) -> None:
+    def run(self, on_ready: Callable[[], None]) -> bool:
+        doing("loading its checkpoint")
         step, ends_epochs = self._checkpoints.restore()
-        if step or self._published:
-            logger.info("resuming after step {}, with {} steps to replay", step, max(self._published - step, 0))
+        if step or self._past.trained:
+            logger.info("resuming after step {}, with {} steps to replay", step, max(self._past.trained - step, 0))
+        if self._past.publishes(step):  # its weights were pruned before a rewind, or damaged
+            self._publisher.publish(step)
+        gc.freeze()  # what is loaded by now lives for good
+        on_ready()
         logger.log(
             self._level, "ready on {} x {}, for {}", self._world.size, self._world.device.type, self._folder.path
         )
         while not self._is_last(step, ends_epochs):
+            try:
+                with self._past.reading(step + 1):
+                    self._learn(step + 1)
+                    ends_epochs = self._folder.batches.read_seal(step + 1).ends_epochs
+            except StopRequestedError:
+                self._checkpoint_for_stop(step, ends_epochs)
+                return False
             step += 1
-            self._learn(step)
-            ends_epochs = self._folder.batches.read_seal(step).ends_epochs
             # Weights go first: a checkpoint must never be ahead of them, or its version would not be published.
-            jobs = [self._publisher.prepare(step)] if step > self._published else []
+            if self._past.publishes(step):
+                self._publisher.publish(step)
             if self._is_last(step, ends_epochs) or step % self._config.checkpoint.interval == 0:
-                jobs.append(self._checkpoints.prepare(step, ends_epochs))
-            self._writer.start(jobs)
+                self._writer.start([self._checkpoints.prepare(step, ends_epochs)])
+        doing("saving")
         self._writer.finish()
         logger.log(self._level, "finished at step {}", step)
+        return True
+
+    def _checkpoint_for_stop(self, step: int, ends_epochs: int | None) -> None:
+        if step:
+            doing("saving")
+            self._writer.finish()
+            if not self._world.agree(step in files.numbered(self._folder.checkpoints)):
+                self._writer.start([self._checkpoints.prepare(step, ends_epochs)])
+                self._writer.finish()
+            logger.info("stopped, with a checkpoint of step {}", step)
 
     def _is_last(self, step: int, ends_epochs: int | None) -> bool:
         out_of_data = ends_epochs is not None and ends_epochs == self._config.orchestrator.max_epochs
         return out_of_data or (self._config.max_steps is not None and step >= self._config.max_steps)
 
     def _learn(self, step: int) -> None:
-        batches, started = self._folder.batches, time.monotonic()
-        if step <= self._published and not batches.is_sealed(step):
-            raise RunError(f"resuming has to replay {batches.folder(step)}, which is gone. Restore it from a copy.")
-        feed = _Feed(batches, step, self._config.stall_timeout_s, self._writer.check)
-        tally = self._learner.learn(step, feed)
+        past, started = self._past, time.monotonic()
+
+        def meanwhile() -> None:
+            if self._writer.check():
+                past.check_published(step - 1)
+
+        self._learner.configure(past.config_of(step))
+        feed = Feed(self._folder.batches, step, self._config.stall_timeout_s, self._world, meanwhile)
+        tally = self._learner.learn(step, feed.chunks("replaying" if step <= past.trained else "training"))
+        past.check_read(step, tally.groups)
         tally.join(self._world)
-        if step <= self._published:
+        if step <= past.trained:
             return
         if self._holds_the_served_version(tally):
             self._watch.check(step, tally.evidence("fresh"), tally.evidence("stale"))
@@ -118,7 +123,7 @@ class _Loop:
     def _holds_the_served_version(self, tally: Tally) -> bool:
         """A replay under other settings gives other weights. So only the base and what we published can be compared."""
         own = all(group.lineage == self._folder.lineage for group in tally.groups)
-        return tally.step == 1 or (own and tally.step - 1 > self._published)
+        return tally.step == 1 or (own and tally.step - 1 > self._past.trained)
 
     def _metrics(self, tally: Tally, busy_s: float, waited_s: float) -> dict[str, Any]:
         on_cpu = self._world.device.type == "cpu"

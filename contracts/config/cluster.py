@@ -1,4 +1,4 @@
-"""`[cluster]`: where `rl train` runs the parts."""
+"""`[cluster]`: where the parts run, and how they are stopped and restarted."""
 
 from typing import Annotated
 
@@ -47,6 +47,14 @@ class ClusterConfig(Section):
     inference_gpus: PositiveInt | None = None
     """GPUs for the server, where it is on the trainer's host. By default those that `trainer.ranks` leaves, or half."""
     stop_timeout_s: PositiveFloat = 30
-    """How long the parts get to end by themselves, after Ctrl-C or a failure, before they are killed."""
+    """The grace period: how long the parts get to checkpoint and end, after Ctrl-C, SIGTERM or a failure."""
+    max_restarts: NonNegativeInt = 5
+    """How often a part that died or froze is started again with no step published in between. Then the run fails."""
+    restart_backoff_s: PositiveFloat = 1
+    """The pause before a restart. It doubles with each one in a row, up to a minute."""
+    heartbeat_timeout_s: PositiveFloat = 300
+    """A process that gives no heartbeat for this long is killed. One that the system shows as stopped gets a tenth."""
+    server_linger_s: PositiveFloat | None = 300
+    """How long a server that was started by hand serves on after its run has finished. null: until it is stopped."""
     slurm: SlurmConfig | None = None
     """With this table, `rl train` submits a Slurm job."""

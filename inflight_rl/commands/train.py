@@ -8,11 +8,14 @@ from loguru import logger
 
 from contracts.config import Config, parse_config_arguments
 from contracts.config.cluster import SlurmConfig
-from contracts.errors import ConfigError, ExitCode
+from contracts.download import download_model
+from contracts.errors import ExitCode
 from contracts.gpus import visible_gpus
+from contracts.logs import log_to_file
 from contracts.preflight import check_model, check_port
-from contracts.process import log_to_file
+from contracts.secrets import redact
 from contracts.store.folder import RunFolder
+from contracts.store.processes import Listing
 from inference.choice import choose_backend
 from inflight_rl.launch.local import local_parts
 from inflight_rl.launch.progress import is_finished
@@ -21,6 +24,7 @@ from inflight_rl.slurm import allocation, job
 from inflight_rl.supervisor.child import Part
 from inflight_rl.supervisor.supervisor import Supervisor
 from orchestrator.preflight import check_environments
+from orchestrator.reporting.trackers.keeper import check_trackers
 
 
 def main(argv: list[str]) -> int:
@@ -30,40 +34,34 @@ def main(argv: list[str]) -> int:
     mode.add_argument("--in-job", action="store_true", help="train in the current Slurm job, and submit none")
     config, flags = parse_config_arguments(parser, argv)
     if flags.dry_run:
-        print(_dry_run(config, [word for word in argv if word != "--dry-run"]), end="")
+        print(redact(_dry_run(config, [word for word in argv if word != "--dry-run"])), end="")
         return ExitCode.FINISHED
     if flags.in_job:
         allocation.check_in_job(config)
     check_environments(config)
+    check_trackers(config)
     check_model(config.model)
     folder = RunFolder.claim(config)
     if flags.in_job:
         allocation.wait_for_earlier_attempt(folder)
-    with folder.processes.hold("supervisor"):
+    with folder.processes.hold("supervisor") as listing:
         if is_finished(config, folder):
             step = folder.weights.newest()
             print(f"This run finished at step {step}. The model is in {folder.weights.folder(step)}")
             return ExitCode.FINISHED
-        _refuse_living_parts(config, folder)
+        roles = {"orchestrator", "trainer", *([] if config.inference.urls else ["inference"])}
+        folder.processes.await_vacancy(lambda process: process.role in roles)
         snapshot = ConfigSnapshot(folder, config)
         snapshot.save()
         if flags.in_job or not config.cluster.slurm:
-            return _train(config, folder, snapshot.arguments)
+            return _train(config, folder, listing, snapshot.arguments)
     # With the folder let go, since the job may start at once.
     return _submit(config, config.cluster.slurm, folder, snapshot.arguments)
 
 
-def _refuse_living_parts(config: Config, folder: RunFolder) -> None:
-    welcome = {"supervisor", "inference"} if config.inference.urls else {"supervisor"}
-    for process in folder.processes.alive():
-        if process.role not in welcome:
-            raise ConfigError(
-                f"{folder.path} is in use by a running {process.role} (pid {process.pid} on {process.host}). "
-                "Stop it, or set another output_dir."
-            )
+def _train(config: Config, folder: RunFolder, listing: Listing, arguments: Sequence[str]) -> ExitCode:
+    from inflight_rl.view.terminal import live_view
 
-
-def _train(config: Config, folder: RunFolder, arguments: Sequence[str]) -> ExitCode:
     slurm = config.cluster.slurm
     if slurm and job.node_count(config, slurm) > 1:
         parts = allocation.node_parts(config, slurm, arguments, allocation.allocated_nodes())
@@ -71,9 +69,12 @@ def _train(config: Config, folder: RunFolder, arguments: Sequence[str]) -> ExitC
         parts = _parts_here(config, arguments)
         if not config.inference.urls:
             check_port(config.inference.host, config.inference.port)
-    log_to_file(folder.logs / "supervisor.log")
+    log_to_file(folder.logs / "supervisor.log", config.log.json_lines)
     logger.info("starting {}, in {}", ", ".join(map(_placed, parts)), folder.path)
-    return allocation.supervise_job(config, folder, parts) if slurm else Supervisor(config, folder).run(parts)
+    with live_view(config, folder):
+        download_model(config.model.name)
+        supervisor = Supervisor(config, folder, listing)
+        return allocation.supervise_job(supervisor, folder, parts) if slurm else supervisor.run(parts)
 
 
 def _parts_here(config: Config, arguments: Sequence[str]) -> list[Part]:
@@ -88,7 +89,8 @@ def _placed(part: Part) -> str:
 
 def _submit(config: Config, slurm: SlurmConfig, folder: RunFolder, arguments: Sequence[str]) -> ExitCode:
     job_id = job.submit(folder, job.job_script(config, slurm, arguments))
-    print(f"Submitted Slurm job {job_id}. Follow it with: tail -F {shlex.quote(str(job.output_file(folder)))}")
+    print(f"Submitted Slurm job {job_id}. Its output goes to {job.output_file(folder)}")
+    print(f"Follow it with: rl status {shlex.quote(str(folder.path))} --watch")
     return ExitCode.FINISHED
 
 

@@ -18,7 +18,7 @@ from contracts.waiting import Wait
 from inflight_rl.slurm.client import ask_slurm
 from inflight_rl.slurm.job import node_count
 from inflight_rl.supervisor.child import Part
-from inflight_rl.supervisor.supervisor import STOP_SIGNALS, Supervisor
+from inflight_rl.supervisor.supervisor import Supervisor
 
 _TIME_IS_UP = signal.SIGUSR1  # the job's script asks Slurm for it
 _LOCK_LEASE_S = 300  # NFS keeps a dead host's locks for about 90 s
@@ -79,12 +79,12 @@ def wait_for_earlier_attempt(folder: RunFolder) -> None:
         wait.block_until(lambda: not folder.processes.alive(), poll_s=1)
 
 
-def supervise_job(config: Config, folder: RunFolder, parts: Sequence[Part]) -> ExitCode:
+def supervise_job(supervisor: Supervisor, folder: RunFolder, parts: Sequence[Part]) -> ExitCode:
     """Slurm requeues a job that it kills. One that ends by itself on Slurm's warning has to ask for that."""
     checkpoints = files.numbered(folder.checkpoints)
-    supervisor = Supervisor(config, folder, [*STOP_SIGNALS, _TIME_IS_UP])
     try:
-        code = supervisor.run(parts)
+        # In the grace time Slurm signals the parts, and not this process.
+        code = supervisor.run(parts, [_TIME_IS_UP], may_restart=lambda: not _in_grace_time())
     except RunError:
         if not _in_grace_time():
             raise

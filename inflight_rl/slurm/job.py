@@ -102,7 +102,7 @@ def _layout_in_words(config: Config, slurm: SlurmConfig) -> Iterator[str]:
         yield "This starts and supervises every part on the one node. After a requeue it resumes the run."
         return
     yield "This starts each part with srun, and supervises it. After a requeue it resumes the run."
-    yield f"  trainer       torchrun across the first {config.trainer.nodes} of the nodes"
+    yield f"  trainer       ranks across the first {config.trainer.nodes} of the nodes"
     if slurm.inference_nodes:
         yield f"  inference     a server on port {config.inference.port} on each of the other {slurm.inference_nodes}"
     yield "  orchestrator  on the first node"

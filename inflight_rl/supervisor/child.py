@@ -1,4 +1,4 @@
-"""One running part, as the supervisor sees it."""
+"""One life of a part, as the supervisor sees it."""
 
 import os
 import re
@@ -6,17 +6,23 @@ import signal
 import subprocess
 import sys
 import threading
+import uuid
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from contracts.errors import ExitCode
-from contracts.process import python_command
+from contracts.logs import whole_lines
+from contracts.process import LIFE_VARIABLE, RESTARTS_VARIABLE, python_command
+from contracts.pulse import Pulse, is_stopped
+from contracts.secrets import redact
+from contracts.store.processes import Process
 from contracts.text import printable
+from contracts.vitals import State
 
+KILL_PATIENCE_S = 30.0  # freeing a GPU's memory can take seconds
 _TAIL_LINES = 200
-_MAX_LINE_BYTES = 65536
 _DRAIN_S = 10.0
 _CAUSE_CHARACTERS = 1000
 # What `run_main` prints for a failure that it knows, and the last line of a traceback.
@@ -44,17 +50,22 @@ class Part:
 
 
 class Child:
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, restarts: int, heartbeat_timeout_s: float) -> None:
         self.part = part
-        self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
-        self._keeper = subprocess.Popen(
-            [*part.launcher, *python_command("inflight_rl.supervisor.keeper", *part.command)],
-            stdin=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**os.environ, **part.variables},
-            start_new_session=True,  # Ctrl-C reaches the supervisor alone, which ends the parts in order
-        )
-        self._relay = threading.Thread(target=self._relay_errors, name=f"relay of {part.name}", daemon=True)
+        self.life = uuid.uuid4().hex[:12]
+        self.pulse = Pulse(heartbeat_timeout_s, lambda: is_stopped(self._keeper.pid, descendants=True))
+        self._listed: Process | None = None
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        errors, theirs = os.pipe()
+        with os.fdopen(theirs, "wb") as stderr:
+            self._keeper = subprocess.Popen(
+                [*part.launcher, *python_command("inflight_rl.supervisor.keeper", *part.command)],
+                stdin=subprocess.PIPE,
+                stderr=stderr,
+                env={**os.environ, **part.variables, LIFE_VARIABLE: self.life, RESTARTS_VARIABLE: str(restarts)},
+                start_new_session=True,  # Ctrl-C reaches the supervisor alone, which ends the parts in order
+            )
+        self._relay = threading.Thread(target=self._relay_errors, args=[errors], name="relay", daemon=True)
         self._relay.start()
 
     @property
@@ -63,10 +74,29 @@ class Child:
         code = self._keeper.poll()
         return code if code is None or code >= 0 else 128 - code
 
+    @property
+    def crashed(self) -> bool:
+        """It ended without a verdict on the run, so another life may do better."""
+        return self.code is not None and (self.code in (0, ExitCode.CRASHED) or self.code > 128)
+
+    @property
+    def state(self) -> State:
+        if self.code == ExitCode.FINISHED:
+            return "finished"
+        if self._listed is None:
+            return "starting"
+        return "silent" if self.pulse.doubtful else self._listed.state
+
+    def look(self, listed: Sequence[Process]) -> None:
+        own = (each for each in listed if each.life == self.life and each.role == self.part.role)
+        self._listed = next(own, self._listed)
+        self.pulse.look(self._listed and self._listed.beat)
+
     def end_within(self, seconds: float) -> None:
         assert self._keeper.stdin
         with suppress(BrokenPipeError):
             os.write(self._keeper.stdin.fileno(), f"{seconds}\n".encode())
+        self._keeper.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
         assert self._keeper.stdin
@@ -89,20 +119,16 @@ class Child:
 
     def _cause(self) -> str | None:
         self._relay.join(_DRAIN_S)
-        lines = [_COLOUR.sub("", line.decode(errors="replace")).strip() for line in list(self._tail)]
+        lines = [_COLOUR.sub("", line).strip() for line in list(self._tail)]
         for pattern in (_OUR_ERROR, _EXCEPTION):
             if found := [match[1] for line in lines if (match := pattern.fullmatch(line))]:
                 return printable(found[-1][:_CAUSE_CHARACTERS])
         return printable(next((line for line in reversed(lines) if line), "")[:_CAUSE_CHARACTERS])
 
-    def _relay_errors(self) -> None:
-        assert self._keeper.stderr
-        line = b""
-        with self._keeper.stderr as stream:
-            while chunk := os.read(stream.fileno(), _MAX_LINE_BYTES):
-                *whole, line = (line[-_MAX_LINE_BYTES:] + chunk).split(b"\n")
-                self._tail.extend(whole)
-                with suppress(OSError):  # with the terminal gone, the pipe must still be emptied
-                    while chunk:
-                        chunk = chunk[os.write(sys.stderr.fileno(), chunk) :]
-        self._tail.append(line)
+    def _relay_errors(self, pipe: int) -> None:
+        for text in map(redact, whole_lines(pipe)):
+            self._tail.extend(text.split("\n"))
+            data = f"{text}\n".encode()
+            with suppress(OSError):  # with the terminal gone, the pipe must still be emptied
+                while data:
+                    data = data[os.write(sys.stderr.fileno(), data) :]

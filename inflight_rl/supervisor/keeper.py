@@ -18,10 +18,9 @@ from contextlib import suppress
 
 import psutil
 
-from contracts.process import child_environment
+from contracts.process import ORPHAN_GRACE_S, child_environment, signal_on_parents_death
 
 _POLL_S = 0.05
-_ORPHANED_GRACE_S = 5.0
 _LEFTOVER_GRACE_S = 2.0  # enough to unlink shared memory and close a sandbox
 _KILL_PATIENCE_S = 20.0  # freeing a GPU's memory can take seconds
 _PR_SET_CHILD_SUBREAPER = 36
@@ -32,7 +31,11 @@ class Keeper:
         self._kill_at = math.inf
         self._hearing = [sys.stdin.fileno()]
         self._part = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, env=child_environment(), start_new_session=True
+            command,
+            stdin=subprocess.DEVNULL,
+            env=child_environment(),
+            start_new_session=True,
+            preexec_fn=lambda: signal_on_parents_death(signal.SIGCONT),
         )
 
     def run(self) -> int:
@@ -54,8 +57,8 @@ class Keeper:
             self._hearing = []
         if self._kill_at == math.inf:
             self._part.terminate()
-            self._part.send_signal(signal.SIGCONT)  # a frozen part would never hear of it
-        self._kill_at = min(self._kill_at, time.monotonic() + min(map(float, orders), default=_ORPHANED_GRACE_S))
+            self._signal_all(signal.SIGCONT)  # a frozen process would never hear of it
+        self._kill_at = min(self._kill_at, time.monotonic() + min(map(float, orders), default=ORPHAN_GRACE_S))
 
     def _reap_orphans(self) -> None:
         """Collect the adopted processes that have ended, or a long run would fill the process table with them."""
@@ -69,17 +72,17 @@ class Keeper:
     def _end_leftovers(self) -> None:
         kill_at = min(self._kill_at, time.monotonic() + _LEFTOVER_GRACE_S)
         give_up_at = time.monotonic() + _KILL_PATIENCE_S
-        self._signal_leftovers(signal.SIGTERM)
+        self._signal_all(signal.SIGTERM)
         while (left := psutil.Process().children(recursive=True)) and time.monotonic() < give_up_at:
             if time.monotonic() >= kill_at:
-                self._signal_leftovers(signal.SIGKILL)
+                self._signal_all(signal.SIGKILL)
             time.sleep(_POLL_S)
             self._reap_orphans()
-        self._signal_leftovers(signal.SIGKILL)
+        self._signal_all(signal.SIGKILL)
         if left:
             print(f"these processes outlast SIGKILL: {[process.pid for process in left]}", file=sys.stderr)
 
-    def _signal_leftovers(self, number: int) -> None:
+    def _signal_all(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._part.pid, number)  # all that can be reached where orphans are not adopted
         for process in psutil.Process().children(recursive=True):
@@ -88,6 +91,7 @@ class Keeper:
 
 
 def main() -> None:
+    signal_on_parents_death(signal.SIGCONT)
     if sys.platform == "linux":
         # Orphans now become our children, whatever session they have moved to.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -1,4 +1,4 @@
-"""Starts the parts, watches them, and ends them all when one fails, when asked to, or when the work is done."""
+"""Starts the parts and keeps them going, until one fails for good, a signal comes, or the work is done."""
 
 import signal
 import time
@@ -8,31 +8,35 @@ from contextlib import contextmanager
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import ConfigError, ExitCode, RunError
+from contracts.errors import ExitCode
+from contracts.stopping import stop_signals
 from contracts.store.folder import RunFolder
+from contracts.store.processes import Listing, Process
+from contracts.vitals import vitals
 from contracts.waiting import Wait
-from inflight_rl.supervisor.child import Child, Part
+from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
+from inflight_rl.supervisor.team import Team
 
 _POLL_S = 0.05
-_KILL_PATIENCE_S = 30.0
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_LOOK_S = 0.25
 
 
 class Supervisor:
-    def __init__(self, config: Config, folder: RunFolder, stop_signals: Sequence[int] = STOP_SIGNALS) -> None:
-        self._config = config
-        self._folder = folder
-        self._stop_signals = stop_signals
-        self._children: list[Child] = []
+    def __init__(self, config: Config, folder: RunFolder, listing: Listing) -> None:
+        self._config, self._folder, self._listing = config, folder, listing
+        self._teams: list[Team] = []
         self.signals: list[int] = []  # those received, in order
 
-    def run(self, parts: Sequence[Part]) -> ExitCode:
-        """Returns, or raises the first failure, only once no process of the run is left."""
-        with _handled(self._stop_signals, self.signals.append):
+    def run(
+        self, parts: Sequence[Part], more_signals: Sequence[int] = (), may_restart: Callable[[], bool] = lambda: True
+    ) -> ExitCode:
+        """Returns, or raises the failure that ended the run, only once no process of the run is left."""
+        with _handled([*stop_signals(), *more_signals], self.signals.append):
             try:
-                for part in parts:
-                    self._children.append(Child(part))
-                    logger.debug("started {}", part.name)
+                for team in _in_teams(parts):
+                    self._teams.append(Team(team, self._config, self._folder, may_restart))
+                    self._teams[-1].start()
+                vitals.running()
                 finished = self._watch()
             finally:
                 self._stop()
@@ -44,55 +48,60 @@ class Supervisor:
     def _watch(self) -> bool:
         """True once the orchestrator and the trainer have done their work; False on a signal."""
         last_wait: Wait | None = None
+        look_at, listed, shown = 0.0, list[Process](), list[Process]()
         while not self.signals:
-            codes = [(child, child.code) for child in self._children]
-            for child, code in codes:
-                if code or (code == 0 and child.part.role == "inference"):
-                    raise self._failure(child)
-            done = [child for child, code in codes if code == 0]
-            working = [child for child, code in codes if code is None and child.part.role != "inference"]
+            if time.monotonic() >= look_at:
+                look_at, listed = time.monotonic() + _LOOK_S, self._folder.processes.alive()
+            for team in self._teams:
+                team.tend(listed)
+            if (parts := [part for team in self._teams for part in team.as_listed()]) != shown:
+                self._listing.update(parts=(shown := parts))
+            working = [team for team in self._teams if not team.finished and team.role != "inference"]
             if not working:
                 return True
-            if done and not last_wait:
+            if not last_wait and any(team.finished for team in self._teams):
                 advice = f"Its log is in {self._folder.logs}. For a longer last evaluation, raise stall_timeout_s."
-                last_wait = Wait(f"{working[0].part.name} to finish", self._config.stall_timeout_s, advice)
+                last_wait = Wait(f"the {working[0].role} to finish", self._config.stall_timeout_s, advice)
             if last_wait:
                 last_wait.check()
             time.sleep(_POLL_S)
         logger.info("stopping, within {:g} s. Another Ctrl-C stops at once.", self._config.cluster.stop_timeout_s)
         return False
 
-    def _failure(self, child: Child) -> RunError:
-        kind = ConfigError if child.code == ExitCode.BAD_CONFIG else RunError
-        return kind(f"{child.fate().rstrip('.')}. The logs are in {self._folder.logs}.")
-
     def _stop(self) -> None:
+        vitals.state = "stopping"
+        self._listing.update(parts=[])
         kill_at = time.monotonic() + self._config.cluster.stop_timeout_s
-        servers = [child for child in self._children if child.part.role == "inference"]
+        everyone = [child for team in self._teams for child in team.children]
+        servers = [child for child in everyone if child.part.role == "inference"]
         # Servers go last, so that their clients don't take the stop for an outage.
-        for children in ([child for child in self._children if child not in servers], servers):
-            for child in children:
-                child.end_within(max(0.0, kill_at - time.monotonic()))
-            while any(child.code is None for child in children) and time.monotonic() < kill_at + _KILL_PATIENCE_S:
+        for children in ([child for child in everyone if child not in servers], servers):
+            _order(children, kill_at)
+            while any(child.code is None for child in children) and time.monotonic() < kill_at + KILL_PATIENCE_S:
                 if signal.SIGINT in self.signals[1:] and time.monotonic() < kill_at:
-                    kill_at = time.monotonic()
-                    for child in self._children:
-                        child.end_within(0)
+                    _order(everyone, kill_at := time.monotonic())
                 time.sleep(_POLL_S)
-        for child in self._children:
+        for child in everyone:
             if child.code is None:
                 logger.warning("{} does not end. Look for its processes by hand.", child.part.name)
             child.close()
 
 
+def _order(children: Sequence[Child], kill_at: float) -> None:
+    for child in children:
+        child.end_within(max(0.0, kill_at - time.monotonic()))
+
+
+def _in_teams(parts: Sequence[Part]) -> list[list[Part]]:
+    teams: dict[object, list[Part]] = {}
+    for index, part in enumerate(parts):
+        teams.setdefault("trainer" if part.role == "trainer" else index, []).append(part)
+    return list(teams.values())
+
+
 @contextmanager
 def _handled(numbers: Sequence[int], handler: Callable[[int], None]) -> Iterator[None]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    before = {
-        number: signal.signal(number, lambda received, _: handler(received))
-        for number in numbers
-        if not (number == signal.SIGHUP and under_nohup)
-    }
+    before = {number: signal.signal(number, lambda received, _: handler(received)) for number in numbers}
     try:
         yield
     finally:

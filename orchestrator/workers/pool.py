@@ -9,7 +9,9 @@ import anyio
 
 from contracts.config import Config
 from contracts.config.env import EnvConfig, SamplingConfig
+from contracts.doing import doing
 from contracts.store.processes import Processes
+from contracts.vitals import vitals
 from orchestrator.envs.interface import Sampling
 from orchestrator.wakeup import Wakeup
 from orchestrator.workers.messages import Load, Loaded, SetRoutes, Teacher
@@ -32,13 +34,14 @@ class Pool:
         self._routes = SetRoutes([], [])
         self._workers: dict[tuple[str, bool], list[Worker]] = {}  # by label, and whether for evaluation
         self._all: list[Worker] = []
+        heartbeat_s = config.cluster.heartbeat_timeout_s
         logs.mkdir(parents=True, exist_ok=True)
         for env in [*trained, *(env for env in evaluated if env not in trained)]:
             workers = []
             for index in range(env.workers):
                 name = f"env-{len(self._all) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
                 settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs)
-                workers.append(Worker(name, settings, env.venv, registry, lambda: self._routes))
+                workers.append(Worker(name, settings, env.venv, registry, lambda: self._routes, heartbeat_s))
             self._all += workers
             for evaluation, envs in ((False, trained), (True, evaluated)):
                 if env in envs:
@@ -51,9 +54,16 @@ class Pool:
         async with anyio.create_task_group() as tasks:
             for worker in self._all:
                 tasks.start_soon(worker.run, loaded.notify)
-            await loaded.until(lambda: all(worker.loaded for worker in self._all))
+            await loaded.until(self._all_loaded)  # each worker has a deadline of its own
+            doing("")
+            vitals.running()
             yield
             tasks.cancel_scope.cancel()
+
+    def _all_loaded(self) -> bool:
+        count = sum(worker.loaded is not None for worker in self._all)
+        doing("loading environments", count, len(self._all))
+        return count == len(self._all)
 
     def report_to(self, listener: Listener) -> None:
         for worker in self._all:
@@ -90,7 +100,9 @@ def worker_settings(
         chat_template=config.model.chat_template,
         max_steps=config.max_steps,
         max_seq_len=config.model.max_seq_len,
-        max_turns=env.max_turns,
+        max_turns=env.max_turns or config.limits.turns,
+        limits=config.limits.for_workers,
+        json_logs=config.log.json_lines,
         sampling=_sampling(sampling),
         eval_sampling=_sampling(sampling.overlaid(evaluation.sampling) if evaluation else sampling),
         holds_out=orchestrator.holds_out(env),

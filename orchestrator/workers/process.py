@@ -13,13 +13,15 @@ from typing import IO, Literal, Protocol
 
 import anyio
 import msgspec
-from anyio.abc import Process, UNIXSocketStream
+from anyio.abc import Process
 from loguru import logger
 
 from contracts.config.venv import VenvConfig
-from contracts.errors import ConfigError, RunError
+from contracts.errors import ConfigError, CrashError, RunError
+from contracts.logs import output_to
 from contracts.process import child_environment, python_command
-from contracts.store.processes import Processes
+from contracts.pulse import Pulse, is_stopped
+from contracts.store.processes import Listing, Processes
 from orchestrator.workers import activity, channel, venvs
 from orchestrator.workers.messages import Command, Heartbeat, Load, Loaded, LoadFailed, Notice, Report, SetRoutes
 
@@ -27,7 +29,8 @@ _LOAD_TIMEOUT_S = 3600  # a loader may download a data set
 _EXIT_TIMEOUT_S = 5
 _STACK_DUMP_S = 0.2
 _FAILED_RESTARTS = 3
-_LAST_WORDS_BYTES = 4000
+_LOOK_S = 0.5
+_DEADLINE_STEP_S = 0.1  # moving a deadline arms a timer, which is too dear for every report
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,22 @@ class Worker:
         venv: VenvConfig | None,
         registry: Processes | None,
         routes: Callable[[], SetRoutes],
+        heartbeat_timeout_s: float,
     ) -> None:
         self.label = settings.label
         self.loaded: Loaded | None = None
         self.listener: Listener | None = None
         self.open_groups = 0
         self._name = name
-        self._settings = settings
         self._venv = venv
         self._log = Path(settings.logs, f"{name}.log")
+        self._settings = msgspec.structs.replace(settings, log=str(self._log))
+        self._heartbeat_timeout_s = heartbeat_timeout_s
         self._registry = registry
+        self._listing: Listing | None = None
+        self._restarts = 0
+        self._heard = 0  # reports
+        self._froze = False
         self._routes = routes
         self._outbox: channel.Outbox[Command] = channel.Outbox()
         self._failed_starts = 0  # in a row
@@ -80,6 +89,7 @@ class Worker:
                 board.truncate(activity.BOARD_BYTES)
                 death = await self._live(python, board, on_loaded)
             logger.warning("{}: restarting its worker, since {}. See {}", self.label, death.cause, self._log)
+            self._restarts += 1
             self._outbox = channel.Outbox()
             self.send(self._routes())
             if self.listener:
@@ -88,48 +98,68 @@ class Worker:
     async def _live(self, python: venvs.Interpreter, board: IO[bytes], on_loaded: Callable[[], None]) -> Death:
         """One life of the process."""
         ours, theirs = socket.socketpair()
-        stream = await UNIXSocketStream.from_socket(ours)
-        with theirs, self._log.open("ab") as log:
-            shared, log_start = [theirs.fileno(), board.fileno()], log.tell()
+        stream = await channel.connect(ours)
+        with theirs, output_to(self._log, self._settings.json_logs) as output:
+            shared = [theirs.fileno(), board.fileno()]
             process = await anyio.open_process(
                 python_command("orchestrator.workers", *map(str, shared), python=str(python.path)),
-                stdout=log,
+                stdout=output.writer,
                 stderr=subprocess.STDOUT,
                 env=child_environment(PYTHONUNBUFFERED="1", **python.variables),
-                pass_fds=shared,
+                pass_fds=[*shared, output.reader],
                 start_new_session=True,
             )
         exit_timeout_s = _EXIT_TIMEOUT_S
         try:
             with ExitStack() as listed:
                 if self._registry:
-                    listed.enter_context(self._registry.hold("env", self._name, process.pid))
-                assert process.stdin is not None
-                with suppress(anyio.BrokenResourceError):
-                    await process.stdin.send(msgspec.msgpack.encode(self._settings))
-                    await process.stdin.aclose()
+                    holding = self._registry.hold_for(process.pid, "env", self._name, restarts=self._restarts)
+                    self._listing = listed.enter_context(holding)
                 async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._send_settings, process)
                     tasks.start_soon(self._outbox.pump, stream)
-                    tasks.start_soon(_end_group_on_exit, process)
+                    tasks.start_soon(self._watch, process)
                     death = await self._listen(stream, process, on_loaded)
                     tasks.cancel_scope.cancel()
             if death.kind == "blameless":
                 return death
             exit_timeout_s = 0
             suspects = activity.suspects(os.pread(board.fileno(), activity.BOARD_BYTES, 0))
-            return Death(death.kind, death.cause, suspects, self._last_words(log_start))
+            _signal_group(process, signal.SIGKILL)
+            return Death(death.kind, death.cause, suspects, await anyio.to_thread.run_sync(output.last_words))
         finally:
             with anyio.CancelScope(shield=True):
                 await stream.aclose()  # its cue to clean up and exit
+                _signal_group(process, signal.SIGCONT)
                 with anyio.move_on_after(exit_timeout_s if self.loaded else 0):
                     await process.wait()
-                _end_group(process)
-                await process.wait()
+                _signal_group(process, signal.SIGKILL)
+                with anyio.move_on_after(_EXIT_TIMEOUT_S):  # one that hangs in the kernel is left behind
+                    await process.wait()
 
-    async def _listen(self, stream: UNIXSocketStream, process: Process, on_loaded: Callable[[], None]) -> Death:
+    async def _send_settings(self, process: Process) -> None:
+        assert process.stdin is not None
+        with suppress(anyio.BrokenResourceError):
+            await process.stdin.send(msgspec.msgpack.encode(self._settings))
+            await process.stdin.aclose()
+
+    async def _watch(self, process: Process) -> None:
+        """Ends a worker that is stopped. Any other silence may be users' code at work, which has its own deadlines."""
+        pulse, self._froze = Pulse(self._heartbeat_timeout_s, lambda: is_stopped(process.pid)), False
+        while process.returncode is None and not pulse.stopped:
+            with anyio.move_on_after(_LOOK_S):
+                await process.wait()
+            pulse.look(self._heard)
+        self._froze = process.returncode is None
+        _signal_group(
+            process, signal.SIGKILL
+        )  # a child that the worker forked would keep the socket open after the worker's death
+
+    async def _listen(self, stream: channel.Stream, process: Process, on_loaded: Callable[[], None]) -> Death:
         patience_s, ready = self._settings.patience_s, False
         with anyio.move_on_after(_LOAD_TIMEOUT_S) as silence:
             async for report in channel.receive(stream, Report):
+                self._heard += 1
                 match report:
                     case Heartbeat(stuck=True):
                         return Death("blameless", "code that outlived its deadline can't be stopped")
@@ -144,9 +174,13 @@ class Worker:
                         logger.warning("{}: {}", self.label, message)
                     case _ if self.listener:
                         self.listener.on_report(report)
-                if ready:
-                    silence.deadline = anyio.current_time() + patience_s
-        if silence.cancelled_caught:
+                deadline = anyio.current_time() + patience_s
+                if ready and abs(deadline - silence.deadline) > _DEADLINE_STEP_S:
+                    silence.deadline = deadline
+        if self._froze or (silence.cancelled_caught and is_stopped(process.pid)):
+            _signal_group(process, signal.SIGKILL)
+            death = Death("blameless", "it was stopped from outside")
+        elif silence.cancelled_caught:
             with suppress(ProcessLookupError):
                 process.send_signal(signal.SIGUSR2)
             await anyio.sleep(_STACK_DUMP_S)
@@ -158,8 +192,12 @@ class Worker:
         if ready:
             return death
         self._failed_starts += 1
-        if not self.loaded or self._failed_starts >= _FAILED_RESTARTS or death.kind == "blocked":
-            raise RunError(f'the worker of "{self.label}" did not finish loading: {death.cause}. See {self._log}.')
+        message = f'the worker of "{self.label}" did not finish loading: {death.cause}. See {self._log}.'
+        if process.returncode in (-signal.SIGKILL, -signal.SIGTERM) or death.kind == "blameless":  # not its own doing
+            if self._failed_starts >= _FAILED_RESTARTS:
+                raise CrashError(message)
+        elif not self.loaded or self._failed_starts >= _FAILED_RESTARTS or death.kind == "blocked":
+            raise RunError(message)
         return Death("blameless", f"{death.cause} while it loaded")
 
     def _accept(self, loaded: Loaded) -> None:
@@ -169,23 +207,13 @@ class Worker:
                 "An environment must load the same examples every time: give it a seed."
             )
         self.loaded = loaded
-
-    def _last_words(self, start: int) -> str:
-        with suppress(OSError), self._log.open("rb") as log:
-            log.seek(max(start, log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
-            return log.read().decode(errors="replace")
-        return ""
+        if self._listing:
+            self._listing.update(state="running")
 
 
-async def _end_group_on_exit(process: Process) -> None:
-    """A child that the worker forked would keep the socket open after the worker's death."""
-    await process.wait()
-    _end_group(process)
-
-
-def _end_group(process: Process) -> None:
+def _signal_group(process: Process, number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+        os.killpg(process.pid, number)
 
 
 def _how(code: int | None) -> str:

@@ -1,59 +1,125 @@
-"""Runs this node's ranks under torchrun's agent, and turns their failure into one message."""
+"""Runs this node's ranks, passes a stop on to them, and turns their failure into one message.
+
+torchrun's agent does not fit: it ends ranks with the very signal on which they have to checkpoint.
+"""
 
 import importlib
-import logging
+import multiprocessing
 import os
 import signal
-import socket
 import sys
-import tempfile
-from pathlib import Path
+from contextlib import suppress
+from multiprocessing.connection import wait
+from typing import Any
 
-import psutil
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from contracts.config import Config
-from contracts.errors import ConfigError, RunError
+from contracts.errors import ConfigError, CrashError, ExitCode, RunError
+from contracts.pulse import Pulse, is_stopped
+from contracts.stopping import stop, stop_signals
 from contracts.store.folder import RunFolder
+from contracts.store.processes import Processes
+from contracts.vitals import vitals
 from contracts.waiting import Wait
 from trainer.model.resources import LESS_MEMORY
 from trainer.process.meeting import meet
-from trainer.process.rank import reported_failure, run_rank
+from trainer.process.rank import Report, listed_name, reported_failure, run_rank
+
+_POLL_S = 0.1
+_KILL_PATIENCE_S = 30  # freeing a GPU's memory can take seconds
 
 
-def launch(config: Config, folder: RunFolder, by_hand: bool) -> None:
+def launch(config: Config, folder: RunFolder) -> None:
     _check_devices(config)
-    logging.disable(logging.ERROR)  # torchrun's own account of a stop or a failure runs to pages
     meeting = meet(config)
-    name = f"trainer-{meeting.node}" if meeting.node else "trainer"
-    _outwait_dying_ranks(folder, name)
-    with folder.processes.hold("trainer", name), tempfile.TemporaryDirectory(prefix="trainer-") as reports:
+    with folder.processes.hold("trainer", f"trainer-{meeting.node}" if meeting.node else "trainer"):
         # Forked ranks share one import of torch and transformers, but neither CUDA nor macOS survives a fork.
         fork = sys.platform == "linux" and not torch.cuda.is_available()
         if fork:
             importlib.import_module("trainer.loop")
         meeting.wait_for_all()
-        settings = LaunchConfig(
-            min_nodes=config.trainer.nodes,
-            max_nodes=config.trainer.nodes,
-            nproc_per_node=config.trainer.ranks,
-            run_id="trainer",
-            rdzv_backend="static",
-            rdzv_endpoint=meeting.endpoint,
-            rdzv_configs={"rank": meeting.node},
-            max_restarts=0,
-            start_method="fork" if fork else "spawn",
-            logs_specs=DefaultLogsSpecs(log_dir=reports),
-        )
-        try:
-            elastic_launch(settings, run_rank)(config, by_hand, os.getpid(), Path(reports))
-        except SignalException:
-            raise KeyboardInterrupt from None
-        except ChildFailedError as error:
-            raise _explain(error, Path(reports)) from None
+        context, ranks = multiprocessing.get_context("fork" if fork else "spawn"), list[_Rank]()
+        with stop.deferred():
+            try:
+                ranks.extend(_Rank(context, config, meeting.variables(index)) for index in range(config.trainer.ranks))
+                _watch(ranks, folder.processes)
+            finally:
+                _kill(ranks)
+
+
+class _Rank:
+    def __init__(self, context: Any, config: Config, variables: dict[str, str]) -> None:
+        self.number = int(variables["RANK"])
+        self._reports, theirs = context.Pipe(duplex=False)
+        self.process = context.Process(target=run_rank, args=(config, variables, os.getpid(), theirs))
+        with theirs:
+            self.process.start()
+        self.pulse = Pulse(config.cluster.heartbeat_timeout_s, lambda: is_stopped(self.process.pid))
+        self.running = False
+
+    @property
+    def code(self) -> int | None:
+        code: int | None = self.process.exitcode
+        return code
+
+    def look(self, processes: Processes) -> None:
+        listed = processes.last(listed_name(self.number))
+        own = listed if listed and listed.pid == self.process.pid else None
+        self.pulse.look(own and own.beat)
+        self.running = self.running or (own is not None and own.state != "starting")
+
+    def send(self, number: int) -> None:
+        if self.code is None:
+            os.kill(self.process.pid, number)
+
+    def report(self) -> Report | None:
+        with suppress(EOFError):
+            return Report(*self._reports.recv()) if self._reports.poll() else None
+        return None
+
+
+def _watch(ranks: list[_Rank], processes: Processes) -> None:
+    """The deadlines are the ranks' own, and the grace period."""
+    told = False
+    while True:
+        working, stopping = [rank for rank in ranks if rank.code is None], stop.requested
+        if failed := next((rank for rank in ranks if rank.code not in (None, 0, ExitCode.INTERRUPTED)), None):
+            raise _explain(failed, ranks)
+        if not working:
+            break
+        for rank in working:
+            rank.look(processes)
+            if rank.pulse.frozen:
+                raise CrashError(f"rank {rank.number} {rank.pulse.verdict}. Start again to resume.")
+            if stopping and not told:
+                rank.send(signal.SIGTERM)
+                rank.send(signal.SIGCONT)
+        told = stopping
+        if all(rank.running for rank in ranks):
+            vitals.running()
+        wait([rank.process.sentinel for rank in working], _POLL_S)
+    if any(rank.code for rank in ranks):
+        raise KeyboardInterrupt
+
+
+def _kill(ranks: list[_Rank]) -> None:
+    for rank in ranks:
+        rank.send(signal.SIGKILL)
+    ending = Wait("the killed ranks to end", _KILL_PATIENCE_S, "Check the GPUs and the file system.")
+    ending.block_until(lambda: all(rank.code is not None for rank in ranks))
+
+
+def _explain(failed: _Rank, ranks: list[_Rank]) -> BaseException:
+    assert failed.code is not None
+    if -failed.code in stop_signals():
+        return KeyboardInterrupt()
+    if failed.code < 0:
+        hint = f" If the machine ran out of memory: {LESS_MEMORY}" if failed.code == -signal.SIGKILL else ""
+        cause = f"rank {failed.number} was killed by {signal.Signals(-failed.code).name}"
+        return CrashError(f"{cause}. Start again to resume.{hint}")
+    reports = [report for rank in ranks if (report := rank.report())]
+    return reported_failure(reports) if reports else RunError(f"rank {failed.number} exited with code {failed.code}.")
 
 
 def _check_devices(config: Config) -> None:
@@ -62,23 +128,3 @@ def _check_devices(config: Config) -> None:
         raise ConfigError(f"trainer.ranks is {ranks}, but the trainer sees {gpus} GPUs. Set it to {gpus} or less.")
     if config.trainer.cpu_offload and not gpus:
         raise ConfigError("trainer.cpu_offload moves state off the GPU, and there is no GPU. Remove it.")
-
-
-def _outwait_dying_ranks(folder: RunFolder, name: str) -> None:
-    """A killed launcher's ranks keep its lock until the kernel has freed their memory."""
-
-    def gone() -> bool:
-        holders = [each for each in folder.processes.alive() if (each.name, each.host) == (name, socket.gethostname())]
-        return all(psutil.pid_exists(holder.pid) for holder in holders)
-
-    Wait("the last trainer's ranks to end", 30, "End them, and start again.").block_until(gone)
-
-
-def _explain(error: ChildFailedError, reports: Path) -> BaseException:
-    rank, failure = error.get_first_failure()
-    if failure.exitcode in (-signal.SIGINT, -signal.SIGTERM):
-        return KeyboardInterrupt()
-    if failure.exitcode < 0:
-        hint = f" If the machine ran out of memory: {LESS_MEMORY}" if failure.exitcode == -signal.SIGKILL else ""
-        return RunError(f"rank {rank} was killed by {failure.signal_name()}. Start again to resume.{hint}")
-    return reported_failure(reports) or RunError(f"rank {rank} exited with code {failure.exitcode}.")

@@ -9,7 +9,7 @@ import psutil
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
 from contracts.config import Config
-from contracts.errors import ConfigError, RunError
+from contracts.errors import ConfigError, CrashError, RunError
 from contracts.waiting import Wait
 
 _CONNECT_TIMEOUT_S = 5
@@ -19,8 +19,26 @@ _CONNECT_TIMEOUT_S = 5
 class Meeting:
     config: Config
     node: int
-    endpoint: str
-    store: TCPStore  # torchrun's agent shares its server
+    ip: str
+    port: int
+    store: TCPStore  # the ranks share its server
+
+    @property
+    def endpoint(self) -> str:
+        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
+
+    def variables(self, local_rank: int) -> dict[str, str]:
+        """What torchrun would tell one of this node's ranks."""
+        ranks = self.config.trainer.ranks
+        return {
+            "RANK": str(self.node * ranks + local_rank),
+            "LOCAL_RANK": str(local_rank),
+            "WORLD_SIZE": str(self.config.trainer.nodes * ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            "MASTER_ADDR": self.ip,
+            "MASTER_PORT": str(self.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
 
     def wait_for_all(self) -> None:
         nodes = self.config.trainer.nodes
@@ -28,7 +46,7 @@ class Meeting:
         try:
             wait.block_until(lambda: self.store.add("guests", 0) + 1 >= nodes, poll_s=0.1)
         except DistError:
-            raise RunError(f"lost the trainer node at {self.endpoint}. See its log, and start all again.") from None
+            raise CrashError(f"lost the trainer node at {self.endpoint}. See its log. Start again to resume.") from None
 
 
 def meet(config: Config) -> Meeting:
@@ -63,7 +81,7 @@ def meet(config: Config) -> Meeting:
         store = TCPStore(
             ip, port, is_master=True, multi_tenant=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-    return Meeting(config, node, f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", store)
+    return Meeting(config, node, ip, port, store)
 
 
 def _wait(config: Config, what: str) -> Wait:

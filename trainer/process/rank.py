@@ -1,86 +1,108 @@
 """One rank's life: it ends with its launcher, and leaves its failure for the launcher to tell."""
 
-import ctypes
 import os
 import re
 import signal
 import sys
 import time
-import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple, NoReturn
 
-import msgspec
 import torch
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import ConfigError, ExitCode, RunError
-from contracts.process import PARENT_VARIABLE, end_with_parent, log_to_file, log_to_terminal
-from contracts.store import files
+from contracts.disk import full_disk
+from contracts.errors import ExitCode, RunError, error_of
+from contracts.logs import log_to_file, log_to_terminal
+from contracts.process import PARENT_VARIABLE, end_with_parent, part_exit_code, signal_on_parents_death, supervision
+from contracts.stopping import stop, stop_signals
 from contracts.store.folder import RunFolder
+from contracts.vitals import vitals
 from trainer.model.resources import LESS_MEMORY
 from trainer.world import World
 
-_PR_SET_PDEATHSIG = 1
-_ECHO_DELAY_S = 10  # torchrun names only the first rank that it finds dead, which should be the one at fault
+_ECHO_DELAY_S = 10  # the first node to exit is the one that a supervisor names, so it should be the one at fault
+_MESSAGE_CHARACTERS = 2000  # a report has to fit a pipe that nobody reads yet
 
 
-class _Report(msgspec.Struct, order=True):
+class Report(NamedTuple):
     is_echo: bool  # of another rank's failure
     code: int
     message: str
 
 
-def run_rank(config: Config, by_hand: bool, launcher: int, reports: Path) -> None:
+def listed_name(rank: int) -> str:
+    return f"rank-{rank}"
+
+
+def run_rank(config: Config, variables: dict[str, str], launcher: int, reports: Connection) -> NoReturn:
     _end_with(launcher)
-    rank, folder = int(os.environ["RANK"]), RunFolder(config.output_dir)
+    os.environ.update(variables)
+    rank, folder = int(variables["RANK"]), RunFolder(config.output_dir)
     log = folder.logs / (f"trainer-rank{rank}.log" if rank else "trainer.log")
     log_to_terminal("trainer")
     if rank:
         logger.remove()
-    log_to_file(log)
-    warnings.showwarning = lambda message, *_: logger.debug("a library warns: {}", message)
+    log_to_file(log, config.log.json_lines)
+    code: int = ExitCode.FAILED
     try:
+        code = _train(config, folder, rank)
+    except BaseException as error:  # torch's checkpoint errors are no `Exception`
+        report = describe(error, rank, log)
+        reports.send((report.is_echo, int(report.code), report.message[:_MESSAGE_CHARACTERS]))
+        logger.opt(exception=error).debug("rank {} failed", rank)
+        if report.is_echo and not stop.requested:
+            time.sleep(_ECHO_DELAY_S)
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(code)  # a thread may be stuck in a collective
+
+
+def _train(config: Config, folder: RunFolder, rank: int) -> ExitCode:
+    with folder.processes.hold("rank", listed_name(rank)), ExitStack() as graceful:
         from trainer.loop import train
 
+        def on_ready() -> None:
+            graceful.enter_context(stop.deferred())
+            stop.listen()
+            vitals.running()
+
         with World.joined(config) as world:
-            train(config, folder, world, "INFO" if by_hand else "DEBUG")
-    except BaseException as error:  # torch's checkpoint errors are no `Exception`
-        try:
-            report = _describe(error, rank, log)
-            files.commit_record(reports / f"{rank}.json", report)
-            logger.opt(exception=error).debug("rank {} failed", rank)
-            if report.is_echo:
-                time.sleep(_ECHO_DELAY_S)
-        finally:
-            os._exit(ExitCode.FAILED)  # a thread may be stuck in a collective
-
-
-def reported_failure(reports: Path) -> RunError | None:
-    found = [files.read_record(reports / f"{rank}.json", _Report) for rank in files.numbered(reports, "", ".json")]
-    if not found:
-        return None
-    first = min(found)
-    return (ConfigError if first.code == ExitCode.BAD_CONFIG else RunError)(first.message)
+            finished = train(config, folder, world, "DEBUG" if supervision()[0] else "INFO", on_ready)
+    return ExitCode.FINISHED if finished else ExitCode.INTERRUPTED
 
 
 def _end_with(launcher: int) -> None:
-    # Python's handlers would wait for a collective to return. Whatever a rank writes is atomic, so it can just die.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+    # Until it trains a rank has nothing to save, and Python's handlers would wait for a collective to return.
+    for number in stop_signals():
         signal.signal(number, signal.SIG_DFL)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if stop.requested:  # the launcher's handler took it, just before or after the fork
+        signal.raise_signal(signal.SIGTERM)
+    stop.grace_s = None  # the launcher keeps the time
     os.environ[PARENT_VARIABLE] = str(launcher)
     end_with_parent()
+    signal_on_parents_death(signal.SIGKILL)
 
 
-def _describe(error: BaseException, rank: int, log: Path) -> _Report:
+def describe(error: BaseException, rank: int, log: Path) -> Report:
+    error = full_disk(error) or error
     if isinstance(error, RunError):
-        return _Report(False, error.exit_code, str(error))
+        return Report(False, part_exit_code(error), str(error))
     text = str(error).strip().partition("\n")[0]
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
-        return _Report(False, ExitCode.FAILED, f"rank {rank} ran out of memory. {LESS_MEMORY}")
+        return Report(False, ExitCode.FAILED, f"rank {rank} ran out of memory. {LESS_MEMORY}")
     if isinstance(error, torch.distributed.DistError) or re.search("gloo/transport|by peer", text):
         message = f"rank {rank} lost another rank, which died or froze. See the other ranks' logs, beside {log}."
-        return _Report(True, ExitCode.FAILED, message)
-    return _Report(False, ExitCode.FAILED, f"rank {rank}: {type(error).__name__}: {text}. The traceback is in {log}.")
+        return Report(True, ExitCode.CRASHED, message)
+    message = f"rank {rank}: {type(error).__name__}: {text}. The traceback is in {log}."
+    return Report(False, part_exit_code(error), message)
+
+
+def reported_failure(reports: Sequence[Report]) -> RunError:
+    first = min(reports)
+    return error_of(first.code, first.message)

@@ -1,43 +1,29 @@
 """`rl train` with its real parts and the tiny model."""
 
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
-import uuid
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from contracts.config import load_config
 from contracts.preflight import check_port
+from contracts.store import files
 from contracts.store.folder import RunFolder
 from contracts.waiting import Wait
-from tests.support.runs import command, rl, rl_lines, write_config
+from tests.support.chaos.launch import Launch
+from tests.support.runs import Part, rl, rl_lines, write_config
 
 
-class Training:
-    """A running `rl train`. Its processes are known by a mark in their environment, whoever their parent is."""
-
+class Training(Launch):
     def __init__(self, config_file, **options):
         self.config = load_config(config_file)
         self.folder = RunFolder(self.config.output_dir)
-        self._output = config_file.with_name("output")
-        self._mark = uuid.uuid4().hex
-        with self._output.open("w") as file:
-            self.process = subprocess.Popen(
-                command("rl", "train", config_file),
-                stdout=file,
-                stderr=file,
-                env={**os.environ, "TEST_MARK": self._mark},
-                start_new_session=True,
-                **options,
-            )
-
-    @property
-    def output(self):
-        return self._output.read_text()
+        super().__init__(config_file, **options)
 
     def wait_for(self, done):
         Wait("the run", 200, "").block_until(lambda: done() or self.process.poll() is not None, poll_s=0.1)
@@ -52,16 +38,12 @@ class Training:
     def listed(self):
         return {each.role: psutil.Process(each.pid) for each in self.folder.processes.alive()}
 
-    def processes(self):
-        marked = psutil.process_iter(["environ"], ad_value={})
-        return [each for each in marked if (each.info["environ"] or {}).get("TEST_MARK") == self._mark]
-
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
 
     def assert_ends(self, code, last_words):
         assert self.process.wait(100) == code, self.output
-        assert last_words in self.output.splitlines()[-1], self.output
+        assert last_words in self.last_line, self.output
         self.assert_nothing_is_left()
 
     def assert_nothing_is_left(self):
@@ -81,9 +63,7 @@ def start(tmp_path, tiny_model):
 
     yield start
     for training in started:
-        for process in training.processes():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        training.kill()
 
 
 def test_a_run_finishes_and_a_second_start_only_says_so(start, tmp_path):
@@ -96,49 +76,47 @@ def test_a_run_finishes_and_a_second_start_only_says_so(start, tmp_path):
     assert str(training.folder.weights.folder(2)) in training.output
     assert "Traceback" not in training.output
     training.assert_nothing_is_left()
-    assert rl_lines("status", training.folder.path, "--json") == [{"step": 2, "processes": []}]
+    (status,) = rl_lines("status", training.folder.path, "--json")
+    assert (status["step"], status["processes"]) == (2, [])
 
     logs = {path: path.read_bytes() for path in training.folder.logs.iterdir()}
     assert "This run finished at step 2" in rl("train", tmp_path / "config.toml").stdout
     assert {path: path.read_bytes() for path in training.folder.logs.iterdir()} == logs
 
 
-@pytest.mark.parametrize(
-    ("role", "name"),
-    [("inference", "the inference server"), ("trainer", "the trainer"), ("orchestrator", "the orchestrator")],
-)
-def test_a_killed_part_is_named_and_nothing_is_left(start, role, name):
-    training = start()
-    training.wait_for_step()
-    training.listed()[role].kill()
-    training.assert_ends(1, f"{name} was killed by SIGKILL")
-
-
-def test_a_killed_rank_is_named_and_nothing_is_left(start):
-    training = start(trainer={"ranks": 2})
-    training.wait_for_step()
-    training.listed()["trainer"].children()[-1].kill()
-    training.assert_ends(1, "the trainer failed: rank ")
-
-
-def test_a_killed_supervisor_takes_everything_along(start):
-    training = start()
-    training.wait_for_step()
-    training.process.kill()
-    Wait("the parts to end", 60, "").block_until(lambda: not training.processes(), poll_s=0.2)
-    training.assert_nothing_is_left()
-
-
-def test_ctrl_c_stops_a_run_that_trains(start):
-    training = start()
+def test_an_interrupted_run_checkpoints_leaves_nothing_and_resumes(start):
+    training = start(checkpoint={"interval": 10**6})
     training.wait_for_step()
     training.press_ctrl_c()
     training.assert_ends(130, "The same command resumes the run")
+    step = training.folder.weights.newest()
+    assert files.numbered(training.folder.checkpoints) == [step]
+
+    again = start(checkpoint={"interval": 10**6})
+    again.wait_for(lambda: again.folder.weights.newest() > step)
+    assert f"resuming after step {step}, with 0 steps to replay" in again.output
+    again.process.kill()
+    Wait("the parts to end", 60, "").block_until(lambda: not again.processes(), poll_s=0.2)
+    again.assert_nothing_is_left()
+
+
+def test_losing_every_server_after_an_update_ends_the_run_and_names_the_cause(start, tmp_path, tiny_model):
+    config_file = write_config(tmp_path, tiny_model)
+    inference = load_config(config_file).inference
+    shutil.copy(config_file, own_file := tmp_path / "server.toml")
+    with Part("inference", own_file) as server:
+        training = start(inference={"urls": inference.server_urls, "outage_timeout_s": 2})
+        log = training.folder.logs / "orchestrator.log"
+        training.wait_for(lambda: log.exists() and re.search("serves version [1-9]", log.read_text()))
+        server.process.kill()
+        training.assert_ends(1, "waiting for an inference server. Start one, or raise inference.outage_timeout_s")
+    assert inference.own_url in training.last_line
+    assert "Restarting" not in training.output
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_a_run_that_is_starting(start, number):
-    training = start()
+    training = start(cluster={"stop_timeout_s": 1000})  # no part may need that long
     training.wait_for_parts()
     training.process.send_signal(number)
     training.assert_ends(130, "stopped at step")

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from contracts.process import child_environment
+from contracts.store import files
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from contracts.waiting import Wait
@@ -63,12 +63,20 @@ def assert_ended(processes):
     Wait("the ranks to end", 60, "").block_until(lambda: all(map(ended, processes)))
 
 
+def assert_crashed(trainer, last_words):
+    output = trainer.communicate(timeout=60)[0]
+    assert trainer.returncode == 75
+    assert last_words in output.splitlines()[-1]
+    assert "Traceback" not in output
+
+
 def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, folder, plain_model):
     settings = {"trainer.ranks": 2, "trainer.lr": 1e-3, "checkpoint.interval": 2}
     trainer = start(settings)
     publish(folder, 1, plain_model, trainer)
-    assert [(each.role, each.pid) for each in folder.processes.alive()] == [("trainer", trainer.pid)]
     ranks = ranks_of(trainer)
+    listed = {(each.role, each.pid) for each in folder.processes.alive()}
+    assert listed == {("trainer", trainer.pid), *(("rank", each.pid) for each in ranks)}
     sockets = [each for process in [psutil.Process(trainer.pid), *ranks] for each in process.net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     ranks[0].suspend()  # even a frozen rank must go
@@ -80,19 +88,24 @@ def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, 
     publish(folder, 2, plain_model, trainer)
     ranks = ranks_of(trainer)
     ranks[1].kill()
-    output = trainer.communicate()[0]
-    assert trainer.returncode == 1
-    assert "error: rank 1 was killed by SIGKILL" in output.splitlines()[-1]
-    assert "Traceback" not in output
+    assert_crashed(trainer, "error: rank 1 was killed by SIGKILL")
     assert_ended(ranks)
 
-    trainer = start(settings, child_environment())
+    trainer = start({**settings, "cluster.heartbeat_timeout_s": 30})
     publish(folder, 3, plain_model, trainer)
     ranks = ranks_of(trainer)
-    trainer.terminate()
+    ranks[1].suspend()
+    assert_crashed(trainer, "error: rank 1 froze: it gave no heartbeat for ")
+    assert_ended(ranks)
+
+    trainer = start({**settings, "checkpoint.interval": 100})
+    publish(folder, 4, plain_model, trainer)
+    ranks = ranks_of(trainer)
+    os.killpg(trainer.pid, signal.SIGINT)  # as a terminal does
     output = trainer.communicate(timeout=60)[0]
     assert trainer.returncode == 130
-    assert len(output.splitlines()) == 1, "under a supervisor it only says that it resumes"
+    assert output.splitlines()[-1].endswith("stopped, with a checkpoint of step 4")
+    assert files.numbered(folder.checkpoints) == [2, 4]
     assert_ended(ranks)
     assert_probe_holds(folder, 3)
 
@@ -104,7 +117,7 @@ def test_two_nodes_given_one_command_stream_a_step_and_get_one_ranks_gradient(st
     nodes = [start(settings), start(settings)]
     log = folder.logs / "trainer.log"
     Wait("the ranks", 200, "").block_until(lambda: log.exists() and "ready on 2" in log.read_text())
-    assert {each.name for each in folder.processes.alive()} == {"trainer", "trainer-1"}
+    assert {each.name for each in folder.processes.alive()} == {"trainer", "trainer-1", "rank-0", "rank-1"}
     folder.batches.write_chunk(1, 1, groups[2:])
     folder.batches.write_seal(Seal(step=1, chunks=2, groups=3))
     outputs = [node.communicate()[0] for node in nodes]

@@ -1,0 +1,58 @@
+"""Kills, freezes and restarts a real run's processes at random, then audits its folder. Exits 1 on any violation.
+
+The seed decides the faults, their order and the pauses between them. Where each one lands is up to the machine.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tests.support.chaos.audit import Audit
+from tests.support.chaos.faults import Chaos, deal
+from tests.support.tiny_model import build_tiny_model
+
+_QUICKLY_MENDED = ("env", "orchestrator")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ranks", type=int, default=2)
+    arguments = parser.parse_args()
+    os.chdir(Path(__file__).parents[1])  # the environment is found from there
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    scratch, started = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
+
+    def say(line: str) -> None:
+        print(f"{time.monotonic() - started:5.0f} s  {line}", flush=True)
+
+    def calm(fault: tuple[str, str], since: list[tuple[str, str]]) -> bool:
+        """A part that imports torch is slow to come back, which gives later faults a start-up to land in."""
+        slow = any(action != "pause" and role not in _QUICKLY_MENDED for action, role in since)
+        return chaos.rng.random() < (0.25 if slow else 0.8)
+
+    say(f"working in {scratch}")
+    chaos = Chaos(scratch, build_tiny_model(scratch / "model"), arguments.seed, arguments.ranks, say)
+    chaos.run(deal(arguments.faults, chaos.rng), calm)
+    figures, violations = dict(chaos.tally), chaos.violations
+    if chaos.finished:
+        audit = Audit(chaos.config, chaos.folder, chaos.witness, chaos.replay())
+        figures, violations = figures | audit.coverage(), violations + audit.violations()
+    for name, value in {**figures, "violations": len(violations)}.items():
+        say(f"{name}: {value}")
+    for violation in violations:
+        say(violation)
+    if not violations:
+        shutil.rmtree(scratch)
+    return int(bool(violations))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,107 @@
+"""Restarts, with real keepers and parts that do no work."""
+
+import threading
+from collections import Counter
+
+import pytest
+from loguru import logger
+
+from contracts.config import Config
+from contracts.errors import RunError
+from contracts.store.folder import RunFolder
+from contracts.vitals import vitals
+from contracts.waiting import Wait
+from inflight_rl.supervisor.supervisor import Supervisor
+from tests.support.idle_part import IdlePart
+
+pytestmark = pytest.mark.timeout(120)
+
+
+class Bench:
+    def __init__(self, path):
+        self.folder, self.warnings = RunFolder(path), []
+
+    def part(self, role, *fates, **variables):
+        return IdlePart(role, [str(self.folder.path), *fates], variables)
+
+    def run(self, *parts, may_restart=lambda: True, **cluster):
+        settings = {"output_dir": self.folder.path, "model": {"name": "any"}}
+        config = Config.model_validate({**settings, "cluster": {"restart_backoff_s": 0.01, **cluster}})
+        with self.folder.processes.hold("supervisor") as listing:
+            return Supervisor(config, self.folder, listing).run(parts, may_restart=may_restart)
+
+    @property
+    def lives(self):
+        return Counter((self.folder.path / "lives").read_text().split())
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    sink = logger.add(lambda line: bench.warnings.append(line.record["message"]), level="WARNING")
+    yield bench
+    logger.remove(sink)
+    vitals.state = "starting"
+    assert bench.folder.processes.alive() == []
+
+
+def test_a_part_that_dies_is_restarted_ever_later_while_the_others_go_on(bench):
+    trainer = bench.part("trainer", "SIGKILL", "SIGTERM", "raise", "DamagedFileError", "finish")
+    assert bench.run(bench.part("inference", "idle"), trainer, bench.part("orchestrator", "idle")) == 0
+    assert bench.lives == {"trainer": 5, "inference": 1, "orchestrator": 1}
+    assert [line.removeprefix("the trainer ") for line in bench.warnings] == [
+        "was killed by SIGKILL (by hand, or for lack of memory). Restarting it in 0.01 s (1 of 5).",
+        "was stopped by a signal from outside. Restarting it in 0.02 s (2 of 5).",
+        "failed: KeyError: 'a bug'. Restarting it in 0.04 s (3 of 5).",
+        "failed: its own words. Restarting it in 0.08 s (4 of 5).",
+    ]
+
+
+def test_the_budget_recovers_with_progress_and_ends_the_run_without(bench):
+    trainer = bench.part("trainer", "SIGKILL", "step-SIGKILL", "SIGKILL")
+    with pytest.raises(RunError, match=r"the trainer was killed by SIGKILL.*cluster\.max_restarts") as caught:
+        bench.run(trainer, max_restarts=1)
+    assert (caught.value.exit_code, bench.lives) == (1, {"trainer": 3})
+
+
+@pytest.mark.parametrize(
+    ("fate", "code", "words"),
+    [
+        ("ConfigError", 2, "its own words"),
+        ("DiskFullError", 3, "its own words"),
+        ("RunError", 1, "its own words"),
+        ("raise-early", 1, "KeyError: 'a bug'"),
+    ],
+)
+def test_a_failure_that_would_repeat_is_not_retried(bench, fate, code, words):
+    with pytest.raises(RunError, match=f"the orchestrator failed: {words}") as caught:
+        bench.run(bench.part("orchestrator", fate))
+    assert (caught.value.exit_code, bench.lives) == (code, {"orchestrator": 1})
+
+
+def test_a_job_that_is_being_preempted_restarts_nothing(bench):
+    with pytest.raises(RunError, match="stopped by a signal from outside"):
+        bench.run(bench.part("trainer", "SIGTERM"), may_restart=lambda: False)
+    assert bench.lives == {"trainer": 1}
+
+
+def test_a_stopped_part_and_a_hung_loop_are_found_by_their_silence(bench):
+    orchestrator = bench.part("orchestrator", "stop-early", "SIGSTOP", "hang", "finish")
+    assert bench.run(orchestrator, heartbeat_timeout_s=6) == 0
+    assert len(bench.warnings) >= 3
+    assert all("the orchestrator froze: it gave no heartbeat" in line for line in bench.warnings)
+
+
+def test_the_trainers_nodes_are_restarted_together_and_readers_see_it(bench):
+    seen = []
+
+    def restarting():
+        seen[:] = [(each.role, each.state, each.restarts) for each in bench.folder.processes.overview() if not each.pid]
+        return seen == [("trainer", "restarting", 1)] * 2 and bench.folder.processes.is_mending("trainer")
+
+    reader = threading.Thread(target=Wait("the restart", 60, "").block_until, args=[restarting], daemon=True)
+    reader.start()
+    nodes = bench.part("trainer", "SIGKILL", "finish"), bench.part("trainer", "idle", IDLE_NAME="trainer-1")
+    assert bench.run(*nodes, restart_backoff_s=2) == 0
+    assert seen == [("trainer", "restarting", 1)] * 2
+    assert bench.folder.processes.last("trainer-1").restarts == 1

@@ -1,0 +1,57 @@
+"""A part that does no work, to test its supervisor: `python -m tests.support.idle_part ROLE RUN FATE...`.
+
+Each life meets the next fate, and the last one repeats. A part that is "idle" ends well once `RUN/done` exists.
+"""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from contracts import errors
+from contracts.process import python_command, run_main, supervision
+from contracts.store.folder import RunFolder
+from contracts.vitals import vitals
+from inflight_rl.supervisor.child import Part
+
+
+@dataclass(frozen=True)
+class IdlePart(Part):
+    @property
+    def command(self):
+        return python_command("tests.support.idle_part", self.role, *self.arguments)
+
+
+def live(role, run, *fates):
+    folder, restarts = RunFolder(Path(run)), supervision()[1]
+    fate, name = fates[min(restarts, len(fates) - 1)], os.environ.get("IDLE_NAME", role)
+    with (folder.path / "lives").open("a") as file:
+        print(name, file=file)
+    if fate == "stop-early":
+        signal.raise_signal(signal.SIGSTOP)
+    if fate == "raise-early":
+        raise KeyError("a bug")
+    with folder.processes.hold(role, name):
+        vitals.running()
+        vitals.beat()
+        if fate.startswith("step"):
+            folder.weights.folder(folder.weights.newest() + 1).mkdir(parents=True)
+        if fate == "hang":
+            time.sleep(1000)
+        if fate == "raise":
+            raise KeyError("a bug")
+        if fate.endswith("Error"):
+            raise getattr(errors, fate)("its own words")
+        if (number := fate.removeprefix("step-")).startswith("SIG"):
+            signal.raise_signal(signal.Signals[number])
+        if fate == "finish":
+            (folder.path / "done").touch()
+        while role == "inference" or not (folder.path / "done").exists():
+            vitals.beat()
+            time.sleep(0.02)
+
+
+if __name__ == "__main__":
+    run_main(sys.argv[1], lambda: live(*sys.argv[1:]))
