@@ -1,43 +1,20 @@
 """`rl plan FILE|RUN`."""
 
 import argparse
-import math
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from contracts.errors import ConfigError, ExitCode
-from contracts.store.folder import RunFolder
-from contracts.text import printable
-from inflight_rl.commands.reading import print_json
-from inflight_rl.plan.advice import TOLERANCE, Adviser, staleness_for
-from inflight_rl.plan.measured import Measured, measure
-from inflight_rl.plan.scenario import Scenario, check_length
-from inflight_rl.plan.trace import Outcome
-from inflight_rl.plan.workloads import read_workloads
+from contracts.errors import ExitCode
 from orchestrator.scheduling.policies import policy_names
 
 _KEYS = ("max_staleness", "max_inflight_rollouts", "policy")
-_LIMITS = {
-    "slots": "the slots",
-    "trainer": "the trainer",
-    "staleness": "the staleness bound",
-    "servers": "the servers",
-    "env_limit": "an environment's own cap",
-}
 
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
-    for scenario, measured in _scenarios(arguments):
-        if arguments.json:
-            print_json(_row(scenario, measured, arguments.compare))
-        else:
-            for line in _report(scenario, measured):
-                print(line, flush=True)
+    from inflight_rl.plan.output import print_plans  # it brings numpy, which --help need not wait for
+
+    print_plans(arguments, {key: value for key in _KEYS if (value := getattr(arguments, key)) is not None})
     return ExitCode.FINISHED
 
 
@@ -58,99 +35,3 @@ def _parser() -> argparse.ArgumentParser:
         for alias in {f"--orchestrator.{key}", f"--{key.replace('_', '-')}"} - {f"--{key}"}:
             parser.add_argument(alias, dest=key, help=argparse.SUPPRESS, **kind)
     return parser
-
-
-def _scenarios(arguments: argparse.Namespace) -> Iterator[tuple[Scenario, Measured | None]]:
-    source, steps = arguments.source, arguments.steps
-    if arguments.seed < 0 or (steps is not None and steps < 1):
-        raise ConfigError("--steps must be at least 1, and --seed at least 0.")
-    if source.is_dir():
-        if arguments.only:
-            raise ConfigError(f"--only picks a workload from a file, and {source} is a folder. Remove it.")
-        measured = measure(RunFolder.open(source), arguments.seed)
-        yield _overridden(measured.scenario, arguments), measured
-        return
-    workloads = read_workloads(source)
-    if arguments.only is not None and arguments.only not in workloads:
-        raise ConfigError(f"{source} has no workload {arguments.only!r}. It has {', '.join(map(repr, workloads))}.")
-    for name, workload in workloads.items():
-        if arguments.only in (None, name):
-            yield _overridden(workload.scenario(name, arguments.seed), arguments), None
-
-
-def _overridden(scenario: Scenario, arguments: argparse.Namespace) -> Scenario:
-    keys = {key: value for key in _KEYS if (value := getattr(arguments, key)) is not None}
-    try:
-        check_length(arguments.steps or scenario.steps, scenario.config.batch_size)
-        return replace(scenario.but(**keys), steps=arguments.steps or scenario.steps)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise ConfigError(f"--{problem['loc'][0]} {problem['msg'].removeprefix('Input ')}.") from None
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-
-
-def _figures(outcome: Outcome) -> dict[str, Any]:
-    names = ("seconds_per_step", "wasted", "mix_error", "length_bias", "mean_staleness", "slot_use")
-    return {name: round(getattr(outcome, name), 6) + 0.0 for name in names} | {"limit": outcome.limit}
-
-
-def _row(scenario: Scenario, measured: Measured | None, compare: bool) -> dict[str, Any]:
-    adviser = Adviser(scenario)
-    row = {"name": scenario.name, **_figures(adviser.outcome())}
-    if measured:
-        row["measured_seconds_per_step"] = round(measured.seconds_per_step, 6)
-    if compare:
-        advice = adviser.recommend()
-        row["limits"] = {name: round(seconds, 6) for name, seconds in adviser.outcome().limits.items()}
-        row["policies"] = {name: _figures(outcome) for name, outcome in adviser.policies().items()}
-        row["recommended"] = {
-            "max_inflight_rollouts": advice.max_inflight_rollouts,
-            "max_staleness": advice.max_staleness,
-            **_figures(advice.outcome),
-        }
-    return row
-
-
-def _report(scenario: Scenario, measured: Measured | None) -> Iterator[str]:
-    config, adviser = scenario.config, Adviser(scenario)
-    size = f"{config.batch_tokens} tokens" if config.batch_tokens else f"{config.batch_size} rollouts"
-    limits = f"{config.slots} slots, max_staleness {config.max_staleness}"
-    yield f"{printable(scenario.name)}: {scenario.steps} simulated steps of {size}, {limits}"
-    if measured:
-        own = measured.scenario.config
-        yield (
-            f"  The run took {_seconds(measured.seconds_per_step)} s a step, "
-            f"with {own.slots} slots and max_staleness {own.max_staleness}."
-        )
-        if measured.omits_discarded_work:
-            yield "  It also spent time on rollouts that were not trained, which this plan leaves out."
-    yield "    policy        s a step  staleness  wasted  mix error  length bias  slots used"
-    for policy, each in adviser.policies().items():
-        yield (
-            f"  {'>' if policy == config.policy else ' '} {policy:<12}{_seconds(each.seconds_per_step):>10}"
-            f"{each.mean_staleness:>11.1f}{each.wasted:>8.0%}{each.mix_error:>11.3f}"
-            f"{each.length_bias:>z13.0%}{each.slot_use:>12.0%}"
-        )
-    now = adviser.outcome()
-    alone = ", ".join(f"{_LIMITS[limit]} {_seconds(seconds)}" for limit, seconds in now.limits.items())
-    yield f"  Limited by {_LIMITS[now.limit]}. Seconds a step that each limit would allow: {alone}."
-    advice = adviser.recommend()
-    best = advice.outcome
-    yield (
-        f"  Recommended: max_inflight_rollouts = {advice.max_inflight_rollouts}, max_staleness = {advice.max_staleness}"
-        f" ({_seconds(best.seconds_per_step)} s a step at mean staleness {best.mean_staleness:.1f}). "
-        f"A looser bound gains less than {TOLERANCE:.0%}."
-    )
-    train_s = now.limits["trainer"]
-    if scenario.saturates_at is None and 0 < 1.25 * train_s < now.limits["slots"]:
-        yield (
-            f"  With servers to match, keeping the trainer busy would take at least "
-            f"{math.ceil(config.slots * now.limits['slots'] / train_s)} slots "
-            f"and max_staleness {staleness_for(now, train_s)}."
-        )
-    yield ""
-
-
-def _seconds(value: float) -> str:
-    return f"{value:.1f}" if value >= 10 else f"{value:.3g}"

@@ -1,17 +1,19 @@
 """Workload files: a table for each workload, with log-normal rollout durations."""
 
 import math
+from functools import partial
 from pathlib import Path
 from statistics import NormalDist
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveInt, ValidationError, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from contracts.config.explain import explain
-from contracts.config.load import parse_toml, read_text
+from contracts.config.reading.layers import Layer, file_layer
+from contracts.config.reading.problems import validate
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from contracts.config.schema import Key, holds
 from contracts.errors import ConfigError
 from inflight_rl.plan.scenario import LONGEST_S, Environment, Evaluations, Sample, Scenario, check_length
 
@@ -78,8 +80,8 @@ class Workload(SchedulingConfig):
 
 
 def read_workloads(path: Path) -> dict[str, Workload]:
-    text = read_text(path)
-    tables = parse_toml(text, path)
+    layer = file_layer(path)
+    tables = layer.value
     if "output_dir" in tables:
         raise ConfigError(
             f"{path} is a run's config, which gives no durations. Train a few steps, then plan from its output_dir."
@@ -88,22 +90,14 @@ def read_workloads(path: Path) -> dict[str, Workload]:
         raise ConfigError(f"{path} holds no workload. Each is a table, as in configs/workloads.toml.")
     if loose := [key for key, value in tables.items() if not isinstance(value, dict)]:
         raise ConfigError(f"{path}: {loose[0]} stands outside any workload. Put a line such as [my-run] above it.")
-    workloads = {}
-    for name, table in tables.items():
-        try:
-            workloads[name] = Workload.model_validate(table)
-        except ValidationError as error:
-            problems = explain(error, Workload, path, _from_table(name, text))
-            raise ConfigError(f"in the workload {name!r}:\n{problems}") from None
-    return workloads
+    return {name: validate(Workload, table, partial(_place, layer, name)) for name, table in tables.items()}
 
 
-def _from_table(name: str, text: str) -> str:
-    """The text with the lines before a workload's header left blank, so that a key is found in the right workload."""
-    lines = text.split("\n")
-    headers = (number for number, line in enumerate(lines) if line.split("#")[0].strip(" \t[]\"'") == name)
-    first = next(headers, 0)
-    return "\n" * first + "\n".join(lines[first:])
+def _place(layer: Layer, name: str, key: Key) -> str:
+    """A key that is missing is shown at the table around it."""
+    while not holds(layer.value[name], key):
+        key = key[:-1]
+    return layer.place((name, *key))
 
 
 def _normal(count: int, random: np.random.Generator) -> NDArray[np.float64]:

@@ -53,6 +53,10 @@ from orchestrator.scheduling.pace import Pace
 from orchestrator.scheduling.slots import Gate, OpenGroup, Slots
 from orchestrator.scheduling.steps import Steps
 
+BURST = (
+    256  # rollouts started at once. The rest wait for a `Tick`, so that thousands of free slots don't stall the loop.
+)
+
 
 class Scheduler:
     def __init__(
@@ -77,6 +81,7 @@ class Scheduler:
         self._published = 0
         self._eval_id = 0
         self._wake_s: float | None = None
+        self._between_bursts = False
         self._constant_kept = Counter[str]()
 
     @classmethod
@@ -119,7 +124,8 @@ class Scheduler:
                 self._set_aside(self._lanes[event.env], now_s)
             case Tick():
                 self._wake_s = None  # a timer may fire a little early, and then has to be set again
-        if self._serving:
+                self._between_bursts = False
+        if self._serving and not self._between_bursts:
             self._fill_slots(now_s)
         entry = self._ledger.journal.flush()
         decisions = self._decisions.copy() if entry is None else [Record(entry), *self._decisions]
@@ -143,8 +149,8 @@ class Scheduler:
 
     @property
     def idle_reason(self) -> str | None:
-        """Why the free slots stay free: "env_limit", "just_in_time", "staleness" or "end". None if there are none."""
-        if self._slots.inflight == self._slots.count:
+        """Why the free slots stay free: "env_limit", "just_in_time", "staleness" or "end". None if none do."""
+        if self._slots.inflight == self._slots.count or self._between_bursts:
             return None
         if self._serving and (self._slots.waiting_envs() or self._due_lanes()):
             return "env_limit"
@@ -313,7 +319,12 @@ class Scheduler:
 
     def _fill_slots(self, now_s: float) -> None:
         slots = self._slots
+        burst_ends = slots.inflight + BURST
         while slots.inflight < slots.count:
+            if slots.inflight == burst_ends:
+                self._between_bursts = True
+                self._decisions.append(WakeAt(now_s))
+                return
             if start := slots.start_queued(now_s):
                 self._decisions.append(start)
             elif lane := next((lane for lane in self._due_lanes() if slots.gates[lane.name].admits(now_s)), None):

@@ -7,6 +7,7 @@ import mmap
 import os
 import resource
 import signal
+import socket
 import sys
 import traceback
 from collections.abc import AsyncIterator
@@ -17,7 +18,6 @@ from pathlib import Path
 import anyio
 import msgspec
 import uvloop
-from anyio.abc import UNIXSocketStream
 from loguru import logger
 
 from contracts import limits
@@ -142,7 +142,7 @@ async def _serve(
 
     logger.add(show, level="WARNING", format="{message}", filter="orchestrator")
     try:
-        stream = await UNIXSocketStream.from_socket(connection)
+        stream = await channel.connect(socket.socket(fileno=connection))
         if ready and await _start(ready, outbox):
             servers = Servers(settings, outbox.put)
             groups = Groups(ready.env, ready.examples, settings, servers, activity, outbox.put)

@@ -23,6 +23,7 @@ WHOLE_GROUP = -1
 _SLOT = struct.Struct("<?qi")  # the loop's comes first, then one for each thread
 BOARD_BYTES = _SLOT.size * (1 + MAX_THREADS)
 _STALL_S = 0.25
+_Stalls = deque[tuple[float, float, Owner]]  # start, length and culprit
 
 owner: ContextVar[Owner | None] = ContextVar("owner", default=None)
 
@@ -38,27 +39,17 @@ class Activity:
         self._board = board
         self._slots = itertools.count(1)
         self._thread = threading.local()
-        self._stalls: deque[tuple[float, float, Owner]] = deque(maxlen=4096)  # start, length and culprit
+        self._stalls: _Stalls = deque(maxlen=4096)
 
     def watch(self, loop: asyncio.AbstractEventLoop) -> None:
         def create_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
             context = options.get("context")
             whose = owner.get() if context is None else context.get(owner)
-            return asyncio.Task(_Stepped(work, whose, self) if whose else work, loop=loop, **options)
+            return asyncio.Task(
+                _Stepped(work, whose, self._board, self._stalls) if whose else work, loop=loop, **options
+            )
 
         loop.set_task_factory(create_task)
-
-    def step(self, whose: Owner, advance: Any, *arguments: Any) -> Any:
-        _SLOT.pack_into(self._board, 0, True, *whose)
-        started = time.monotonic()
-        try:
-            return advance(*arguments)
-        except SystemExit as error:  # it would end the loop, and every other rollout
-            raise RuntimeError(f"the environment raised {error!r}") from error
-        finally:
-            self._board[0] = False
-            if (length_s := time.monotonic() - started) > _STALL_S:
-                self._stalls.append((started, length_s, whose))
 
     @contextmanager
     def on_thread(self) -> Iterator[None]:
@@ -71,20 +62,31 @@ class Activity:
         finally:
             self._board[self._thread.offset] = False
 
-    def stalled_by_others_s(self, since: float) -> float:
+    def stalled_by_others_s(self, since: float, waiting: Owner | None) -> float:
         """For how long other rollouts have blocked the loop."""
-        return sum(length_s for start, length_s, whose in self._stalls if start >= since and whose != owner.get())
+        return sum(length_s for start, length_s, whose in self._stalls if start >= since and whose != waiting)
 
 
 class _Stepped(Coroutine[Any, Any, Any]):
-    def __init__(self, work: Coroutine[Any, Any, Any], whose: Owner, activity: Activity) -> None:
-        self._work, self._whose, self._activity = work, whose, activity
+    def __init__(
+        self, work: Coroutine[Any, Any, Any], whose: Owner, board: mmap.mmap | bytearray, stalls: _Stalls
+    ) -> None:
+        self._work, self._whose, self._board, self._stalls = work, whose, board, stalls
 
-    def send(self, value: Any) -> Any:
-        return self._activity.step(self._whose, self._work.send, value)
+    def send(self, value: Any, error: tuple[Any, ...] = ()) -> Any:
+        _SLOT.pack_into(self._board, 0, True, *self._whose)
+        started = time.monotonic()
+        try:
+            return self._work.throw(*error) if error else self._work.send(value)
+        except SystemExit as exiting:  # it would end the loop, and every other rollout
+            raise RuntimeError(f"the environment raised {exiting!r}") from exiting
+        finally:
+            self._board[0] = False
+            if (length_s := time.monotonic() - started) > _STALL_S:
+                self._stalls.append((started, length_s, self._whose))
 
     def throw(self, *error: Any) -> Any:
-        return self._activity.step(self._whose, self._work.throw, *error)
+        return self.send(None, error)
 
     def close(self) -> None:
         self._work.close()

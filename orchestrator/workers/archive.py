@@ -4,10 +4,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from loguru import logger
 
-from contracts.store.files import FORMAT
+from contracts.store import checked_json
 
 FAILURES = "failures.jsonl"
 JUDGES = "judges.jsonl"
@@ -15,8 +14,8 @@ JUDGES = "judges.jsonl"
 
 def keep(path: Path, env: str, **fields: Any) -> None:
     try:
-        line = msgspec.json.encode({"format": FORMAT, "time": time.time(), "env": env, **fields}, enc_hook=repr)
+        line = checked_json.line({"time": time.time(), "env": env, **fields}, enc_hook=repr)
         with path.open("ab", buffering=0) as file:
-            file.write(line + b"\n")
+            file.write(line)
     except (OSError, TypeError, ValueError) as error:  # a record of a failure must not become one
         logger.debug("could not append to {}: {}", path, error)

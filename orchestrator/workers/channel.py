@@ -1,20 +1,35 @@
-"""Length-prefixed msgpack messages over a socket pair."""
+"""Length-prefixed msgpack messages over a socket pair.
 
+Every rollout crosses it twice, so it uses asyncio's streams: anyio's take two turns of the loop for a read or a write.
+"""
+
+import asyncio
+import socket
 import struct
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-import anyio
 import msgspec
-from anyio.abc import ByteStream
-
-from orchestrator.wakeup import Wakeup
 
 _LENGTH = struct.Struct("<I")
-_READ_BYTES = 1 << 18
-_CLOSED = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_READ_BYTES = 1 << 18  # at a time, so that a flood of long rollouts can't hold the loop
 
 T = TypeVar("T")
+
+
+class Stream:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader, self.writer = reader, writer
+
+    async def aclose(self) -> None:
+        """At once: what is not sent yet is lost."""
+        self.writer.transport.abort()
+        await asyncio.sleep(0)  # the loop closes the socket in its next turn
+
+
+async def connect(end: socket.socket) -> Stream:
+    return Stream(*await asyncio.open_unix_connection(sock=end, limit=_READ_BYTES))
 
 
 class Outbox(Generic[T]):
@@ -26,36 +41,48 @@ class Outbox(Generic[T]):
     def __init__(self) -> None:
         self._pending = bytearray()
         self._encoder = msgspec.msgpack.Encoder()
-        self._wakeup = Wakeup()
+        self._stream: Stream | None = None
 
     def put(self, message: T) -> None:
+        if self._stream and not self._pending:
+            asyncio.get_running_loop().call_soon(self._send, self._stream)
         payload = self._encoder.encode(message)
         self._pending += _LENGTH.pack(len(payload))
         self._pending += payload
-        self._wakeup.notify()
 
-    async def flush(self, stream: ByteStream) -> None:
-        pending, self._pending = self._pending, bytearray()
-        await stream.send(bytes(pending))
+    async def flush(self, stream: Stream) -> None:
+        """Returns once all that was put has left this process."""
+        stream.writer.transport.set_write_buffer_limits(0)
+        self._send(stream)
+        with suppress(OSError):
+            await stream.writer.drain()
 
-    async def pump(self, stream: ByteStream) -> None:
-        """Send until the other side is gone."""
+    async def pump(self, stream: Stream) -> None:
+        """Send until cancelled."""
+        self._stream = stream
         try:
-            while True:
-                await self._wakeup.until(lambda: self._pending)
-                await self.flush(stream)
-        except _CLOSED:
-            return
+            self._send(stream)
+            await asyncio.Future()
+        finally:
+            self._stream = None
+
+    def _send(self, stream: Stream) -> None:
+        pending, self._pending = self._pending, bytearray()
+        if not stream.writer.is_closing():
+            stream.writer.write(pending)
 
 
-async def receive(stream: ByteStream, kind: Any) -> AsyncIterator[Any]:
+async def receive(stream: Stream, kind: Any) -> AsyncIterator[Any]:
     """Messages of a type, until the other side is gone."""
     decoder, buffer = msgspec.msgpack.Decoder(kind), bytearray()
     while True:
         try:
-            buffer += await stream.receive(_READ_BYTES)
-        except _CLOSED:
+            data = await stream.reader.read(_READ_BYTES)
+        except OSError:
             return
+        if not data:
+            return
+        buffer += data
         start = 0
         while len(buffer) - start >= _LENGTH.size:
             end = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]

@@ -187,18 +187,14 @@ class Groups:
         return None
 
     def _release(self, played: Iterable[Played]) -> None:
-        async def release(episode: Episode) -> None:
-            try:
-                await self._user_tasks.within(timeout_s, "scoring_timeout_s", self._env.release(episode))
-            except Exception as error:
-                traceback.print_exc()
-                warn_once(f"cleaning up after a rollout failed with a {type(error).__name__}. See the worker's log.")
-
         timeout_s = self._settings.scoring_timeout_s
         for each in played:
             if not each.released:
-                each.released = True
-                self._user_tasks.start(release(each.episode), (each.job.group_id, each.job.index))
+                each.released, whose = True, (each.job.group_id, each.job.index)
+                releasing = self._user_tasks.within(
+                    timeout_s, "scoring_timeout_s", self._env.release(each.episode), whose
+                )
+                releasing.add_done_callback(_warn_if_failed)
 
     def _failure(
         self, group: _Group, indices: list[int], error: BaseException, kind: FailureKind | None = None
@@ -221,6 +217,12 @@ class Groups:
     def _keep(self, name: str, group: _Group, index: int, **fields: Any) -> None:
         where = {"example_id": group.example_id, "group_id": group.group_id, "index": index}
         archive.keep(Path(self._settings.logs, name), self._settings.label, **where, **fields)
+
+
+def _warn_if_failed(releasing: asyncio.Future[None]) -> None:
+    if error := releasing.exception():
+        traceback.print_exception(error)
+        warn_once(f"cleaning up after a rollout failed with a {type(error).__name__}. See the worker's log.")
 
 
 def _redacted(notes: list[str]) -> list[str]:

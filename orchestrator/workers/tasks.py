@@ -8,7 +8,7 @@ import asyncio
 import contextvars
 import time
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from orchestrator.envs.interface import DeadlineError
 from orchestrator.workers.activity import Activity, Owner, owner
@@ -33,22 +33,11 @@ class Tasks:
         task.add_done_callback(self._running.discard)
         return task
 
-    async def within(self, timeout_s: float, key: str, work: Coroutine[Any, Any, T]) -> T:
-        """Returns at the deadline even if `work` ignores being cancelled. Time that others block the loop is free."""
-        task, started, left_s = self.start(work), time.monotonic(), timeout_s
-        try:
-            while left_s > 0 and not task.done():
-                await asyncio.wait([task], timeout=left_s)
-                if not task.done():
-                    extension_s = min(self._activity.stalled_by_others_s(started), _MOST_EXTENSION * timeout_s)
-                    left_s = started + timeout_s + extension_s - time.monotonic()
-            if not task.done():
-                raise DeadlineError(f"it outlasted {key} = {timeout_s:g}", _waiting_at(task))
-        finally:
-            task.cancel()
-        if task.cancelled():
-            raise RuntimeError("the environment cancelled its own task")
-        return task.result()
+    def within(
+        self, timeout_s: float, key: str, work: Coroutine[Any, Any, T], whose: Owner | None = None
+    ) -> asyncio.Future[T]:
+        """Ends at the deadline even if `work` ignores being cancelled. Time that others block the loop is free."""
+        return _Deadline(self.start(work, whose), timeout_s, key, self._activity, whose or owner.get()).outcome
 
     def cancel(self) -> None:
         for task in self._running:
@@ -57,6 +46,42 @@ class Tasks:
     async def wind_down(self, timeout_s: float) -> None:
         if self._running:
             await asyncio.wait(self._running, timeout=timeout_s)
+
+
+class _Deadline(Generic[T]):
+    """Callbacks, since a second task for each of a rollout's three waits would be a tenth of its cost."""
+
+    def __init__(
+        self, task: asyncio.Task[T], timeout_s: float, key: str, activity: Activity, whose: Owner | None
+    ) -> None:
+        self._task, self._timeout_s, self._key = task, timeout_s, key
+        self._activity, self._whose, self._started = activity, whose, time.monotonic()
+        self._timer = task.get_loop().call_later(timeout_s, self._check)
+        self.outcome: asyncio.Future[T] = task.get_loop().create_future()
+        task.add_done_callback(self._pass_on)
+        self.outcome.add_done_callback(self._stop)
+
+    def _check(self) -> None:
+        stalled_s = self._activity.stalled_by_others_s(self._started, self._whose)
+        allowed_s = self._timeout_s + min(stalled_s, _MOST_EXTENSION * self._timeout_s)
+        if (left_s := self._started + allowed_s - time.monotonic()) > 0:
+            self._timer = self._task.get_loop().call_later(left_s, self._check)
+        elif not (self._task.done() or self.outcome.done()):
+            late = DeadlineError(f"it outlasted {self._key} = {self._timeout_s:g}", _waiting_at(self._task))
+            self.outcome.set_exception(late)
+
+    def _pass_on(self, task: asyncio.Task[T]) -> None:
+        error = RuntimeError("the environment cancelled its own task") if task.cancelled() else task.exception()
+        if self.outcome.done():
+            return
+        if error:
+            self.outcome.set_exception(error)
+        else:
+            self.outcome.set_result(task.result())
+
+    def _stop(self, _: object) -> None:
+        self._timer.cancel()
+        self._task.cancel()
 
 
 def _waiting_at(task: asyncio.Task[Any]) -> str:

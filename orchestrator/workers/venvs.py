@@ -18,6 +18,7 @@ from loguru import logger
 
 from contracts.config.venv import VenvConfig
 from contracts.errors import ConfigError, RunError
+from contracts.secrets import redact, resolve
 
 # All that a worker and its adapters import. The bounds are loose, so that the environment's own pins decide.
 WORKER_LIBRARIES = (
@@ -73,8 +74,8 @@ class _Build:
         self._python = self._python or str(Path(sys.executable).resolve())
         described = [_describe(entry) for entry in venv.install]
         self._wanted = [*(word for words, _ in described for word in words), *WORKER_LIBRARIES]
-        self._wanted += [f"--index={venv.index}"] if venv.index else []
-        identity = repr([self._python, self._wanted, [digest for _, digest in described], _OUR_PACKAGES])
+        self._variables = {"UV_INDEX": resolve(venv.index, "venv.index")} if venv.index else {}  # it may hold a token
+        identity = repr([self._python, self._wanted, venv.index, [digest for _, digest in described], _OUR_PACKAGES])
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "inflight-rl" / "venvs"
         self.folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:16]
         self.log = self.folder.with_suffix(".log")
@@ -121,7 +122,7 @@ class _Build:
             stdout=log,
             stderr=log,
             cwd=self.folder.parent,  # away from the user's project, whose [tool.uv] settings are not meant for this
-            env={**os.environ, "GIT_TERMINAL_PROMPT": "0"},
+            env={**os.environ, "GIT_TERMINAL_PROMPT": "0", **self._variables},
             start_new_session=True,
         )
         try:
@@ -133,12 +134,14 @@ class _Build:
                 await process.wait()
         if process.returncode:
             said = self.log.read_bytes()[start:].decode(errors="replace").splitlines()[-_QUOTED_LINES:]
-            quoted = " ".join(" ".join(said).split())
+            quoted = redact(" ".join(" ".join(said).split()))
             raise ConfigError(f"correct venv.install, venv.index or venv.python. uv says: {quoted} (see {self.log})")
 
 
 def _describe(entry: str) -> tuple[list[str], str]:
     """uv's words for an entry of `install`, and a digest of the local files whose change calls for a new build."""
+    resolved = resolve(entry, "venv.install")
+    entry = entry if "://" in entry else resolved  # uv fills in a URL's variables, so no token stands in its arguments
     name, bracket, extras = entry.partition("[")
     is_path = name.startswith((".", "~")) or name.endswith((".whl", ".tar.gz", ".zip")) or os.sep in name
     if "://" in entry or not is_path:

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 
 from contracts.config import load_config
-from contracts.store import files
+from contracts.store import checksums, files
 from contracts.store.folder import RunFolder
 from contracts.store.weights import MANIFEST, Manifest
 
@@ -27,6 +27,7 @@ def sleeping_trainer(config_path, train_s=0.0, probe=lambda step: None, last_ste
                 with files.staged_folder(folder.weights.folder(step)) as staged:
                     manifest = Manifest(version=step, lineage=folder.lineage, dtype="float32", probe=probe(step))
                     files.commit_record(staged / MANIFEST, manifest)
+                    checksums.record(staged)
                 idle_since = time.monotonic()
 
     thread = threading.Thread(target=train)

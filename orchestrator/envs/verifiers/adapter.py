@@ -1,13 +1,15 @@
 """A verifiers environment, unchanged, behind our interface."""
 
+import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any
 
 import verifiers as vf
 from loguru import logger
+from verifiers import EnvGroup, ToolEnv, ToolParseError  # as attributes of `vf`, they are imported at every use
 
 from contracts.errors import ConfigError
 from orchestrator.envs.blocking import Awaited, is_async
@@ -26,9 +28,11 @@ class VerifiersEnvironment(Environment):
         self._env = env
         self.eval_metric = getattr(env, "eval_metric", None)
         for leaf in _leaves(env):
-            self.reward_weights = {**self.reward_weights, **rubrics.weights(leaf.rubric)}
+            self.reward_weights = {**self.reward_weights, **rubrics.survey(leaf.rubric).weights}
             leaf.init_state = _remembering(leaf.init_state)
-            if isinstance(leaf, vf.ToolEnv):
+            for hooks in (leaf._stop_conditions, leaf._cleanup_handlers):
+                hooks[:] = map(_with_signature, hooks)
+            if isinstance(leaf, ToolEnv):
                 leaf.error_formatter = _counting(leaf.error_formatter)
             if ignored := {*leaf.sampling_args, *leaf.sampling_args["extra_body"]} - {"n", "extra_body", "stop"}:
                 logger.warning("its own sampling_args ({}) are not used: the config decides", ", ".join(ignored))
@@ -44,7 +48,7 @@ class VerifiersEnvironment(Environment):
         try:
             state = episode.state = await self._env.rollout(dict(example), client, _MODEL, dict(leaf.sampling_args))
             # An environment that stops at a malformed tool call has judged the policy; it has not failed.
-            if isinstance(error := state.get("error"), vf.ToolParseError):
+            if isinstance(error := state.get("error"), ToolParseError):
                 episode.tool_errors += 1
             elif error is not None:
                 raise error
@@ -59,17 +63,17 @@ class VerifiersEnvironment(Environment):
         return episode
 
     def needs_group(self, example: Example) -> bool:
-        return rubrics.needs_group(self._rubric(example))
+        return rubrics.survey(self._rubric(example)).needs_group
 
     def weights_of(self, example: Example) -> Mapping[str, float]:
-        return rubrics.weights(self._rubric(example))
+        return rubrics.survey(self._rubric(example)).weights
 
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
         rubric, states = self._rubric(example), [episode.state for episode in episodes]
-        rubrics.watch(rubric)
+        survey = rubrics.survey(rubric)
         try:
             with rubrics.raising_errors():
-                if self.needs_group(example) or not rubrics.can_score_alone(rubric):
+                if survey.needs_group or not survey.can_score_alone:
                     await rubric.score_group(states)
                 else:
                     for state in states:
@@ -84,6 +88,7 @@ class VerifiersEnvironment(Environment):
 
     async def release(self, episode: Episode) -> None:
         await self._rubric(episode.state).cleanup(episode.state)
+        episode.state = None  # its lists of tokens take ten times what we keep until the group is whole
 
     async def close(self) -> None:
         for leaf in _leaves(self._env):
@@ -96,15 +101,15 @@ class VerifiersEnvironment(Environment):
     def _leaf(self, example: Example) -> Any:
         """The member of an `EnvGroup` that an example belongs to. The group's own rubric scores a lost route 0."""
         env = self._env
-        if isinstance(env, vf.EnvGroup):
+        if isinstance(env, EnvGroup):
             info = json.loads(example["info"]) if isinstance(example["info"], str) else example["info"]
             for name in [info["env_id"]] if isinstance(info["env_id"], str) else info["env_id"]:
-                env = env.env_map[name] if isinstance(env, vf.EnvGroup) else env
+                env = env.env_map[name] if isinstance(env, EnvGroup) else env
         return env
 
 
 def _leaves(env: Any) -> Iterator[Any]:
-    if isinstance(env, vf.EnvGroup):
+    if isinstance(env, EnvGroup):
         for member in env.envs:
             yield from _leaves(member)
     else:
@@ -113,10 +118,17 @@ def _leaves(env: Any) -> Iterator[Any]:
 
 def _thread_tools(env: Any) -> None:
     """At each rollout, since an environment may add tools as it runs."""
-    if isinstance(env, vf.ToolEnv):
+    if isinstance(env, ToolEnv):
         for name, tool in env.tool_map.items():
             if not is_async(tool):
                 env.tool_map[name] = update_wrapper(Awaited(tool), tool)
+
+
+def _with_signature(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """verifiers asks for each hook's signature at every turn, and working that out costs more than the hook."""
+    signed = update_wrapper(partial(hook), hook)
+    vars(signed)["__signature__"] = inspect.signature(hook)
+    return signed
 
 
 def _remembering(init_state: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

@@ -1,13 +1,28 @@
 """A verifiers client that asks our policy."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import verifiers as vf
 from verifiers.types import Response, ResponseMessage, ResponseTokens, ToolCall, Usage
+from verifiers.utils import response_utils
 
 from contracts.records import Message
 from orchestrator.envs.interface import LimitError, Policy, Reply
+
+
+class _WithoutThreads:
+    """Stands in for asyncio where verifiers hands each reply to a thread, only to put its lists into a dict."""
+
+    async def to_thread(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(asyncio, name)
+
+
+response_utils.asyncio = _WithoutThreads()
 
 
 class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]

@@ -22,6 +22,7 @@ from orchestrator.scheduling.events import (
     Warn,
     WriteChunk,
 )
+from orchestrator.scheduling.scheduler import BURST
 from tests.support.scheduling.bench import Bench, lane
 
 
@@ -168,3 +169,13 @@ def test_the_places_of_a_lane_that_is_set_aside_go_to_the_others_until_a_restart
         bench.send(LaneSetAside("b"))
     bench.restart()
     assert sorted(env for env, _ in bench.run(until=7).examples()[-1]) == ["a", "b"]
+
+
+def test_many_free_slots_fill_in_bursts_each_of_which_asks_for_the_next():
+    slots = 2 * BURST + 10
+    config = SchedulingConfig(batch_size=2 * slots, rollouts_per_example=2, max_inflight_rollouts=slots)
+    scheduler = Scheduler(config, [lane()], seed=0, max_steps=None)
+    assert (scheduler.handle(VersionServed(0), 7)[-1], scheduler.inflight) == (WakeAt(7), BURST)
+    assert (scheduler.handle(Tick(), 8)[-1], scheduler.inflight) == (WakeAt(8), 2 * BURST)
+    assert scheduler.handle(RolloutEnded(0, 0), 8) == []
+    assert (len(scheduler.handle(Tick(), 9)), scheduler.inflight) == (11, slots)

@@ -20,7 +20,7 @@ async def test_a_rollout_that_blocks_the_loop_misses_its_own_deadline_and_no_oth
     activity = Activity(bytearray(BOARD_BYTES))
     activity.watch(asyncio.get_running_loop())
     tasks = Tasks(activity)
-    started = [tasks.start(tasks.within(1.5, "key", rollout(s)), (0, index)) for index, s in enumerate((1.6, 0))]
+    started = [tasks.within(1.5, "key", rollout(s), (0, index)) for index, s in enumerate((1.6, 0))]
     culprit, bystander = await asyncio.gather(*started, return_exceptions=True)
     assert (type(culprit), bystander) == (DeadlineError, None)
 

@@ -9,7 +9,9 @@ from orchestrator.scheduling.events import (
     RolloutEnded,
     SealStep,
     StartRollout,
+    Tick,
     VersionServed,
+    WakeAt,
     WriteChunk,
 )
 
@@ -38,7 +40,7 @@ class Bench:
                     self.open.pop(ticket.group_id, None)
                 case WriteChunk(step, _, group_ids):
                     self.steps.setdefault(step, []).extend(self.tickets[each] for each in group_ids)
-        return decisions
+        return decisions + self.send(Tick()) if WakeAt(self.now_s) in decisions else decisions
 
     def finish(self, group_id, rewards=(0.0, 1.0), tokens=10):
         for index in range(self.open.pop(group_id).size):
