@@ -11,14 +11,8 @@ from typing import Any
 
 import verifiers as vf
 from datasets import Dataset
-
-try:
-    from reasoning_gym.factory import DATASETS, create_dataset
-    from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f'it needs the reasoning-gym extra ({error}). In the checkout, run: pip install ".[reasoning-gym]"'
-    ) from None
+from reasoning_gym.factory import DATASETS, create_dataset
+from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 
 DEFAULT_TASKS = ("chain_sum", "gcd", "knights_knaves", "leg_counting", "prime_factorization", "word_sorting")
 _DRAWS_PER_EXAMPLE = 10  # before a task is taken to have no more to give

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from contracts.errors import ConfigError, ExitCode, RunError, leaf_errors
+from contracts.errors import RunError, error_of, leaf_errors
 from contracts.process import child_environment, python_command, run_main
 from contracts.secrets import redact
 from inflight_rl import cli
@@ -51,8 +51,7 @@ def run_command(
     if child.returncode and not stop.is_set():
         cause = scratch / _CAUSE
         ended = f"rl {words[0]} ended with code {child.returncode}. Its output is above."
-        kind = ConfigError if child.returncode == ExitCode.BAD_CONFIG else RunError
-        raise kind(cause.read_text(encoding="utf-8") if cause.exists() else ended)
+        raise error_of(child.returncode, cause.read_text(encoding="utf-8") if cause.exists() else ended)
 
 
 def _relay(child: subprocess.Popen[bytes], pipes: selectors.BaseSelector, enough: Callable[[], bool]) -> None:

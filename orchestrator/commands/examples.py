@@ -19,11 +19,15 @@ def main(argv: list[str]) -> int:
     check_environments(config)
     for env in config.orchestrator.env:
         python = anyio.run(venvs.interpreter, env.venv, env.label)
-        code = subprocess.run(
-            python_command("orchestrator.workers.listing", python=str(python.path)),
-            input=msgspec.msgpack.encode([env.label, env.id, env.args, config.orchestrator.holds_out(env)]),
-            env=child_environment(**python.variables),
-        ).returncode
+        try:
+            code = subprocess.run(
+                python_command("orchestrator.workers.listing", python=str(python.path)),
+                input=msgspec.msgpack.encode([env.label, env.id, env.args, config.orchestrator.holds_out(env)]),
+                env=child_environment(**python.variables),
+                timeout=config.stall_timeout_s,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise RunError(f'the environment "{env.label}" did not list its examples within stall_timeout_s.') from None
         if code < 0:
             raise RunError(f'the environment "{env.label}" died of signal {-code} while it loaded.')
         if code:

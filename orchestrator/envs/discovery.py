@@ -9,9 +9,11 @@ import traceback
 from collections.abc import Callable, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from contracts.errors import ConfigError, RunError
+from contracts.extras import install_command
 from contracts.secrets import redact, resolve
 from contracts.user_code import search_working_folder
 from orchestrator.envs.interface import Environment
@@ -33,6 +35,9 @@ _ADAPTERS = {
     "verifiers.": "orchestrator.envs.verifiers.adapter:VerifiersEnvironment",
 }
 
+_EXTRAS = {"reasoning_gym": "reasoning-gym", "openenv": "openenv"}  # by the module that each brings
+_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+
 
 def installed() -> dict[str, EntryPoint]:
     ours = [EntryPoint(name, loader, ENTRY_POINT_GROUP) for name, loader in _FRAMEWORKS.items()]
@@ -44,7 +49,13 @@ def locate(env_id: str) -> EntryPoint:
     known = installed()
     if env_id in known:
         return known[env_id]
+    if env_id.lower().endswith(_DATA_SUFFIXES):
+        raise ConfigError(
+            f'an id names code, and {env_id} is data. Write id = "qa" and args = {{ path = "{env_id}" }}.'
+        )
     search_working_folder()
+    if env_id.endswith(".py") and Path(env_id).is_file():
+        sys.path.append(str(Path(env_id).absolute().parent))
     module = env_id.rpartition("/")[2].removesuffix(".py").replace("-", "_")  # the hub names them owner/my-env
     if all(part.isidentifier() for part in module.split(".")) and find_spec(module.partition(".")[0]):
         return EntryPoint(env_id, f"{module}:load_environment", ENTRY_POINT_GROUP)
@@ -69,8 +80,12 @@ def explain(error: BaseException) -> str:
     """Why loading failed, and where in the environment's own code."""
     if isinstance(error, RunError):
         return redact(str(error))
-    last = traceback.extract_tb(error.__traceback__)[-1]
+    last = error if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)[-1]
     cause = f"{type(error).__name__}: {error} (raised at {last.filename}:{last.lineno})"
+    if isinstance(error, ModuleNotFoundError) and (extra := _EXTRAS.get(error.name or "")):
+        cause += f". Run: {install_command(extra)}"
+    elif isinstance(error, ModuleNotFoundError):
+        cause += ". Install its package beside rl, or list it in the environment's venv.install."
     verifiers = sys.modules.get("verifiers")
     if verifiers and "'verifiers" in str(error) and not hasattr(verifiers, "Rubric"):
         cause += '. verifiers 0.4 dropped the earlier API: add "verifiers>=0.3.1,<0.4" to venv.install.'

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import httpx
 
 from contracts.errors import ConfigError
+from contracts.extras import install_command
 from contracts.network import free_port
 from contracts.records import Message
 from contracts.user_code import named_function
@@ -38,7 +39,7 @@ def load_environment(
 ) -> Environment:
     exactly_one(url=url, app=app)
     if app:
-        require("openenv", 'Run `pip install "inflight-rl[openenv]"`, or add the server\'s package to venv.install.')
+        require("openenv", f"Add the server's package to venv.install, or run: {install_command('openenv')}")
         if not Path(folder).is_dir():
             raise ConfigError(f"args.folder: there is no folder {folder}.")
     # Held-out seeds mean nothing to an environment whose episodes are listed.

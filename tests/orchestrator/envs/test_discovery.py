@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -32,6 +33,7 @@ def test_a_module_in_the_current_folder_gets_its_arguments(env_id):
     ("env_id", "args", "message"),
     [
         ("larger-numbr", {}, "Did you mean larger-number"),
+        ("Questions.CSV", {}, 'Write id = "qa"'),
         ("json", {}, "has no load_environment"),
         ("own_env", {"sise": 3}, r"'sise'. Its arguments are: size\.$"),
         ("own_env", {"evaluated": True}, "Remove it"),
@@ -40,3 +42,19 @@ def test_a_module_in_the_current_folder_gets_its_arguments(env_id):
 def test_mistakes_name_their_fix(env_id, args, message):
     with pytest.raises(ConfigError, match=message):
         discovery.load(env_id, args)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("x = 1\ndef broken(:", r"SyntaxError.*tasks/faulty\.py:2"),
+        ("import no_such_package", r"no_such_package.*venv\.install"),
+        ("raise ModuleNotFoundError(name='reasoning_gym')", r"Run: .*--extra reasoning-gym"),
+    ],
+)
+def test_a_file_that_does_not_import_is_explained(tmp_path, source, cause):
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks" / "faulty.py").write_text(source)
+    with pytest.raises((SyntaxError, ImportError)) as raised:
+        discovery.load("tasks/faulty.py", {})
+    assert re.search(cause, discovery.explain(raised.value))
