@@ -1,6 +1,7 @@
 """The `args` of `qa`."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -44,18 +45,23 @@ def parse(args: Mapping[str, Any]) -> tuple[Settings, Grader]:
     try:
         settings = msgspec.convert(args, Settings)
         if settings.grader not in GRADERS:
-            raise ConfigError(f"args: there is no grader {settings.grader!r}. Choose from {', '.join(GRADERS)}.")
+            raise ConfigError(f"args: there is no grader {settings.grader!r}. {_choices(settings.grader, GRADERS)}")
         _refuse_idle_keys(args, settings)
         return settings, msgspec.convert(args, GRADERS[settings.grader])
     except msgspec.ValidationError as error:
         raise ConfigError(f"args: {str(error).replace('$.', '')}. Correct that key.") from None
 
 
+def _choices(typed: str, names: Collection[str]) -> str:
+    close = difflib.get_close_matches(typed[:100], names, n=1)
+    return f"{f'Did you mean {close[0]}? ' if close else ''}Choose from {', '.join(names)}."
+
+
 def _refuse_idle_keys(args: Mapping[str, Any], settings: Settings) -> None:
     known = [*Settings.__struct_fields__, *GRADERS[settings.grader].__struct_fields__]
     if unknown := [key for key in args if key not in known]:
         raise ConfigError(
-            f'args: qa has no key {unknown[0]!r} with grader = "{settings.grader}". Its keys are {", ".join(known)}.'
+            f'args: qa has no key {unknown[0]!r} with grader = "{settings.grader}". {_choices(unknown[0], known)}'
         )
     if bool(settings.path) == bool(settings.dataset):
         raise ConfigError('args: qa needs either a file, as in path = "questions.csv", or a Hugging Face dataset.')
