@@ -16,7 +16,6 @@ from loguru import logger
 
 from contracts.disk import full_disk
 from contracts.errors import DamagedFileError, ExitCode, RunError, leaf_errors
-from contracts.logs import log_to_file as log_to_file
 from contracts.logs import log_to_terminal
 from contracts.stopping import stop
 from contracts.vitals import vitals
@@ -88,6 +87,7 @@ def run_main(role: str, main: Callable[[], int | None]) -> NoReturn:
     except BaseException as error:
         code = _report(error, role in _PARTS)
     stop.exit_within_grace(code)
+    gc.freeze()  # or Python walks all that torch has imported on its way out
     sys.exit(int(code))
 
 

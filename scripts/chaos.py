@@ -36,7 +36,7 @@ def main() -> int:
     def calm(fault: tuple[str, str], since: list[tuple[str, str]]) -> bool:
         """A part that imports torch is slow to come back, which gives later faults a start-up to land in."""
         slow = any(action != "pause" and role not in _QUICKLY_MENDED for action, role in since)
-        return chaos.rng.random() < (0.25 if slow else 0.8)
+        return chaos.rng.random() < (0.2 if slow else 0.8)
 
     say(f"working in {scratch}")
     chaos = Chaos(scratch, build_tiny_model(scratch / "model"), arguments.seed, arguments.ranks, say)

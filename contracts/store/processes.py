@@ -9,7 +9,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -54,10 +54,8 @@ class Listing:
             self._process = replace(self._process, **changes)
             data = msgspec.json.encode(self._process).ljust(self._size)
             self._size = len(data)
-            with (
-                suppress(OSError),
-                self._path.open("r+b", buffering=0) as file,
-            ):  # closing it is what shows it to other hosts
+            # Closing it is what shows the change to other hosts.
+            with suppress(OSError), self._path.open("r+b", buffering=0) as file:
                 file.write(data)
 
     @contextmanager
@@ -65,9 +63,9 @@ class Listing:
         ended = threading.Event()
 
         def beat() -> None:
-            own = 0
+            own, before = 0, vitals.beats
             while not ended.wait(_BEAT_S):
-                own += not vitals.beats
+                own += vitals.beats == before  # until a main loop takes over
                 self.update(state=vitals.state, waiting=vitals.waiting(), doing=current(), beat=own + vitals.beats)
 
         thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
@@ -134,9 +132,7 @@ class Processes:
         """For a supervisor. The parts of the one before it are on their way out, since it has the lock."""
         self._outwait(lambda: [each for each in self.alive() if unwelcome(each)], orphans_leave=True)
 
-    def _outwait(
-        self, holders: Callable[[], list[Process] | list[Process | None]], orphans_leave: bool = False
-    ) -> None:
+    def _outwait(self, holders: Callable[[], Sequence[Process | None]], orphans_leave: bool = False) -> None:
         """Wait for those that are leaving. One that shows by its heartbeat that it works on is refused at once."""
         deadline, first = time.monotonic() + _LEAVING_S, dict[tuple[str, int], int]()
         while found := holders():

@@ -1,5 +1,6 @@
 """All environments' workers."""
 
+import math
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -12,8 +13,8 @@ from contracts.config.env import EnvConfig, SamplingConfig
 from contracts.doing import doing
 from contracts.store.processes import Processes
 from contracts.vitals import vitals
+from contracts.waiting import Wait
 from orchestrator.envs.interface import Sampling
-from orchestrator.wakeup import Wakeup
 from orchestrator.workers.messages import Load, Loaded, SetRoutes, Teacher
 from orchestrator.workers.process import Listener, Worker
 
@@ -50,11 +51,11 @@ class Pool:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enters once every environment has loaded."""
-        loaded = Wakeup()
         async with anyio.create_task_group() as tasks:
             for worker in self._all:
-                tasks.start_soon(worker.run, loaded.notify)
-            await loaded.until(self._all_loaded)  # each worker has a deadline of its own
+                tasks.start_soon(worker.run)
+            # Each worker has a deadline of its own.
+            await Wait("the workers to load their environments", math.inf, "").until(self._all_loaded, poll_s=0.01)
             doing("")
             vitals.running()
             yield

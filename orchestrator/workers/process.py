@@ -82,12 +82,12 @@ class Worker:
     def send(self, command: Command) -> None:
         self._outbox.put(command)
 
-    async def run(self, on_loaded: Callable[[], None]) -> None:
+    async def run(self) -> None:
         python = await venvs.interpreter(self._venv, self.label)
         while True:
             with tempfile.TemporaryFile() as board:
                 board.truncate(activity.BOARD_BYTES)
-                death = await self._live(python, board, on_loaded)
+                death = await self._live(python, board)
             logger.warning("{}: restarting its worker, since {}. See {}", self.label, death.cause, self._log)
             self._restarts += 1
             self._outbox = channel.Outbox()
@@ -95,7 +95,7 @@ class Worker:
             if self.listener:
                 self.listener.on_restart(self, death)
 
-    async def _live(self, python: venvs.Interpreter, board: IO[bytes], on_loaded: Callable[[], None]) -> Death:
+    async def _live(self, python: venvs.Interpreter, board: IO[bytes]) -> Death:
         """One life of the process."""
         ours, theirs = socket.socketpair()
         stream = await channel.connect(ours)
@@ -119,7 +119,7 @@ class Worker:
                     tasks.start_soon(self._send_settings, process)
                     tasks.start_soon(self._outbox.pump, stream)
                     tasks.start_soon(self._watch, process)
-                    death = await self._listen(stream, process, on_loaded)
+                    death = await self._listen(stream, process)
                     tasks.cancel_scope.cancel()
             if death.kind == "blameless":
                 return death
@@ -151,11 +151,10 @@ class Worker:
                 await process.wait()
             pulse.look(self._heard)
         self._froze = process.returncode is None
-        _signal_group(
-            process, signal.SIGKILL
-        )  # a child that the worker forked would keep the socket open after the worker's death
+        # A child that the worker forked would keep the socket open after the worker's death.
+        _signal_group(process, signal.SIGKILL)
 
-    async def _listen(self, stream: channel.Stream, process: Process, on_loaded: Callable[[], None]) -> Death:
+    async def _listen(self, stream: channel.Stream, process: Process) -> Death:
         patience_s, ready = self._settings.patience_s, False
         with anyio.move_on_after(_LOAD_TIMEOUT_S) as silence:
             async for report in channel.receive(stream, Report):
@@ -166,7 +165,6 @@ class Worker:
                     case Loaded():
                         ready, self._failed_starts = True, 0
                         self._accept(report)
-                        on_loaded()
                     case LoadFailed():
                         raise ConfigError(f'the environment "{self.label}" did not load: {report.message}')
                     case Notice(message) if message not in self._notices:  # a restarted worker repeats them

@@ -50,7 +50,8 @@ def main(scratch: Path, stop: str) -> None:
     slow = {
         "env": [{"id": "tests.support.envs.echo", "args": {"delay_s": 0.5}}]
     }  # or it might end before it is stopped
-    config_file = prepare(scratch, output_dir=str(folder.path), orchestrator=slow, cluster={"slurm": slurm})
+    cluster = {"slurm": slurm, "heartbeat_timeout_s": 3600}  # or the part that `_stop` freezes would be restarted
+    config_file = prepare(scratch, output_dir=str(folder.path), orchestrator=slow, cluster=cluster)
     train = python_command("inflight_rl", "train", str(config_file))
     job = Job(re.findall(r"job ([0-9]+)", run(*train))[0], folder)
     again = subprocess.run(train, capture_output=True)
