@@ -7,10 +7,11 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from contracts.config.run import Config
+from contracts.secrets import without_references
 
-_HARMFUL = [
+_OF_THE_WEIGHTS = ["model.name", "trainer.lora", "trainer.lora.*"]
+_OF_THE_DATA = [
     "seed",
-    "model.name",
     "model.chat_template",
     "orchestrator.batch_size",
     "orchestrator.batch_tokens",
@@ -19,9 +20,8 @@ _HARMFUL = [
     "orchestrator.env.*.id",
     "orchestrator.env.*.args.*",
     "orchestrator.env.*.rollouts_per_example",
-    "trainer.lora",
-    "trainer.lora.*",
 ]
+_ENVS = "orchestrator.env"
 
 
 @dataclass(frozen=True)
@@ -31,30 +31,40 @@ class Change:
     new: Any
 
     def __str__(self) -> str:
-        if ".args." in self.key or isinstance(self.old or self.new, dict):  # args may hold a token
+        if isinstance(self.old, dict | list) or isinstance(self.new, dict | list):
             return f"{self.key} was {'added' if self.old is None else 'removed' if self.new is None else 'changed'}"
         return f"{self.key} was {json.dumps(self.old)} and is now {json.dumps(self.new)}"
 
+    @property
+    def unfits_weights(self) -> bool:
+        """Not even a fork can take it."""
+        return any(fnmatchcase(self.key, pattern) for pattern in _OF_THE_WEIGHTS)
 
-def changed_keys(saved: dict[str, Any], config: Config) -> list[Change]:
-    return list(_differences("", _comparable(Config.model_validate(saved)), _comparable(config)))
+    @property
+    def is_harmful(self) -> bool:
+        removed_env = self.key.startswith(f"{_ENVS}.") and self.new is None and isinstance(self.old, dict)
+        of_the_data = any(fnmatchcase(self.key, pattern) for pattern in _OF_THE_DATA)
+        return self.unfits_weights or of_the_data or (removed_env and "id" in self.old)
 
 
-def is_harmful(change: Change) -> bool:
-    removed_env = change.key.startswith("orchestrator.env.") and change.new is None and isinstance(change.old, dict)
-    return (removed_env and "id" in change.old) or any(fnmatchcase(change.key, pattern) for pattern in _HARMFUL)
+def changed_keys(resolved: dict[str, Any], config: Config) -> list[Change]:
+    """`resolved` has every key, so that a default which a new release has changed is noticed too."""
+    return list(_differences("", _comparable(resolved), _comparable(config.model_dump(mode="json"))))
 
 
-def _comparable(config: Config) -> dict[str, Any]:
-    values = config.model_dump(mode="json", exclude={"output_dir"})  # a run folder may be moved
-    envs = zip(config.orchestrator.env, values["orchestrator"]["env"], strict=True)
-    values["orchestrator"]["env"] = {env.label: dumped for env, dumped in envs}
+def _comparable(resolved: dict[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = without_references(resolved)
+    del values["output_dir"]  # a run folder may be moved
+    values["orchestrator"]["env"] = {env.pop("name") or env["id"]: env for env in values["orchestrator"]["env"]}
     return values
 
 
 def _differences(key: str, old: Any, new: Any) -> Iterator[Change]:
     if isinstance(old, dict) and isinstance(new, dict):
+        # Elsewhere, a key that only one side has came or went with a release.
+        users_own = key == _ENVS or any(word.endswith("args") for word in key.split("."))
         for name in {**old, **new}:
-            yield from _differences(f"{key}.{name}" if key else name, old.get(name), new.get(name))
+            if users_own or (name in old and name in new):
+                yield from _differences(f"{key}.{name}" if key else name, old.get(name), new.get(name))
     elif old != new:
         yield Change(key, old, new)

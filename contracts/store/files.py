@@ -1,4 +1,4 @@
-"""Durable, atomic writes, and versioned JSON records. Every write to the run folder goes through here."""
+"""Durable, atomic changes to files. Every change to a run's state goes through here."""
 
 import errno
 import os
@@ -6,15 +6,16 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from contracts.errors import ConfigError, DamagedFileError
+from contracts.errors import DamagedFileError
+from contracts.store import checked_json
+from contracts.store.checked_json import FORMAT as FORMAT
 
-FORMAT = 1
 _STAGING = ".staging-"
 _GONE = (errno.ENOENT, errno.ESTALE)  # the second is what NFS says once another host has deleted it
 
@@ -43,46 +44,106 @@ def staging_path(path: Path) -> Path:
 
 def commit_file(path: Path, parts: Iterable[bytes], *, mode: int = 0o666) -> bool:
     """Make `path` appear whole. Returns False, changing nothing, if it is already there."""
-    make_folder(path.parent)
-    staged = staging_path(path)
-    try:
-        with os.fdopen(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        os.link(staged, path)  # unlike a rename, it never overwrites
-    except FileExistsError:
-        return staged.stat().st_nlink > 1  # NFS says this of a link that it made, if it was asked twice
-    finally:
-        staged.unlink(missing_ok=True)
+    if path.exists():  # so that a full disk is no obstacle
+        return False
+    with _staged_file(path, parts, mode) as staged:
+        try:
+            os.link(staged, path)  # unlike a rename, it never overwrites
+        except FileExistsError:
+            if staged.stat().st_nlink == 1:  # NFS says the same of a link that it made, if it was asked twice
+                return False
     sync(path.parent)
     return True
 
 
-def commit_folder(staged: Path, path: Path) -> None:
-    """Make a folder that was filled at `staging_path(path)` appear whole."""
-    for entry in [*staged.rglob("*"), staged]:
-        sync(entry)
-    staged.rename(path)
+def replace_file(path: Path, parts: Iterable[bytes], *, mode: int = 0o666) -> None:
+    """For mending and for going back, once the old file has a link elsewhere."""
+    with _staged_file(path, parts, mode) as staged:
+        staged.replace(path)
     sync(path.parent)
+
+
+def append(path: Path, parts: Iterable[bytes]) -> None:
+    """Only a crash leaves a torn end: a write that fails is taken back."""
+    commit_file(path, [])
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+    size = os.fstat(descriptor).st_size
+    try:
+        _write(descriptor, parts)
+    except OSError:
+        with suppress(OSError):
+            os.ftruncate(descriptor, size)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def commit_record(path: Path, record: msgspec.Struct, *, mode: int = 0o666) -> bool:
+    return commit_file(path, [checked_json.document(record)], mode=mode)
+
+
+def read_record(path: Path, kind: type[T]) -> T:
+    with expected(path):
+        return checked_json.decode(path.read_bytes(), kind, path)
+
+
+@contextmanager
+def expected(path: Path) -> Iterator[None]:
+    """For reading what must be there."""
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise DamagedFileError(f"{path} is missing") from None
 
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` if the block ends well."""
+    """A folder to fill, which appears whole as `path` if the block ends well."""
     staged = staging_path(path)
-    make_folder(staged)
+    make_folder(path.parent)
+    staged.mkdir()
     try:
         yield staged
-        commit_folder(staged, path)
+        for entry in [*staged.rglob("*"), staged]:
+            sync(entry)
+        staged.rename(path)
+        sync(path.parent)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def link(source: Path, path: Path) -> None:
+    """Give a file a second name, unless that is taken. Across file systems it is copied."""
+    make_folder(path.parent)
+    try:
+        os.link(source, path)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM):
+            raise
+        with source.open("rb") as file:
+            commit_file(path, iter(lambda: file.read(2**24), b""))
+    sync(path.parent)
+
+
+def move(source: Path, path: Path) -> None:
+    make_folder(path.parent)
+    source.rename(path)
+    sync(path.parent)
+    sync(source.parent)
+
+
+def remove_file(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        path.unlink()
 
 
 def remove_folder(path: Path) -> None:
     """Make a folder vanish whole, so that a crash can't leave half of it under its name."""
     doomed = staging_path(path)
     path.rename(doomed)
+    sync(path.parent)
     shutil.rmtree(doomed, ignore_errors=True)
 
 
@@ -92,7 +153,7 @@ def clear_staging(folder: Path) -> None:
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)
         else:
-            entry.unlink(missing_ok=True)
+            remove_file(entry)
 
 
 def appeared(path: Path) -> bool:
@@ -109,9 +170,9 @@ def appeared(path: Path) -> bool:
 
 def numbered(folder: Path, prefix: str = "step_", suffix: str = "") -> list[int]:
     """The N of each entry named `{prefix}N{suffix}`, in rising order."""
-    pattern = re.compile(f"{re.escape(prefix)}([0-9]+){re.escape(suffix)}")
+    pattern = re.compile(f"{re.escape(prefix)}(0|[1-9][0-9]*){re.escape(suffix)}")
     try:
-        matches = [pattern.fullmatch(entry.name) for entry in folder.iterdir()]
+        matches = [pattern.fullmatch(name) for name in os.listdir(folder)]  # noqa: PTH208 - several times quicker
     except OSError as error:
         if error.errno not in _GONE:
             raise
@@ -119,24 +180,22 @@ def numbered(folder: Path, prefix: str = "step_", suffix: str = "") -> list[int]
     return sorted(int(match[1]) for match in matches if match)
 
 
-def check_format(path: Path, found: int) -> None:
-    if found > FORMAT:
-        raise ConfigError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade inflight-rl.")
-
-
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-def commit_record(path: Path, record: msgspec.Struct, *, mode: int = 0o666) -> bool:
-    fields = {"format": FORMAT, **msgspec.to_builtins(record)}
-    return commit_file(path, [msgspec.json.format(msgspec.json.encode(fields)), b"\n"], mode=mode)
-
-
-def read_record(path: Path, kind: type[T]) -> T:
-    data = path.read_bytes()
+@contextmanager
+def _staged_file(path: Path, parts: Iterable[bytes], mode: int) -> Iterator[Path]:
+    make_folder(path.parent)
+    staged = staging_path(path)
+    descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        check_format(path, msgspec.json.decode(data, type=_Versioned).format)
-        return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DamagedFileError(f"{path} is damaged: {error}") from None
+        try:
+            _write(descriptor, parts)
+        finally:
+            os.close(descriptor)
+        yield staged
+    finally:
+        remove_file(staged)
+
+
+def _write(descriptor: int, parts: Iterable[bytes]) -> None:
+    with os.fdopen(descriptor, "wb", closefd=False) as file:
+        file.writelines(parts)
+    os.fsync(descriptor)

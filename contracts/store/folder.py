@@ -1,33 +1,31 @@
 """The run folder's layout, and whose it is."""
 
 import os
+import re
 import secrets
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import msgspec
 from loguru import logger
 
 from contracts.config import Config
-from contracts.config.changes import changed_keys, is_harmful
-from contracts.errors import ConfigError
-from contracts.store import files
-from contracts.store.batches import Batches
+from contracts.config.changes import changed_keys
+from contracts.errors import ConfigError, DamagedFileError
+from contracts.secrets import remember
+from contracts.store import files, rewinding
+from contracts.store.aside import set_aside
+from contracts.store.batches import Batches, read_position
+from contracts.store.lineages import Lineage, Lineages
 from contracts.store.metrics import Metrics
 from contracts.store.processes import Processes
+from contracts.store.starts import Role, Starts
 from contracts.store.weights import Weights
 
 # A folder may hold these before it is a run's: a replay starts from `batches`, and parts start in any order.
-_NOT_FOREIGN = {"batches", "run.json", "key", "logs", "evals", "processes", "lost+found"}
-
-
-class RunInfo(msgspec.Struct):
-    lineage: str
-
-
-class SavedConfig(msgspec.Struct):
-    config: dict[str, Any]
+_NOT_FOREIGN = {"batches", "key", "logs", "evals", "processes", "trackers", "report.html", "lost+found"}
+_KEY_BYTES = 32
+_KEY = re.compile(rb"[\w-]{43}")
 
 
 class RunFolder:
@@ -37,86 +35,132 @@ class RunFolder:
         self.weights = Weights(self.path / "weights")
         self.metrics = Metrics(self.path / "metrics")
         self.processes = Processes(self.path / "processes")
+        self.lineages = Lineages(self.path)
+        self.starts = Starts(self.path / "config")
         self.checkpoints = self.path / "checkpoints"  # the trainer's, as step_N
         self.journal = self.path / "journal"  # the orchestrator's
         self.evals = self.path / "evals"
         self.logs = self.path / "logs"
-        self._configs = self.path / "config"
+        self.set_aside = self.path / "aside"
 
     @classmethod
     def open(cls, path: Path) -> Self:
         """An existing run, to read."""
         folder = cls(path)
-        if not (folder.path / "run.json").is_file() and not folder.batches.path.is_dir():
-            raise ConfigError(f"{path} is not a run folder. Give the output_dir of a run that has started.")
+        if not folder.lineages.file(0).is_file() and not folder.batches.path.is_dir():
+            patterns = [(top, pattern) for top in (path, Path()) for pattern in ("*/run.json", "runs/*/run.json")]
+            near = sorted({str(found.parent) for top, pattern in patterns for found in top.glob(pattern)})[:5]
+            fix = f"Did you mean {' or '.join(near)}?" if near else "Give the output_dir of a run that has started."
+            raise ConfigError(f"{path} is not a run folder. {fix}")
         return folder
 
     @classmethod
     def claim(cls, config: Config) -> Self:
-        """The config's folder, made if it is new. Refuses one that holds another run, or other files."""
+        """The config's folder, made if it is new and mended if need be. Refuses another run's, or other files."""
         folder = cls(config.output_dir)
         try:
             folder._refuse_foreign_files()
-            files.commit_file(folder.path / "key", [secrets.token_urlsafe(32).encode()], mode=0o600)
-            files.commit_record(folder.path / "run.json", RunInfo(lineage=secrets.token_hex(4)))
-            if not files.numbered(folder._configs, "", ".json"):
-                folder._save_config(config, 1)
+            folder._make_key()
+            folder.lineages.add(Lineage())
+            folder.mend_records()
+            folder._take_for(config)
         except OSError as error:
             raise ConfigError(
                 f"can't write to {folder.path}: {error.strerror}. "
                 "Set output_dir to a writable folder, on a file system that has hard links."
-            ) from None
-        folder._refuse_other_run(config)
+            ) from error
+        rewinding.recover(folder)
+        folder._refuse_too_few_steps(config)
         return folder
 
     @cached_property
     def lineage(self) -> str:
-        return files.read_record(self.path / "run.json", RunInfo).lineage
+        return self.lineages.newest().name
+
+    @cached_property
+    def origin(self) -> int:
+        """The version that the run began with: 0, unless it is a fork."""
+        return self.lineages.read(0).step
 
     def key(self, config: Config) -> str:
         """What a server asks for before it loads weights."""
-        return os.environ.get(config.inference.api_key_env) or (self.path / "key").read_text().strip()
+        return remember(os.environ.get(config.inference.api_key_env) or (self.path / "key").read_text().strip())
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
+
+    def trained_step(self) -> int:
+        """The newest step that has been trained. Its row of metrics is written before its weights."""
+        return max(self.weights.newest(), self.metrics.last_step("trainer"), self.origin)
+
+    def position(self, step: int) -> bytes | None:
+        """The scheduler's state as a step was sealed. None where the run's data begins."""
+        if step == self.origin:
+            return None
+        try:
+            return read_position(self.batches.folder(step))
+        except DamagedFileError:
+            if not self.checkpoint(step).exists():
+                raise
+        return read_position(self.checkpoint(step))
 
     def saved_config(self) -> Config:
         """The config that the run last started with."""
-        return Config.model_validate(self._newest_config()[1])
-
-    def record_config(self, config: Config) -> None:
-        """Keep this start's config beside the earlier ones, if it differs."""
-        number, saved = self._newest_config()
-        if changes := changed_keys(saved, config):
-            if self._has_work():
-                logger.info("resuming with changes: {}", "; ".join(str(change) for change in changes))
-            self._save_config(config, number + 1)
-
-    def _newest_config(self) -> tuple[int, dict[str, Any]]:
-        numbers = files.numbered(self._configs, "", ".json")
-        if not numbers:
+        if not (start := self.starts.newest()):
             raise ConfigError(f"{self.path} has no saved config. Give the output_dir of a run that has started.")
-        return numbers[-1], files.read_record(self._configs / f"{numbers[-1]}.json", SavedConfig).config
+        return start.as_config()
 
-    def _save_config(self, config: Config, number: int) -> None:
-        # Private, because an environment's args may hold a token.
-        files.commit_record(self._configs / f"{number}.json", SavedConfig(config.as_written()), mode=0o600)
+    def record_config(self, config: Config, role: Role = "orchestrator") -> None:
+        """Keep this start's config and packages beside the earlier ones. The part must hold its place by now."""
+        rewinding.make_way(self, starting=True)
+        before = self.starts.newest(role)
+        if before and role == "orchestrator" and (changes := changed_keys(before.resolved, config)):
+            logger.info("resuming with changes: {}", "; ".join(map(str, changes)))
+        self.starts.add(role, config, self.lineages.newest(), self.trained_step() + 1)
 
-    def _has_work(self) -> bool:
-        return any(path.is_dir() and any(path.iterdir()) for path in (self.journal, self.weights.path))
+    def mend_records(self) -> None:
+        self.starts.mend()
+        self.lineages.mend(start.lineage for start in self.starts.all())
+
+    def _make_key(self) -> None:
+        path, key = self.path / "key", secrets.token_urlsafe(_KEY_BYTES).encode()
+        if not files.commit_file(path, [key], mode=0o600) and not _KEY.fullmatch(path.read_bytes().strip()):
+            set_aside(self.path, [path], f"{path} is damaged. There is a new key, so restart any server.", leave=True)
+            files.replace_file(path, [key], mode=0o600)
 
     def _refuse_foreign_files(self) -> None:
         names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
         foreign = sorted(name for name in names - _NOT_FOREIGN if not name.startswith("."))
-        if foreign and not (self.path / "run.json").exists():
+        if foreign and not self.lineages.file(0).exists():
             raise ConfigError(
                 f"{self.path} is not a run folder, and already holds {foreign[0]}. "
                 "Set output_dir to a new or empty folder."
             )
 
-    def _refuse_other_run(self, config: Config) -> None:
-        # A start that failed before it did anything leaves the folder free for the corrected config.
-        if not self._has_work():
-            return
-        if harmful := [change for change in changed_keys(self._newest_config()[1], config) if is_harmful(change)]:
+    def _take_for(self, config: Config) -> None:
+        saved = self.starts.newest()
+        changes = changed_keys(saved.resolved, config) if saved else []
+        taken = self._is_taken()
+        if refused := [each for each in changes if (each.is_harmful if taken else self.origin and each.unfits_weights)]:
+            forkable = not any(each.unfits_weights for each in refused)
             raise ConfigError(
-                f"{self.path} holds another run: {'; '.join(str(change) for change in harmful)}. "
+                f"{self.path} holds another run: {'; '.join(map(str, refused))}. "
                 "Set another output_dir, or restore the old values to resume it."
+                + (" To go on from its weights with the new values, use `rl fork`." if forkable else "")
+            )
+        if not saved or (changes and not taken):
+            self.starts.add("run", config, self.lineages.newest(), self.trained_step() + 1)
+
+    def _is_taken(self) -> bool:
+        """A start that failed before it did anything leaves the folder free for the corrected config."""
+        has_work = self.trained_step() > self.origin or any(self.journal.glob("*.bin"))
+        return has_work or self.lineages.newest().step > self.origin or rewinding.is_in_use(self)
+
+    def _refuse_too_few_steps(self, config: Config) -> None:
+        newest = self.lineages.newest()
+        least = newest.step if newest.number else newest.step + 1
+        if config.max_steps is not None and config.max_steps < least:
+            raise ConfigError(
+                f"{self.path} goes on from step {newest.step}, and max_steps is {config.max_steps}. "
+                f"Steps are counted from the base model, so set max_steps above {newest.step}."
             )

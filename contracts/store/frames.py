@@ -11,10 +11,11 @@ from typing import Self, TypeVar
 import msgspec
 
 from contracts.errors import DamagedFileError
-from contracts.store.files import FORMAT, check_format, commit_file
+from contracts.store import files
+from contracts.store.checked_json import FORMAT, MALFORMED, check_format
 
 _MAGIC = b"IFRL"
-_HEADER = struct.Struct("<4sIQ")  # the last is the size at which the file was committed
+_HEADER = struct.Struct("<4sIQI")  # the magic, the format, the file's size as committed, and their CRC-32
 _FRAME = struct.Struct("<QI")
 
 T = TypeVar("T")
@@ -22,15 +23,13 @@ T = TypeVar("T")
 
 def framed(payloads: Iterable[bytes]) -> Iterator[bytes]:
     for payload in payloads:
-        length = struct.pack("<Q", len(payload))
-        # The length is checked too, so that a run of zeros is no valid frame.
-        yield _FRAME.pack(len(payload), zlib.crc32(payload, zlib.crc32(length)))
+        yield _FRAME.pack(len(payload), _checksum(payload))
         yield payload
 
 
 def commit_frames(path: Path, payloads: Iterable[bytes]) -> bool:
     parts = list(framed(payloads))
-    return commit_file(path, [_HEADER.pack(_MAGIC, FORMAT, _HEADER.size + sum(map(len, parts))), *parts])
+    return files.commit_file(path, [_header(FORMAT, _HEADER.size + sum(map(len, parts))), *parts])
 
 
 class FrameReader:
@@ -39,12 +38,13 @@ class FrameReader:
     def __init__(self, path: Path, offset: int = _HEADER.size, *, appended_to: bool = False) -> None:
         self.path = path
         self.offset = offset  # of the next frame
-        self._file = path.open("rb")
+        with files.expected(path):
+            self._file = path.open("rb")
         try:
             self._size = os.fstat(self._file.fileno()).st_size
             header = self._file.read(_HEADER.size)
-            magic, version, committed = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-            if magic != _MAGIC or not version:
+            _, version, committed, _ = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+            if header != _header(version, committed) or not version:
                 raise DamagedFileError(f"{path} is damaged: it does not start as an inflight-rl log file does")
             check_format(path, version)
             if not _HEADER.size <= committed <= self._size or (committed < self._size and not appended_to):
@@ -66,16 +66,18 @@ class FrameReader:
     def read(self) -> bytes:
         length, checksum = self._frame()
         payload = self._file.read(length)
-        if zlib.crc32(payload, zlib.crc32(struct.pack("<Q", length))) != checksum:
+        if _checksum(payload) != checksum:
             raise self._damaged("fails its checksum")
         self.offset += _FRAME.size + length
         return payload
 
     def decode(self, kind: type[T]) -> T:
+        start = self.offset
         try:
             return msgspec.msgpack.decode(self.read(), type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise self._damaged(f"follows one that can't be decoded ({error})") from None
+        except MALFORMED as error:
+            self.offset = start
+            raise self._damaged(f"can't be decoded ({error})") from None
 
     def skip(self) -> None:
         self.offset += _FRAME.size + self._frame()[0]
@@ -90,3 +92,12 @@ class FrameReader:
 
     def _damaged(self, how: str) -> DamagedFileError:
         return DamagedFileError(f"{self.path} is damaged: the frame at byte {self.offset} {how}")
+
+
+def _header(version: int, size: int) -> bytes:
+    return _HEADER.pack(_MAGIC, version, size, zlib.crc32(_HEADER.pack(_MAGIC, version, size, 0)[:-4]))
+
+
+def _checksum(payload: bytes) -> int:
+    # The length is checked too, so that a run of zeros is no valid frame.
+    return zlib.crc32(payload, zlib.crc32(struct.pack("<Q", len(payload))))

@@ -1,10 +1,13 @@
 """`weights/step_N/`: a folder that `from_pretrained` loads, with a manifest. Only the orchestrator deletes these."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from contracts.store import files
+from contracts.errors import CrashError, DamagedFileError
+from contracts.store import checksums, files
+from contracts.store.aside import set_aside
 
 MANIFEST = "inflight.json"
 
@@ -41,3 +44,24 @@ class Weights:
 
     def manifest(self, version: int) -> Manifest:
         return files.read_record(self.folder(version) / MANIFEST, Manifest)
+
+    def verify(self, version: int) -> None:
+        """Raise `DamagedFileError` unless every file is as it was published. This reads them all."""
+        checksums.verify(self.folder(version))
+
+    def check(self, version: int) -> None:
+        """For a part that needs these weights. If they are damaged it has to start again, without them."""
+        try:
+            self.verify(version)
+        except DamagedFileError as error:
+            if self.folder(version).exists():
+                set_aside(self.path.parent, [self.folder(version)], f"{error}. These weights are withdrawn.")
+            raise CrashError(f"{error}. Started again, the run goes on without these files.") from None
+
+    def newest_whole(self) -> int:
+        """As `newest`, once damaged ones are set aside. The trainer then publishes them again."""
+        while version := self.newest():
+            with suppress(CrashError):
+                self.check(version)
+                break
+        return version

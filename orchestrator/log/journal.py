@@ -5,13 +5,12 @@ every seal, so resuming reads one step's worth, however long the run has been. A
 memory, until a batch takes it; an old segment goes when none of its groups waits any more.
 """
 
-import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from loguru import logger
 
 from contracts.errors import DamagedFileError
 from contracts.records import EncodedGroup
@@ -30,6 +29,7 @@ class Closing(msgspec.Struct):
     chunks: int
     ends_epochs: int | None
     metrics: dict[str, Any]
+    position: bytes  # the scheduler's snapshot as the step was sealed
 
 
 class Transaction(msgspec.Struct, omit_defaults=True):
@@ -40,8 +40,15 @@ class Transaction(msgspec.Struct, omit_defaults=True):
 
 
 class Snapshot(msgspec.Struct):
-    scheduler: bytes | None
+    scheduler: bytes
     waiting: dict[int, tuple[int, int]]  # for each scored group in no batch yet: its segment, and the offset there
+
+
+@dataclass
+class Recovered:
+    entries: list[bytes]  # the scheduler's snapshot, and what it recorded since
+    tail: list[Transaction] = field(default_factory=list)  # without their groups
+    tear: DamagedFileError | None = None  # what ended the reading early
 
 
 class Journal:
@@ -52,48 +59,53 @@ class Journal:
         self._segment = max(self._segments(), default=0)
         self._waiting: dict[int, tuple[int, int]] = {}
 
-    def recover(self) -> tuple[bytes | None, list[Transaction]]:
-        """The scheduler's last snapshot and what followed it. Nothing may be appended before the next `rotate`."""
+    @property
+    def newest(self) -> Path:
+        return self._file(self._segment)
+
+    def recover(self) -> Recovered | None:
+        """None if there is no journal. It only reads, and nothing may be appended before the next `rotate`."""
         if not self._segment:
-            return None, []
-        files.clear_staging(self._path)
-        tail: list[Transaction] = []
-        with FrameReader(self._file(self._segment), appended_to=True) as reader:
+            return None
+        with FrameReader(self.newest, appended_to=True) as reader:
             snapshot = reader.decode(Snapshot)
-            self._waiting = snapshot.waiting
+            self._waiting, found = snapshot.waiting, Recovered([snapshot.scheduler])
             try:
                 while not reader.ended:
                     offset = reader.offset
-                    tail.append(reader.decode(Transaction))
-                    self._note(tail[-1], offset)
-                    tail[-1].group = None
+                    self._note(transaction := reader.decode(Transaction), offset)
+                    transaction.group = None
+                    found.tail.append(transaction)
+                    found.entries += transaction.entries
             except DamagedFileError as error:
-                logger.warning("{}. Resuming from the last whole state before it.", error)
-        return snapshot.scheduler, tail
+                found.tear = error
+        return found
 
     def append(self, transactions: Sequence[Transaction]) -> None:
-        with self._file(self._segment).open("ab") as file:
-            for transaction in transactions:
-                self._note(transaction, file.tell())
-                file.writelines(framed([msgspec.msgpack.encode(transaction)]))
-            file.flush()
-            os.fsync(file.fileno())
+        offset, parts = self.newest.stat().st_size, []
+        for transaction in transactions:
+            self._note(transaction, offset)
+            frame = list(framed([msgspec.msgpack.encode(transaction)]))
+            offset += sum(map(len, frame))
+            parts += frame
+        files.append(self.newest, parts)
 
     def read(self, group_id: int) -> EncodedGroup:
-        segment, offset = self._waiting[group_id]
-        with FrameReader(self._file(segment), offset, appended_to=True) as reader:
-            group = reader.decode(Transaction).group
-        assert group is not None
-        return group
+        if group_id in self._waiting:
+            segment, offset = self._waiting[group_id]
+            with FrameReader(self._file(segment), offset, appended_to=True) as reader:
+                if group := reader.decode(Transaction).group:
+                    return group
+        raise DamagedFileError(f"{self._path} is damaged: group {group_id} is not in it")
 
     def rotate(self, scheduler: bytes, waiting: Iterable[int]) -> None:
         """Start a new segment. Every chunk and seal that the old one names must be on disk."""
         self._waiting = {group_id: self._waiting[group_id] for group_id in waiting}
         self._segment += 1
-        commit_frames(self._file(self._segment), [msgspec.msgpack.encode(Snapshot(scheduler, self._waiting))])
+        commit_frames(self.newest, [msgspec.msgpack.encode(Snapshot(scheduler, self._waiting))])
         needed = {self._segment, *(segment for segment, _ in self._waiting.values())}
         for segment in set(self._segments()) - needed:
-            self._file(segment).unlink()
+            files.remove_file(self._file(segment))
 
     def _note(self, transaction: Transaction, offset: int) -> None:
         if transaction.group:

@@ -1,5 +1,6 @@
 """Writes the journal and the batches, in order and off the event loop."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,15 +9,19 @@ from itertools import groupby
 import anyio
 
 from contracts.config import Config
-from contracts.errors import ConfigError, RunError
-from contracts.store import files
-from contracts.store.batches import Seal
+from contracts.errors import CrashError, DamagedFileError, RunError
+from contracts.store import files, rewinding
+from contracts.store.batches import Seal, write_position
 from contracts.store.folder import RunFolder
+from contracts.waiting import Wait
 from orchestrator.advantages import assign_advantages
-from orchestrator.log.journal import Journal, Transaction
+from orchestrator.log.journal import Closing, Journal, Transaction
+from orchestrator.log.recovery import recover
 from orchestrator.reporting.batch import batch_metrics
 from orchestrator.scheduling import LaneSpec, Scheduler
 from orchestrator.wakeup import Wakeup
+
+_REWIND_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,27 +36,34 @@ class LogWriter:
         self._config = config
         self._journal = Journal(folder.journal)
         # Bounded by the staleness window: no group opens beyond it until these are written and trained on.
-        self._queue: list[Transaction | _Rotation] = []
+        self._queue = deque[Transaction | _Rotation]()
         self._wakeup = Wakeup()
+        self._served = 0
 
     def restore(self, lanes: Sequence[LaneSpec]) -> Scheduler:
-        """The scheduler as the journal left it. Finishes the writes that a crash cut short."""
-        config, batches = self._config, self._folder.batches
-        snapshot, tail = self._journal.recover()
-        entries = [entry for transaction in tail for entry in transaction.entries]
-        scheduler = Scheduler.restore(
-            config.orchestrator, lanes, snapshot, entries, seed=config.seed, max_steps=config.max_steps
-        )
-        if (on_disk := max(batches.steps(), default=0)) > scheduler.sealed_step:
-            raise ConfigError(
-                f"{batches.path} goes up to step {on_disk}, but the journal only to step {scheduler.sealed_step}. "
-                "Replay these batches with `trainer CONFIG` alone, or set another output_dir."
+        """The scheduler as the run left it. Finishes the writes that a crash cut short."""
+        config = self._config
+        with self._writing():
+            stored = recover(self._folder, self._journal, self._carry_out)
+            self._served = stored.progress.served if stored.progress else 0
+            scheduler = Scheduler(
+                config.orchestrator, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored
             )
-        with _writing(self._folder):
-            for transaction in tail:
-                self._carry_out(transaction)
             self._journal.rotate(scheduler.snapshot(), scheduler.held_groups())
         return scheduler
+
+    async def newest_weights(self) -> int:
+        """The version to serve after `restore`. Weights that were pruned or damaged come from the trainer again."""
+        weights, needed = self._folder.weights, min(self._served, self._config.max_steps or self._served)
+        await anyio.to_thread.run_sync(weights.newest_whole, abandon_on_cancel=True)
+
+        def published() -> bool:
+            rewinding.make_way(self._folder)
+            return weights.newest() >= needed
+
+        wait = Wait(f"the trainer to publish step {needed} again", self._config.stall_timeout_s, "Is it running?")
+        await wait.until(published)
+        return weights.newest()
 
     def put(self, transaction: Transaction, scheduler: Scheduler) -> None:
         self._queue.append(transaction)
@@ -60,22 +72,35 @@ class LogWriter:
         self._wakeup.notify()
 
     async def run(self) -> None:
-        while True:
-            await self._wakeup.until(lambda: self._queue)
-            items, self._queue = self._queue, []
-            await anyio.to_thread.run_sync(self._write, items)
+        try:
+            while True:
+                with anyio.move_on_after(_REWIND_POLL_S):
+                    await self._wakeup.until(lambda: self._queue)
+                await anyio.to_thread.run_sync(self.flush)
+        except anyio.get_cancelled_exc_class():
+            self.flush()  # the groups that were scored as the run was stopped
+            raise
+
+    def flush(self) -> None:
+        """Write what has been `put`. Blocking."""
+        rewinding.make_way(self._folder)
+        items = [self._queue.popleft() for _ in range(len(self._queue))]
+        try:
+            with self._writing():
+                self._write(items)
+        except DamagedFileError as error:
+            raise CrashError(f"{error}. Started again, the run falls back to its last whole state.") from None
 
     def _write(self, items: Sequence[Transaction | _Rotation]) -> None:
-        with _writing(self._folder):
-            for _, alike in groupby(items, type):
-                run = list(alike)
-                if transactions := [item for item in run if isinstance(item, Transaction)]:
-                    self._journal.append(transactions)  # one sync for them all
-                for item in run:
-                    if isinstance(item, Transaction):
-                        self._carry_out(item)
-                    else:
-                        self._journal.rotate(item.scheduler, item.waiting)
+        for _, alike in groupby(items, type):
+            run = list(alike)
+            if transactions := [item for item in run if isinstance(item, Transaction)]:
+                self._journal.append(transactions)  # one sync for them all
+            for item in run:
+                if isinstance(item, Transaction):
+                    self._carry_out(item)
+                else:
+                    self._journal.rotate(item.scheduler, item.waiting)
 
     def _carry_out(self, transaction: Transaction) -> None:
         """Safe to repeat."""
@@ -86,19 +111,26 @@ class LogWriter:
                 assign_advantages([each.group for each in groups], self._config)
                 batches.write_chunk(chunk.step, chunk.index, groups)
         for closing in transaction.closings:
-            if not batches.is_sealed(step := closing.step):
-                summaries = list(batches.summaries(step))
-                self._folder.metrics.append("orchestrator", step, batch_metrics(step, summaries, closing.metrics))
-                seal = Seal(step=step, chunks=closing.chunks, groups=len(summaries), ends_epochs=closing.ends_epochs)
-                batches.write_seal(seal)
-                files.clear_staging(batches.folder(step))
+            if not batches.is_sealed(closing.step):
+                self._seal(closing)
+            files.clear_staging(batches.folder(closing.step))
 
+    def _seal(self, closing: Closing) -> None:
+        batches, metrics, step = self._folder.batches, self._folder.metrics, closing.step
+        summaries = list(batches.summaries(step))
+        if metrics.last_step("orchestrator") < step:
+            metrics.append("orchestrator", step, batch_metrics(step, summaries, closing.metrics))
+        write_position(batches.folder(step), closing.position)
+        batches.write_seal(
+            Seal(step=step, chunks=closing.chunks, groups=len(summaries), ends_epochs=closing.ends_epochs)
+        )
 
-@contextmanager
-def _writing(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"can't write to {folder.path}: {error.strerror}. Mend that, and the same command resumes the run."
-        ) from None
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"can't write to {self._folder.path}: {error.strerror}. "
+                "Mend that, and the same command resumes the run."
+            ) from error

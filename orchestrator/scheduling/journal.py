@@ -12,9 +12,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from contracts.errors import ConfigError, DamagedFileError
-
-FORMAT = 1
+from contracts.errors import DamagedFileError
+from contracts.store.checked_json import FORMAT as FORMAT
+from contracts.store.checked_json import MALFORMED, check_format
 
 Pool = Literal["normal", "easy", "hard", "unusable"]
 
@@ -96,13 +96,20 @@ def merge(stored: Iterable[bytes]) -> Entry:
     return whole
 
 
+def reopened(position: bytes | None, step: int) -> Entry:
+    """The state at the seal of `step`, with all later groups yet to run. With no `position` the data begins there."""
+    entry = Entry(FORMAT, Progress(sealed=step, frozen=step)) if position is None else _decode(position)
+    if entry.progress is None or entry.progress.sealed != step:
+        raise DamagedFileError(f"the position stored for step {step} is another step's")
+    entry.progress.served = step
+    for place in filter(None, entry.places.values()):
+        place.version = place.tokens = None
+    return entry
+
+
 def _decode(data: bytes) -> Entry:
     try:
-        if (found := msgspec.msgpack.decode(data, type=_Versioned).format) > FORMAT:
-            raise ConfigError(
-                f"the scheduler's journal has format {found}, and this release reads up to {FORMAT}. "
-                "Upgrade inflight-rl."
-            )
+        check_format("the scheduler's journal", msgspec.msgpack.decode(data, type=_Versioned).format)
         return msgspec.msgpack.decode(data, type=Entry)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except MALFORMED as error:
         raise DamagedFileError(f"the scheduler's journal is damaged: {error}") from None

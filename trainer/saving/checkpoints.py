@@ -1,17 +1,20 @@
-"""`checkpoints/step_N/`: master weights and optimizer state, in a form that any number of ranks can load."""
+"""`checkpoints/step_N/`: master weights, optimizer state, and the run's place in its data."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import msgspec
-import torch.distributed.checkpoint as dcp
+from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import DamagedFileError
-from contracts.store import files
+from contracts.store import checksums, files
+from contracts.store.aside import set_aside
+from contracts.store.batches import POSITION, read_position, write_position
 from contracts.store.folder import RunFolder
+from contracts.store.retention import expired_checkpoints
 from trainer.optimizer import Optimizer
+from trainer.saving.shards import load_shards, save_shard
 from trainer.saving.writer import Writer
 
 _RECORD = "trainer.json"
@@ -26,24 +29,20 @@ class _Record(msgspec.Struct):
 
 class Checkpoints:
     def __init__(self, optimizer: Optimizer, config: Config, folder: RunFolder, writer: Writer) -> None:
-        self._optimizer, self._keep, self._writer = optimizer, config.keep.checkpoints, writer
-        self._path, self._world = folder.checkpoints, writer.world
+        self._optimizer, self._keep, self._writer = optimizer, config.keep, writer
+        self._folder, self._world = folder, writer.world
 
     def restore(self) -> tuple[int, int | None]:
-        """Load the newest. Returns its step, 0 if there is none, and that step's `Seal.ends_epochs`."""
-        step = self._world.agree(max(files.numbered(self._path), default=0))
+        """Load the newest whole one. Returns its step, 0 if there is none, and that step's `Seal.ends_epochs`."""
+        steps = self._world.agree(files.numbered(self._folder.checkpoints))
+        step = next(filter(self._is_whole, reversed(steps)), 0)
         if not step:
             return 0, None
-        path = self._path / f"step_{step}"
-        try:
-            record = files.read_record(path / _RECORD, _Record)
-            dcp.load(self._optimizer.state(), storage_reader=dcp.FileSystemReader(path), **self._ranks())  # type: ignore[attr-defined]
-        except (dcp.CheckpointException, OSError) as error:  # type: ignore[attr-defined]
-            raise DamagedFileError(
-                f"{path} is damaged, or another model's. Remove it to resume from the checkpoint before."
-            ) from error
+        record = files.read_record(self._folder.checkpoint(step) / _RECORD, _Record)
+        load_shards(self._optimizer.state(), self._folder.checkpoint(step))
         self._optimizer.skipped, self._optimizer.skipped_in_a_row = record.skipped, record.skipped_in_a_row
-        return step, record.ends_epochs
+        self._prune()  # [keep] may have been lowered to make room
+        return step, None if step == self._folder.origin else record.ends_epochs  # a fork has data of its own
 
     def prepare(self, step: int, ends_epochs: int | None) -> Callable[[], None]:
         """A job for the writer."""
@@ -51,14 +50,40 @@ class Checkpoints:
             self._write, _Record(step, self._optimizer.skipped, self._optimizer.skipped_in_a_row, ends_epochs)
         )
 
+    def _is_whole(self, step: int) -> bool:
+        """One that is not is set aside."""
+        world, path, damage = self._world, self._folder.checkpoint(step), ""
+        try:
+            checksums.verify(path, world.rank, world.size)
+        except DamagedFileError as error:
+            damage = str(error)
+        if (damage := max(world.gather(damage))) and world.leads:
+            set_aside(self._folder.path, [path], f"{damage}. The trainer replays the steps from an earlier state.")
+        return not damage
+
     def _write(self, record: _Record) -> None:
-        with self._writer.shared_folder(self._path / f"step_{record.step}") as staged:
-            dcp.save(self._optimizer.state(), storage_writer=dcp.FileSystemWriter(staged), **self._ranks())  # type: ignore[attr-defined]
+        path = self._folder.checkpoint(record.step)
+        if self._world.agree(path.exists()):
+            return
+        with self._writer.shared_folder(path) as staged:
+            if shard := save_shard(self._optimizer.state(), staged, self._world):
+                self._writer.settle(shard)
             if self._world.leads:
                 files.commit_record(staged / _RECORD, record)
-        if self._world.leads and self._keep != "all":
-            for step in files.numbered(self._path)[: -self._keep]:
-                files.remove_folder(self._path / f"step_{step}")
+                if position := self._position(record.step):
+                    write_position(staged, position)
+        self._prune()
 
-    def _ranks(self) -> dict[str, Any]:
-        return {"process_group": self._world.host_group, "no_dist": self._world.size == 1}
+    def _position(self, step: int) -> bytes | None:
+        """A copy, so that a rewind doesn't depend on the batch being kept."""
+        batch = self._folder.batches.folder(step)
+        try:
+            return read_position(batch) if (batch / POSITION).exists() else None
+        except DamagedFileError as error:
+            logger.warning("{}. The run goes on, but can't be rewound to step {}.", error, step)
+            return None
+
+    def _prune(self) -> None:
+        if self._world.leads:
+            for step in expired_checkpoints(self._keep, files.numbered(self._folder.checkpoints)):
+                files.remove_folder(self._folder.checkpoint(step))

@@ -1,17 +1,22 @@
 import pytest
 
 from contracts.config import Config
+from contracts.store import checksums
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from inflight_rl.launch.progress import is_finished
 
 
-def finished(path, *, max_steps=5, max_epochs=None, published=5, checkpointed=5, evaluated=5, seal=None):
+def finished(path, *, max_steps=5, max_epochs=None, published=5, checkpointed=5, evaluated=5, seal=None, damaged=None):
     orchestrator = {"max_epochs": max_epochs, "eval": None if evaluated is None else {}}
     values = {"output_dir": path, "max_steps": max_steps, "model": {"name": "m"}, "orchestrator": orchestrator}
     folder = RunFolder(path)
-    folder.weights.folder(published).mkdir(parents=True)
-    (folder.checkpoints / f"step_{checkpointed}").mkdir(parents=True)
+    for name, whole in {"weights": folder.weights.folder(published), "state": folder.checkpoint(checkpointed)}.items():
+        whole.mkdir(parents=True)
+        (whole / "tensors").write_text("whole")
+        checksums.record(whole)
+        if name == damaged:
+            (whole / "tensors").write_text("torn!")
     if evaluated is not None:
         folder.metrics.append("eval", evaluated, {})
     if seal:
@@ -44,6 +49,8 @@ def test_nothing_is_left_to_do(tmp_path, state):
         {"max_steps": None},
         {"checkpointed": 4},
         {"evaluated": 4},
+        {"damaged": "weights"},
+        {"damaged": "state"},
         {"max_steps": None, "max_epochs": 2, "seal": last_seal(6)},
         {"max_steps": None, "max_epochs": 3, "seal": last_seal(5)},
         {"max_steps": None, "max_epochs": None, "seal": last_seal(5)},

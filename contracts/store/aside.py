@@ -1,0 +1,22 @@
+"""`aside/`: what was damaged or abandoned. Nothing reads it again, and each occasion has a numbered folder."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from loguru import logger
+
+from contracts.store import files
+
+
+def next_place(run: Path, label: str) -> Path:
+    names = [entry.name.partition("-")[0] for entry in (run / "aside").glob("*")]
+    return run / "aside" / f"{max((int(name) for name in names if name.isdecimal()), default=0) + 1}-{label}"
+
+
+def set_aside(run: Path, paths: list[Path], warning: str, *, leave: bool = False) -> None:
+    """Move damaged things out of the way. With `leave` they are files that also stay, to be replaced."""
+    place = next_place(run, "damaged")
+    logger.warning("{} What was there is kept in {}.", warning, place)
+    for path in paths:
+        with suppress(FileNotFoundError):  # another part came upon the same damage
+            (files.link if leave else files.move)(path, place / path.relative_to(run))

@@ -1,0 +1,67 @@
+"""`checksums.json`: the size and XXH3 hash of every file of published weights or of a checkpoint."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from contracts.errors import DamagedFileError
+from contracts.store import checked_json, files
+
+NAME = "checksums.json"
+_BLOCK_BYTES = 2**20  # stays in the processor's cache between the read and the hash
+
+
+class Checksum(msgspec.Struct):
+    bytes: int
+    xxh3: str
+
+
+class _Record(msgspec.Struct):
+    files: dict[str, Checksum]
+
+
+def settle(path: Path) -> Checksum:
+    """Sync a file that was just written, and hash it from the page cache while the disk is busy."""
+    with ThreadPoolExecutor(1, "sync") as thread:
+        synced = thread.submit(files.sync, path)
+        checksum = _of(path)
+        synced.result()
+    return checksum
+
+
+def record(staged: Path, known: Mapping[str, Checksum] | None = None) -> None:
+    """The last write to a staged folder. Files that are not `known`, by their names in it, are read."""
+    found = dict(known or {})
+    for path in staged.rglob("*"):
+        if (name := path.relative_to(staged).as_posix()) not in found and path.is_file():
+            found[name] = _of(path)
+    (staged / NAME).write_bytes(checked_json.document(_Record(dict(sorted(found.items())))))
+
+
+def verify(folder: Path, part: int = 0, parts: int = 1) -> None:
+    """Raise `DamagedFileError` unless the files are as they were written. Ranks may take a part each."""
+    for name, expected in list(files.read_record(folder / NAME, _Record).files.items())[part::parts]:
+        with files.expected(path := folder / name):
+            if (size := path.stat().st_size) != expected.bytes:
+                raise DamagedFileError(f"{path} is damaged: it has {size} bytes, not {expected.bytes}")
+            if _of(path) != expected:
+                raise DamagedFileError(f"{path} is damaged: it fails its checksum")
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        verify(folder)
+    except DamagedFileError:
+        return False
+    return True
+
+
+def _of(path: Path) -> Checksum:
+    digest, block = xxhash.xxh3_64(), memoryview(bytearray(_BLOCK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(block):
+            digest.update(block[:count])
+        return Checksum(file.tell(), digest.hexdigest())

@@ -1,0 +1,46 @@
+"""Whether a stored group makes sense. A checksum shows only that it is what somebody wrote."""
+
+import math
+
+from contracts.records import ID_BYTES, Body, Call, EncodedGroup
+from contracts.store.checked_json import MALFORMED
+
+
+def fault_of(encoded: EncodedGroup) -> str | None:
+    """What is wrong with it, to follow the words "a group". Without a fault, every method of its `Body` works."""
+    rollouts = encoded.group.rollouts
+    try:
+        body = encoded.decode_body()
+        for index in range(len(body.transcripts)):
+            body.messages(index)
+    except MALFORMED as error:
+        return f"whose calls or transcripts can't be decoded ({error})"
+    if not rollouts or len(body.transcripts) != len(rollouts):
+        return f"with {len(rollouts)} rollouts and {len(body.transcripts)} transcripts"
+    return _fault_of_calls(body, len(rollouts))
+
+
+def _fault_of_calls(body: Body, rollouts: int) -> str | None:
+    lengths: list[int] = []  # of each call's prompt and completion
+    for index, call in enumerate(body.calls):
+        if not 0 <= call.rollout < rollouts:
+            return f"with a call of rollout {call.rollout}, which it doesn't have"
+        if call.parent is not None and not 0 <= call.parent < index:
+            return f"whose call {index} builds on call {call.parent}, which doesn't come before it"
+        if not 0 <= call.shared <= (0 if call.parent is None else lengths[call.parent]):
+            return f"whose call {index} shares {call.shared} tokens with a call that doesn't have them"
+        if len(call.prompt_tail) % ID_BYTES or len(call.completion_ids) % ID_BYTES:
+            return f"whose call {index} ends in part of a token id"
+        if not _lengths_agree(call):
+            return "with a call whose log-probabilities or mask don't match its sampled tokens"
+        if not 0 < call.temperature < math.inf:
+            return f"whose call {index} has a temperature of {call.temperature}"
+        lengths.append(call.shared + (len(call.prompt_tail) + len(call.completion_ids)) // ID_BYTES)
+    return None
+
+
+def _lengths_agree(call: Call) -> bool:
+    size = len(call.completion_ids)
+    teacher = size if call.teacher_logprobs is None else len(call.teacher_logprobs)
+    mask = size if call.loss_mask is None else len(call.loss_mask) * ID_BYTES
+    return size == len(call.logprobs) == teacher == mask

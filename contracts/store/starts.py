@@ -1,0 +1,101 @@
+"""`config/N.json`: what the parts were started with. A start that is like the part's last one adds nothing."""
+
+import platform
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from pydantic import ValidationError
+
+from contracts.config import Config
+from contracts.errors import ConfigError, DamagedFileError
+from contracts.store import files
+from contracts.store.aside import set_aside
+from contracts.store.checked_json import warn_once
+from contracts.store.lineages import Lineage
+
+Role = Literal["run", "orchestrator", "trainer"]  # "run": whichever made the folder
+
+
+class Start(msgspec.Struct, kw_only=True):
+    role: Role
+    time: float
+    lineage: Lineage
+    first_step: int  # the first that had not been trained by then
+    config: dict[str, Any]  # the keys that were given
+    resolved: dict[str, Any]  # all of them, with defaults and presets applied
+    packages: dict[str, str]
+
+    def as_config(self) -> Config:
+        try:
+            return Config.model_validate(self.config)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ConfigError(
+                f"this release refuses the run's saved config ({'.'.join(map(str, problem['loc']))}: {problem['msg']})."
+                f" Install inflight-rl {self.packages.get('inflight_rl', 'as it was then')} to work with it."
+            ) from None
+
+
+class Starts:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def all(self) -> list[Start]:
+        """Oldest first."""
+        found = []
+        for path in self._files():
+            try:
+                found.append(files.read_record(path, Start))
+            except DamagedFileError as error:
+                warn_once(f"{error}. It is left out.")
+        return found
+
+    def newest(self, role: Role | None = None) -> Start | None:
+        return next((start for start in reversed(self.all()) if role in (None, start.role)), None)
+
+    def add(self, role: Role, config: Config, lineage: Lineage, first_step: int) -> None:
+        resolved = config.model_dump(mode="json")
+        start = Start(
+            role=role,
+            time=time.time(),
+            lineage=lineage,
+            first_step=first_step,
+            config=config.as_written(),
+            resolved=resolved,
+            packages=_packages(),
+        )
+        # A part's own last start says what it trained with, and the newest of all what the run is now.
+        if all(each and _settings(each) == _settings(start) for each in (self.newest(role), self.newest())):
+            return
+        number = max(files.numbered(self.path, "", ".json"), default=0) + 1
+        while not files.commit_record(self.path / f"{number}.json", start):
+            number += 1  # another part is starting too
+
+    def mend(self) -> None:
+        for path in self._files():
+            try:
+                files.read_record(path, Start)
+            except DamagedFileError as error:
+                set_aside(self.path.parent, [path], f"{error}. The other records of the config stand in for it.")
+
+    def _files(self) -> list[Path]:
+        return [self.path / f"{number}.json" for number in files.numbered(self.path, "", ".json")]
+
+
+def _settings(start: Start) -> tuple[object, ...]:
+    return start.lineage.name, start.config, start.resolved, start.packages
+
+
+def _packages() -> dict[str, str]:
+    """From the names of their folders: `importlib.metadata` would read every one, which delays the first rollout."""
+    found: dict[str, str] = {}
+    for entry in sys.path:
+        with suppress(OSError):
+            for path in Path(entry).glob("*.dist-info"):
+                name, _, version = path.stem.partition("-")
+                found.setdefault(name.lower(), version)
+    return {"python": platform.python_version(), **dict(sorted(found.items()))}
