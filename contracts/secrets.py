@@ -29,10 +29,11 @@ _SHAPE = re.compile(
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
 )
 _IN_CONTEXT = re.compile(
-    r"://[^\s/:@]*+:([^\s/]+)@|://([^\s/:@]{16,}+)@|\b(?:Bearer|Basic) (?=[a-zA-Z]*+[\d_-])([\w.~+/=-]{8,})"
+    r"://[^\s/:@]*+:(?!\d+[?#])([^\s/]+)@|://([^\s/:@]{16,}+)@"
+    r"|\bBearer (?=[a-zA-Z]*+[\d_-]|\w{20})([\w.~+/=-]{8,})|\bBasic (?=[a-zA-Z]*+[\d=])([\w+/=]{12,})"
 )
-# NAME=value, "name": "value" and --name value. It looks ahead, so that one match hides no other.
-_NAMED = re.compile(r"""(?<![\w-])(?=(?:(--[\w-]++) ++|([\w-]++)(?:["']: ?|["']? ?= ?))["']?([^\s"'&,;)}]{1,512}))""")
+_NAME = re.compile(r"""(?<![\w-])(?:(--[\w-]++) ++|([\w-]++)(?:["']: ?|["']? ?= ?))["']?""")  # --a b, "a": "b", a=b
+_VALUE = re.compile(r"""[^\s"'&,;)}]{7,512}""")
 
 _remembered: set[str] = set()
 
@@ -121,6 +122,7 @@ def _shortest_secret(name: str) -> int | None:
 def _candidates(text: str) -> Iterator[tuple[int, int]]:
     yield from (found.span() for found in _SHAPE.finditer(text))
     yield from (found.span(found.lastindex or 0) for found in _IN_CONTEXT.finditer(text))
-    for found in _NAMED.finditer(text):
-        if len(found[3]) > _SHORTEST and is_secret(found[1] or found[2], found[3]):
-            yield found.span(3)
+    for found in _NAME.finditer(text):
+        name = found[1] or found[2]
+        if _shortest_secret(name[-100:]) and (value := _VALUE.match(text, found.end())) and is_secret(name, value[0]):
+            yield value.span()

@@ -1,11 +1,16 @@
 """The environments' part of the checks that run before anything heavy starts."""
 
+from loguru import logger
+
 from contracts.config import Config
+from contracts.config.algorithm import ADVANTAGES
 from contracts.errors import ConfigError
 from contracts.secrets import resolve
 from orchestrator.advantages import advantage_function
 from orchestrator.envs import discovery
 from orchestrator.scheduling.policies import load_policy
+
+_HIGHEST_SANE_LR = 1e-3
 
 
 def check_environments(config: Config) -> None:
@@ -19,3 +24,21 @@ def check_environments(config: Config) -> None:
         resolve(env.args, f"{env.label}'s args")
     advantage_function(config)
     load_policy(orchestrator)
+
+
+def warn_of_likely_mistakes(config: Config) -> None:
+    """Settings that run, and are seldom what was meant."""
+    orchestrator, context = config.orchestrator, config.model.max_seq_len
+    for env in orchestrator.env:
+        if orchestrator.group_size(env) == 1 and not env.teacher and config.trainer.algorithm.advantage in ADVANTAGES:
+            logger.warning(
+                "{}: a group of one has no advantage, and teaches nothing. Set rollouts_per_example to 8.", env.label
+            )
+        if (tokens := orchestrator.sampling_of(env).max_tokens or 0) > context:
+            logger.warning(
+                "{}: no reply can reach max_tokens = {}, since prompt and reply share {} tokens. "
+                "Raise model.max_seq_len.",
+                *(env.label, tokens, context),
+            )
+    if config.trainer.lr > _HIGHEST_SANE_LR:
+        logger.warning("trainer.lr = {:g} will wreck a pretrained model. Try 1e-6 to 1e-5.", config.trainer.lr)

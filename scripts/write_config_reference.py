@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from contracts.config import Config
-from contracts.config.schema import table_in
+from contracts.config.schema import fields_of, kinds_of, meaning, table_in
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 INTRODUCTION = """\
@@ -17,13 +17,13 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/write_config_reference.py from contracts/config/. Edit those. -->
 
-One TOML file drives every process. An unknown key is an error, and so is a key that would have no effect. Any key can
-be [overridden on the command line](commands.md). Paths are relative to the folder that the command runs in.
+One config drives every process. An unknown key is an error, and so is a key that would have no effect. Paths are
+relative to the folder that the command runs in. [Configuring](configuring.md) covers layers, overrides and secrets.
 """
 
 
 def page() -> str:
-    return "\n".join([INTRODUCTION, *_tables(Config, "", "Top level", {})])
+    return "\n".join([INTRODUCTION, "## Top level\n", *_tables(Config, "", "Top level", {})])
 
 
 def _tables(table: type[BaseModel], path: str, title: str, shown: dict[type[BaseModel], str]) -> Iterator[str]:
@@ -31,19 +31,17 @@ def _tables(table: type[BaseModel], path: str, title: str, shown: dict[type[Base
         yield f"The keys are those of {shown[table]}.\n"
         return
     shown[table] = title
-    if not path:
-        yield f"## {title}\n"
     yield "| key | default | meaning |\n|---|---|---|"
-    for name, field in table.model_fields.items():
+    for name, field in fields_of(table).items():
         if not table_in(field.annotation):
-            yield f"| `{name}` | {_default(field)} | {_meaning(field)} |"
+            yield f"| `{name}` | {_default(field)} | {_cell(field)} |"
     yield ""
-    for name, field in table.model_fields.items():
+    for name, field in fields_of(table).items():
         if inner := table_in(field.annotation):
-            inner_title = f"`[[{path}{name}]]`" if get_origin(field.annotation) is list else f"`[{path}{name}]`"
+            inner_title = f"`[[{path}{name}]]`" if list in kinds_of(field) else f"`[{path}{name}]`"
             yield f"## {inner_title}\n"
             if field.description:
-                yield f"{_meaning(field)}\n"
+                yield f"{meaning(field)}\n"
             yield from _tables(inner, f"{path}{name}.", inner_title, shown)
 
 
@@ -53,11 +51,11 @@ def _default(field: FieldInfo) -> str:
     return "" if field.default is None else f"`{json.dumps(field.default)}`"
 
 
-def _meaning(field: FieldInfo) -> str:
-    meaning = " ".join((field.description or "").split()).replace("|", r"\|")
+def _cell(field: FieldInfo) -> str:
+    text = meaning(field).replace("|", r"\|")
     if get_origin(field.annotation) is Literal:
-        meaning += f" One of {', '.join(f'`{json.dumps(choice)}`' for choice in get_args(field.annotation))}."
-    return meaning
+        text += f" One of {', '.join(f'`{json.dumps(choice)}`' for choice in get_args(field.annotation))}."
+    return text
 
 
 if __name__ == "__main__":

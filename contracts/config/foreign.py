@@ -16,6 +16,7 @@ PRIME_RL = {
     "max_async_level": "orchestrator.max_staleness",
     "orchestrator.max_off_policy_steps": "orchestrator.max_staleness",
     "orchestrator.group_size": "orchestrator.rollouts_per_example",
+    "orchestrator.token_batch_size": "orchestrator.batch_tokens",
     "orchestrator.train.env": "orchestrator.env",
     "orchestrator.train.source": "orchestrator.env",
     "orchestrator.train.sampling": "orchestrator.sampling",

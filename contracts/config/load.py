@@ -7,18 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from contracts.config.reading.layers import Layer, Merged, file_layer, read_text
+from contracts.config.reading.layers import MOST_FILE_BYTES, Layer, Merged, file_layer
 from contracts.config.reading.problems import validate
 from contracts.config.reading.references import conceal_secrets
-from contracts.config.reading.toml import parse_toml
 from contracts.config.reading.words import command_line_layers
 from contracts.config.run import Config
 from contracts.config.schema import field_at
 from contracts.errors import ConfigError
 from contracts.secrets import redact, remember
 from contracts.text import printable
-
-__all__ = ["Source", "load_config", "parse_config_arguments", "parse_toml", "read_text"]
 
 Source = Path | str | Mapping[str, Any]
 _HELP = (
@@ -44,7 +41,6 @@ def parse_config_arguments(
         is_key = field_at(flag[2:].replace("-", "_").split(".")[:1])
         if not is_key and (close := difflib.get_close_matches(flag[:100], own_flags, n=1, cutoff=0.8)):
             raise ConfigError(f"{parser.prog} has no flag {flag}. Did you mean {close[0]}?")
-    arguments.config_words = words
     return load_config([], words), arguments
 
 
@@ -64,6 +60,8 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
         config = validate(Config, merged.values, merged.place)
     except ConfigError as error:
         raise ConfigError(printable(redact(str(error)))) from None
+    if len(config.as_json()) > MOST_FILE_BYTES:  # as the run's other processes will read it
+        raise ConfigError(f"the config is over {MOST_FILE_BYTES >> 20} MiB. Keep data in a file that it names.")
     teachers = (env.teacher for env in config.orchestrator.env if env.teacher)
     for variable in (config.inference.api_key_env, *(teacher.api_key_env for teacher in teachers)):
         remember(os.environ.get(variable or "", ""))

@@ -1,6 +1,6 @@
 """The top of the config."""
 
-import os
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -21,7 +21,7 @@ from contracts.config.trainer import CheckpointConfig, TrainerConfig
 def _usable_folder(path: Path) -> Path:
     if drive := re.match(r"([A-Za-z]):[/\\]", str(path)):
         raise ValueError(f"this is a Windows drive. Under WSL, start it with /mnt/{drive[1].lower()}/ instead.")
-    return Path(os.path.expanduser(path))  # noqa: PTH111, since Path's own raises for an unknown user
+    return path
 
 
 class Config(Section):
@@ -82,3 +82,7 @@ class Config(Section):
     def as_written(self) -> dict[str, Any]:
         """The keys that were given. Validating them again gives an equal config."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+    def as_json(self) -> str:
+        """Those keys as a file that `load_config` reads."""
+        return json.dumps(self.as_written(), indent=2) + "\n"

@@ -1,7 +1,6 @@
 """`launch/` in the run folder: files that stay as they were when the run was started."""
 
 import hashlib
-import json
 from pathlib import Path
 
 from contracts.config import Config
@@ -24,5 +23,5 @@ class ConfigSnapshot(Snapshot):
     """The config with its overrides, so that every part reads the same, even if the user's file is edited."""
 
     def __init__(self, folder: RunFolder, config: Config) -> None:
-        super().__init__(folder, json.dumps(config.as_written(), indent=2) + "\n", ".json")
+        super().__init__(folder, config.as_json(), ".json")
         self.arguments = [str(self.path)]

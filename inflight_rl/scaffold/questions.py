@@ -19,7 +19,7 @@ from orchestrator.envs.qa.reading.sources import read_file
 from orchestrator.envs.qa.settings import GRADERS
 
 _QUESTION_NAMES = ("question", "prompt", "problem", "query", "instruction", "input", "messages", "text", "q")
-_ANSWER_NAMES = ("answer", "groundtruth", "target", "label", "solution", "expected", "output", "response", "a")
+_ANSWER_NAMES = ("answer", "groundtruth", "target", "label", "solution", "expected", "output", "response", "correct")
 _INSTRUCTIONS = {
     "choice": "Answer with a letter.",
     "number": "Answer with a number.",
@@ -103,7 +103,7 @@ def _named_like(usual: Sequence[str], names: list[str]) -> str | None:
 def _prepare_grader(questions: list[Question]) -> str:
     """The most lenient grader that takes every answer. The questions are completed as it will ask them."""
     row, answers = questions[0].row, [answer for question in questions for answer in question.answers]
-    if row.has("choices") or all(map(row.has, "ABC")) or all(re.fullmatch(r"[A-E]", answer) for answer in answers):
+    if row.has("choices") or all(map(row.has, "AB")) or all(re.fullmatch(r"[A-E]", answer) for answer in answers):
         GRADERS["choice"]().prepare(questions)
         return "choice"
     if not any(re.fullmatch(r"0\d+", answer) for answer in answers):  # 007 is a code, and not the number 7

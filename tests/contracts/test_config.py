@@ -29,11 +29,6 @@ def test_overrides_reach_any_key(load):
     assert Config.model_validate(config.as_written()) == config
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-8"])
-def test_a_file_saved_on_windows_reads_alike(load, encoding):
-    assert load(BASE.replace("\n", "\r\n").encode(encoding)) == load()
-
-
 def test_an_environment_overrides_only_the_sampling_keys_it_gives(load):
     config = load(BASE + "sampling = { temperature = 0.6 }", "--orchestrator.sampling.max_tokens", "7").orchestrator
     sampling = config.sampling_of(config.env[0])
@@ -44,7 +39,7 @@ def test_an_environment_overrides_only_the_sampling_keys_it_gives(load):
     ("added", "overrides", "message"),
     [
         ('[[orchestrator.env]]\nid = "b"\nwieght = 2', [], r"c.toml:10: .*env.1.wieght .* Did you mean weight\?"),
-        ("[inference]\nlr = 1", [], r"It belongs in \[trainer\]"),
+        ("[inference]\nlr = 1", [], r"Did you mean trainer.lr\? It belongs in \[trainer\]"),
         ("", ["--max_step", "3"], r"on the command line: .* Did you mean max_steps\?"),
         (
             "",

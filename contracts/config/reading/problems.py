@@ -13,7 +13,7 @@ from contracts.config.run import Config
 from contracts.config.schema import Key, all_keys, dotted, field_at, fields_of, holds, kinds_of, table_in
 from contracts.errors import ConfigError
 
-_MOST_SHOWN = 20
+_MOST_SHOWN = 30
 _EXAMPLES = {
     "output_dir": 'output_dir = "runs/first", above the first table',
     "model": '[model] with name = "HuggingFaceTB/SmolLM2-135M-Instruct"',
@@ -31,7 +31,7 @@ def validate(schema: type[Table], values: Any, place: Callable[[Key], str]) -> T
     # A misspelt key is missing too, which needs no saying.
     with_unknown = {problem["loc"][:-1] for problem in problems if problem["type"] == "extra_forbidden"}
     causes: dict[tuple[Key, str], list[str]] = {}
-    for problem in problems:
+    for problem in problems[:_MOST_SHOWN]:
         if problem["type"] != "missing" or problem["loc"][:-1] not in with_unknown:
             for key, subject, cause in _findings(problem, schema, values):
                 causes.setdefault((key, subject), []).append(cause)
@@ -39,8 +39,9 @@ def validate(schema: type[Table], values: Any, place: Callable[[Key], str]) -> T
         " ".join(filter(None, [f"{place(key)}:", subject[:200], " Or it ".join(found)]))
         for (key, subject), found in list(causes.items())[:_MOST_SHOWN]
     ]
-    if len(causes) > len(lines):
-        lines.append(f"and {len(causes) - len(lines)} more.")
+    lines.sort(key=lambda line: [part.zfill(9) for part in line.split(":")[:2]])  # by file and line
+    if max(len(problems), len(causes)) > _MOST_SHOWN:
+        lines.append("There are more.")
     raise ConfigError("\n".join(lines))
 
 
@@ -48,9 +49,9 @@ def _findings(problem: ErrorDetails, schema: type[BaseModel], values: Any) -> It
     """The key whose place is shown, and the subject and the rest of a sentence."""
     key = _key_path(schema, problem["loc"])
     if problem["type"] == "extra_forbidden":
-        renamed = [(leaf, advice) for leaf in _leaves(key, problem["input"]) if (advice := _foreign_advice(leaf))]
-        for leaf, advice in (renamed if schema is Config else []) or [(key, _suggestion(schema, key))]:
-            yield leaf, dotted(leaf), f"is not a known key. {advice}"
+        renamed = {leaf: _foreign_advice(leaf) for leaf in _leaves(key, problem["input"]) if schema is Config}
+        for leaf, advice in (renamed if any(renamed.values()) else {key: _suggestion(schema, key)}).items():
+            yield leaf, dotted(leaf), f"is not a known key. {advice or 'Nothing here matches it, so remove it.'}"
     elif problem["type"] == "value_error":  # of a rule between keys: the first that it names is shown
         message = str(problem["ctx"]["error"])
         named = ((*key, *word.split(".")) for word in re.findall(r"\w+(?:\.\w+)*", message))
@@ -64,7 +65,7 @@ def _wrong_value(problem: ErrorDetails, key: Key, schema: type[BaseModel]) -> st
     if kind == "missing":
         return f"is missing. Add {_EXAMPLES.get(str(key[-1]), 'it')}."
     if kind == "model_type" and field and (table := table_in(field.annotation)):
-        return f"should be a table. Write [{dotted(key)}], with keys such as {next(iter(fields_of(table)))} below it."
+        return f"is a table, with keys of its own. Did you mean {dotted((*key, next(iter(fields_of(table)))))}?"
     if kind == "list_type" and field and table_in(field.annotation):
         return f"should be a list of tables. Write [[{dotted(key)}]], with two brackets, above each."
     fix = ""
@@ -129,7 +130,7 @@ def _suggestion(schema: type[BaseModel], key: Key) -> str:
         return next(iter(difflib.get_close_matches(typed[:100], names, n=1, cutoff=cutoff)), None)
 
     names = [name for _, name in keys]
-    meant = close(siblings, 1) or close(names, 1) or close(siblings, 0.75) or close(names, 0.85)
+    meant = close(siblings, 0.85) or close(names, 1) or close(siblings, 0.75) or close(names, 0.85)
     if here.endswith(".env") and meant not in siblings:
         meant = meant if meant == typed else None
         if not meant:
@@ -144,4 +145,4 @@ def _suggestion(schema: type[BaseModel], key: Key) -> str:
     if field and table_in(field.annotation):
         return f"Did you mean {_header(whole, schema)}?"
     where = f"in {_header(table, schema)}" if table else "at the top, before any table"
-    return f"It belongs {where}." if meant == typed else f"Did you mean {meant}, {where}?"
+    return f"Did you mean {whole}? It belongs {where}."

@@ -36,9 +36,12 @@ def _walk(value: Any, key: Key, name: str, merged: Merged) -> Any:
     if _RESOLVED_LATER.match(dotted(key)):
         return _conceal(value, key, name, merged)
     text = resolve(value, dotted(key)) if _RESOLVED_NOW.match(dotted(key)) else value
+    if dotted(key) == "output_dir" or key[0] == "model":
+        text = os.path.expanduser(text)  # noqa: PTH111, since Path's own raises for an unknown user
     follows_flag = name.startswith("--") and is_secret(name, text)
-    spelled_out = _REFUSED.match(dotted(key)) and (follows_flag or find_secrets(text))
-    if spelled_out or (text != value and redact(text) != text):
+    is_no_name = name == "api_key_env" and not text.isidentifier()
+    spelled_out = _REFUSED.match(dotted(key)) and (follows_flag or is_no_name or find_secrets(text))
+    if spelled_out or (REFERENCE.search(value) and redact(text) != text and text != value):
         raise ConfigError(
             f"{merged.place(key)}: {dotted(key)} holds a key or token, which would be saved and shown. Remove it, and "
             "export it in your shell: servers and Slurm jobs inherit that, and api_key_env takes a variable's name."

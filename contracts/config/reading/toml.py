@@ -88,4 +88,4 @@ def _mend(text: str, path: Path) -> str:
             )
         return word
 
-    return _TOKEN.sub(mended, text)
+    return _TOKEN.sub(mended, re.sub(r"(?s)\A(\s*)```\w* *(\n.*\n)```\s*\Z", r"\1\2", text))  # as pasted from a chat

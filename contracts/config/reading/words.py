@@ -94,9 +94,7 @@ def _parse(word: str) -> Any:
         return _CONSTANTS[word.lower()]
     with suppress(ValueError, RecursionError):
         return json.loads(re.sub(r"^(-?)\.(?=\d+$)", r"\g<1>0.", word))
-    if re.fullmatch(
-        r"[-+]?(\d[\d_.]*|inf|nan)|[\[{'].*[]}']", word
-    ):  # as TOML, a date would be no text, and # would end the value
+    if re.fullmatch(r"[-+]?(\d[\d_.]*|inf|nan)|[\[{'].*[]}']", word):  # not any TOML: a date stays text
         with suppress(ValueError, RecursionError):
             return tomllib.loads(f"value = {word}")["value"]
     return word

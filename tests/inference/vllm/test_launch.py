@@ -84,7 +84,7 @@ def test_a_killed_vllm_is_reported_and_its_children_go_too(start, other_environm
     processes = server.processes()
     next(process for process in processes if "serve" in process.cmdline()).kill()
     code, output = ending(server)
-    assert code == 1
+    assert code == 75
     assert "vLLM was killed" in output
     wait_until_gone(processes)
 

@@ -1,0 +1,62 @@
+"""Loads every environment, runs a group of each, and shows what came of it."""
+
+import shutil
+import tempfile
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+
+import anyio
+
+from contracts.config import Config
+from contracts.errors import ConfigError, RunError
+from contracts.preflight import check_model
+from orchestrator.commands.check.display import describe
+from orchestrator.commands.check.mistakes import likely_mistakes
+from orchestrator.commands.check.trial import Trial, Trials
+from orchestrator.commands.endpoint import Endpoint, attending, given_endpoint, own_endpoint
+from orchestrator.loop import run_interruptibly
+from orchestrator.reporting.progress import say
+from orchestrator.workers.pool import Pool
+
+
+def check(config: Config, urls: list[str], served_model: str | None, groups: int, full: bool) -> None:
+    servers = _servers(config, urls, served_model)
+    logs = Path(tempfile.mkdtemp(prefix="rl-check-"))  # not in the run folder, which a check leaves alone
+    trials: list[Trial] = []
+
+    async def work() -> None:
+        async with servers as endpoint:
+            trials.extend(await _try_out(config, endpoint, groups, logs))
+
+    run_interruptibly(work)
+    for trial in trials:
+        say("\n".join(describe(trial, full)) + "\n")
+    mistakes = [f"warning: {trial.env.label}: {mistake}" for trial in trials for mistake in likely_mistakes(trial)]
+    for line in mistakes:
+        say(line)
+    if failed := [trial.env.label for trial in trials if trial.failures]:
+        raise RunError(f"{', '.join(failed)} failed. The causes are above, and the workers' output is in {logs}.")
+    shutil.rmtree(logs)
+    say(f"Every environment ran. Likely mistakes: {len(mistakes) or 'none'}.")
+
+
+def _servers(config: Config, urls: list[str], model: str | None) -> AbstractAsyncContextManager[Endpoint]:
+    if not (urls or config.inference.urls):
+        if model:
+            raise ConfigError("--served-model names a model of a running server. Give that with --url.")
+        check_model(config.model)
+        return own_endpoint(config, None, adapter=False)
+    return nullcontext(given_endpoint(config, urls, model))
+
+
+async def _try_out(config: Config, endpoint: Endpoint, groups: int, logs: Path) -> list[Trial]:
+    trained, evaluated = config.orchestrator.env, config.orchestrator.evaluated_envs
+    pool = Pool(config, trained, evaluated, key=endpoint.key, lineage=None, logs=logs, registry=None)
+    async with attending(config, endpoint, 0, pool):
+        runner = Trials(config, pool)
+        envs = [*trained, *(env for env in evaluated if env not in trained)]
+        trials = [Trial(env, env in trained, pool.loaded(env.label, env not in trained)) for env in envs]
+        async with anyio.create_task_group() as running:
+            for trial in trials:
+                running.start_soon(runner.run, trial, groups)
+    return trials
