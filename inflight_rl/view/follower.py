@@ -111,7 +111,10 @@ class Follower:
             self._tail = Tail(self._folder)
             self._recent.clear()
             self._curves, self._evaluations = {}, {}
-        steps, evaluations = self._tail.read()
+        for steps, evaluations in self._tail.read():
+            self._note(steps, evaluations)
+
+    def _note(self, steps: list[Row], evaluations: list[Row]) -> None:
         envs = {env.label: env for env in self._config.orchestrator.env}
         for row in steps:
             self._recent.append(row)

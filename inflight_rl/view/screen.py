@@ -36,6 +36,11 @@ class Screen:
             self._console.size = (columns or 80, lines or 24)
         self._live.update(Group(*picture(look, self._console, max(self._console.height - 1, 1))))
         if above:
-            self._console.print(Text("\n".join(above)), soft_wrap=True)
+            self._console.print(Text("\n").join(Text(line, _style(line)) for line in above), soft_wrap=True)
         else:
             self._live.refresh()
+
+
+def _style(line: str) -> str:
+    """The lines come through a pipe, so they have no colours of their own."""
+    return "red" if ": error: " in line else "yellow" if ": warning: " in line else ""

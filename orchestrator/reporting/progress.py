@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Mapping
 from statistics import fmean
@@ -12,6 +13,7 @@ from contracts.config.env import EnvConfig
 from contracts.secrets import redact
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row, Writer
+from contracts.store.retention import best_versions
 from contracts.text import printable
 
 _FINISHED = "Finished after "
@@ -56,6 +58,11 @@ class Progress:
             say(f"{'held-out reward':<{width}}  before   after")
             for name, (old, new) in pairs.items():
                 say(f"{name:<{width}}  {old:6.3f}  {new:6.3f}")
+        rewards = {version: row["eval"] for version, row in evaluations.items()}
+        for best in best_versions(self._config.keep.best_weights, rewards)[:1]:
+            if best != step and self._folder.weights.folder(best).exists():
+                say(f"The best evaluated weights are in {self._folder.weights.folder(best)}")
+        say(f"For curves and transcripts: rl report {shlex.quote(str(self._folder.path))}")
         say(f"The model is in {self._folder.weights.folder(step)}")
 
 

@@ -1,31 +1,42 @@
-"""A run's metrics as they become final: each step once, in order, with all its writers' keys. Within one lineage."""
+"""A lineage's metrics as they become final: each step once, in order, with all its writers' keys."""
+
+from collections.abc import Iterator
 
 from contracts.store.folder import RunFolder
-from contracts.store.metrics import Row, Writer
+from contracts.store.metrics import WRITERS, Row, Writer
+
+_BYTES_AT_ONCE = 2**20
 
 
 class Tail:
     def __init__(self, folder: RunFolder, after_step: int = 0, after_evaluation: int = -1) -> None:
         self._folder = folder
-        self._step, self._evaluation = after_step, after_evaluation
-        self._offsets: dict[Writer, int] = {"trainer": 0, "orchestrator": 0, "eval": 0}
-        self._waiting: dict[Writer, dict[int, Row]] = {writer: {} for writer in self._offsets}
+        self._given = {"trainer": after_step, "orchestrator": after_step, "eval": after_evaluation}
+        self._offsets = dict.fromkeys(WRITERS, 0)
+        self._waiting: dict[Writer, dict[int, Row]] = {writer: {} for writer in WRITERS}
         self.published = 0
 
-    def read(self) -> tuple[list[Row], list[Row]]:
-        """The new steps, and the new evaluations. Until a step's weights are out, a crash may have it done again."""
+    def read(self) -> Iterator[tuple[list[Row], list[Row]]]:
+        """New steps and new evaluations, in pieces. Until a step's weights are out, a crash may have it done again."""
         self.published = self._folder.weights.newest()
-        for writer, offset in self._offsets.items():
-            rows, self._offsets[writer] = self._folder.metrics.read(writer, offset)
+        unread, known = set(WRITERS), dict.fromkeys(WRITERS, -1)
+        while unread:
+            writer = min(unread, key=known.__getitem__)  # the one furthest behind, so that few rows wait
+            rows, offset = self._folder.metrics.read(writer, self._offsets[writer], _BYTES_AT_ONCE)
+            if offset - self._offsets[writer] < _BYTES_AT_ONCE:
+                unread.remove(writer)
+            self._offsets[writer], known[writer] = offset, max([known[writer], *rows])
             self._waiting[writer].update(rows)
-        trained, collected = self._take("trainer", self._step), self._take("orchestrator", self._step)
-        evaluated = self._take("eval", self._evaluation)
-        steps = sorted(trained.keys() | collected.keys())
-        self._step = max([self._step, *steps])
-        self._evaluation = max([self._evaluation, *evaluated])
-        return [trained.get(s, {}) | collected.get(s, {}) for s in steps], [evaluated[s] for s in sorted(evaluated)]
+            # The last step of a piece may stand again at the start of the next.
+            last = min([self.published, *(known[each] - 1 for each in unread)])
+            trained, collected, evaluated = (self._take(each, last) for each in ("trainer", "orchestrator", "eval"))
+            steps = [trained.get(step, {}) | collected.get(step, {}) for step in sorted({*trained, *collected})]
+            if steps:
+                self._given["trainer"] = self._given["orchestrator"] = steps[-1]["step"]
+            self._given["eval"] = max([self._given["eval"], *evaluated])
+            yield steps, [evaluated[step] for step in sorted(evaluated)]
 
-    def _take(self, writer: Writer, after: int) -> dict[int, Row]:
+    def _take(self, writer: Writer, last: int) -> dict[int, Row]:
         rows = self._waiting[writer]
-        self._waiting[writer] = {step: row for step, row in rows.items() if step > self.published}
-        return {step: row for step, row in rows.items() if after < step <= self.published}
+        self._waiting[writer] = {step: row for step, row in rows.items() if step > last}
+        return {step: row for step, row in rows.items() if self._given[writer] < step <= last}

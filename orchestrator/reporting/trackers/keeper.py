@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 from collections.abc import AsyncIterator
@@ -54,8 +55,9 @@ async def tracking(config: Config, folder: RunFolder) -> AsyncIterator[None]:
         yield
         finished.set()
         tasks.cancel_scope.deadline = anyio.current_time() + config.trackers.finish_timeout_s
+    path = shlex.quote(str(folder.path))
     for name in sorted(behind):
-        logger.warning("the tracker {} is behind. To send the rest: rl track {}", name, folder.path)
+        logger.warning("the tracker {} is behind. To send the rest: rl track {}", name, path)
 
 
 async def catch_up(config: Config, folder: RunFolder) -> None:

@@ -10,8 +10,6 @@ from contracts.vitals import vitals
 from orchestrator.reporting.tail import Tail
 from orchestrator.reporting.trackers.tracker import Point, Tracker
 
-_POINTS_AT_ONCE = 50
-
 
 def send_metrics(
     name: str, config: Config, folder: RunFolder, go_on: Callable[[], bool], beat: Callable[[], None]
@@ -24,15 +22,13 @@ def send_metrics(
         vitals.running()
         tail, last_round = Tail(folder, tracker.last_step, tracker.last_evaluation), False
         while True:
-            steps, evaluations = tail.read()
-            if folder.lineages.newest().name != folder.lineage:
-                raise RunError("the run went back to an earlier step meanwhile.")
-            rows = [*((row, False) for row in steps), *((row, True) for row in evaluations)]
-            rows.sort(key=lambda each: (each[0]["step"], each[1]))
-            for start in range(0, len(rows), _POINTS_AT_ONCE):
-                tracker.send([Point.of(*each) for each in rows[start : start + _POINTS_AT_ONCE]])
+            for steps, evaluations in tail.read():
+                if folder.lineages.newest().name != folder.lineage:
+                    raise RunError("the run went back to an earlier step meanwhile.")
+                points = [*(Point.of(row, False) for row in steps), *(Point.of(row, True) for row in evaluations)]
+                if points:
+                    tracker.send(sorted(points, key=lambda point: point.step))
                 beat()
-            beat()
             if last_round:
                 return tracker.close()
             last_round = not go_on()

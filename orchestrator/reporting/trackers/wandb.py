@@ -54,24 +54,33 @@ class Client:
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
         self._rows = home / f"{folder.lineage}.rows"
-        self._count = self._run.step
         self._rows.touch()
+        self._count = 0
+        if self._run.resumed:
+            self._run.log({}, commit=False)  # only with a row begun does the client say where the run stands
+            self._count = self._run.step
         held = [json.loads(line) for line in self._rows.read_text().split("\n")[:-1][: self._count]]
         os.truncate(self._rows, sum(len(_line(*row)) for row in held))
         self.last_step = max((step for step, is_evaluation in held if not is_evaluation), default=0)
         self.last_evaluation = max((step for step, is_evaluation in held if is_evaluation), default=-1)
+        if self._run.resumed:  # that row stays empty
+            self._count += 1
+            self._note([_line(0, False)] * (self._count - len(held)))
 
     def send(self, points: list[Point]) -> None:
-        with self._rows.open("a") as file:
-            file.writelines(_line(point.step, point.is_evaluation) for point in points)
-            file.flush()
-            os.fsync(file.fileno())
+        self._note([_line(point.step, point.is_evaluation) for point in points])
         for point in points:
             self._run.log({**point.values, "step": point.step}, step=self._count, commit=True)
             self._count += 1
 
     def close(self) -> None:
         self._run.finish()
+
+    def _note(self, lines: list[str]) -> None:
+        with self._rows.open("a") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _line(step: int, is_evaluation: bool) -> str:

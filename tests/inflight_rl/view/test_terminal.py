@@ -85,7 +85,7 @@ def test_training_is_drawn_and_ctrl_c_leaves_a_sane_terminal(terminal, tmp_path,
     assert screen.count("/100000") == 1  # one picture, and no line a step
     assert "The same command resumes" in screen
     assert "not running" in screen
-    assert any(line.startswith("warning ") and "the environment broke" in line for line in screen.splitlines())
+    assert any(line.startswith("warning ") and "[red]a: a rollout failed" in line for line in screen.splitlines())
     terminal.assert_sane()
     logs = list((tmp_path / "run/logs").glob("*.log"))
     assert {log.stem.partition("-")[0] for log in logs} == {"supervisor", "orchestrator", "trainer", "inference", "env"}

@@ -115,7 +115,7 @@ def test_training_outlasts_every_outage_and_the_trackers_catch_up(config_for, se
             with sleeping_trainer(config, last_step=2) as folder:  # W&B hangs from the start
                 orchestrator.until(lambda: folder.weights.newest() == 2 and server.unanswered)
             server.up.set()
-            until(lambda: len(online_curve(server, folder, "reward")) == len(tensorboard_curve(folder, "reward")) == 2)
+            until(lambda: folder.lineage in server.history and len(tensorboard_curve(folder, "reward")) == 2)
             server.up.clear()  # midway, and to the end
             os.kill(folder.processes.last("tracker-tensorboard").pid, signal.SIGSTOP)
             with sleeping_trainer(config, last_step=4):
@@ -126,10 +126,16 @@ def test_training_outlasts_every_outage_and_the_trackers_catch_up(config_for, se
     assert f"the tracker wandb is behind. To send the rest: rl track {folder.path}" in output
     assert not folder.processes.alive()
     server.up.set()
-    rl("track", folder.path, "--trackers.timeout_s", "120")
     rewards = [(row["step"], row["reward"]) for row in folder.metrics.merged()]
+    catch_up = ("track", folder.path, "--trackers.timeout_s", "120")
+    rl(*catch_up)
+    del server.history[folder.lineage][-2:]  # as if the client had been killed with these in hand
+    add_evaluation(folder, 1, {"a": 0.75})  # it belongs before a row that W&B has already
+    rl(*catch_up)
+    assert online_curve(server, folder, "eval/a") == [(1, 0.75)]
     assert len(rewards) == 6
-    assert online_curve(server, folder, "reward") == tensorboard_curve(folder, "reward") == rewards
+    assert online_curve(server, folder, "reward") == rewards
+    assert tensorboard_curve(folder, "reward") == rewards
     for secret in (SECRET, (folder.path / "key").read_text(), "0" * 40):
         assert secret.encode() not in b"".join(server.received)
 
