@@ -4,6 +4,7 @@ A secret lives only in environment variables. A config refers to one as `${NAME}
 is used, and `redact` takes it out of any text that is shown or stored. Workers import this, so it needs no library.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -66,14 +67,19 @@ def find_secrets(text: str) -> list[tuple[int, int]]:
 
 def redact(text: str) -> str:
     """The text with `${NAME}` for the value of a secret variable, and `[secret]` for any other secret."""
-    known = dict.fromkeys(_remembered.copy(), _HIDDEN)
-    known |= {value: f"${{{name}}}" for name, value in os.environ.copy().items() if is_secret(name, value)}
-    for secret in sorted(known, key=len, reverse=True):
-        if len(secret) >= _SHORTEST:
-            text = text.replace(secret, known[secret])
+    for secret, shown in _known(_SHORTEST):
+        text = text.replace(secret, shown)
     for start, end in reversed(find_secrets(text)):
         text = text[:start] + _HIDDEN + text[end:]
     return text
+
+
+def redact_json(documents: list[bytes]) -> list[bytes]:
+    """For transcripts, which are many and long, and may well show made-up keys: only this run's own are hidden."""
+    for secret, shown in _known(2 * _SHORTEST):
+        escaped = json.dumps(secret, ensure_ascii=False)[1:-1].encode(errors="replace")
+        documents = [document.replace(escaped, shown.encode()) for document in documents]
+    return documents
 
 
 def resolve(value: Any, key: str = "args") -> Any:
@@ -92,6 +98,15 @@ def without_references(value: Any) -> Any:
     if isinstance(value, list):
         return [without_references(inner) for inner in value]
     return REFERENCE.sub(lambda found: found[0] if found[1] else "${}", value) if isinstance(value, str) else value
+
+
+def _known(shortest: int) -> list[tuple[str, str]]:
+    """Each secret's value and what is shown for it. The longest is first, since one may hold another."""
+    known = dict.fromkeys(_remembered.copy(), _HIDDEN)
+    for name in filter(_shortest_secret, os.environ):
+        if is_secret(name, value := os.environ.get(name, "")):
+            known[value] = f"${{{name}}}"
+    return sorted((pair for pair in known.items() if len(pair[0]) >= shortest), key=lambda pair: -len(pair[0]))
 
 
 def _look_up(reference: re.Match[str], key: str) -> str:

@@ -7,7 +7,7 @@ import pytest
 
 from contracts.config import load_config
 from contracts.errors import ConfigError
-from contracts.secrets import redact, resolve, without_references
+from contracts.secrets import redact, redact_json, resolve, without_references
 
 KEY = "pl4nted" * 4
 BASE = {"output_dir": "run", "model": {"name": "m"}, "orchestrator": {"env": [{"id": "a"}]}}
@@ -60,6 +60,12 @@ def test_other_text_stays(text):
 def test_a_secret_variables_value_is_shown_as_its_name():
     os.environ.update(SEARCH_API_KEY=KEY, DATA_FOLDER="/data/sets", OPENAI_API_KEY="none")
     assert redact(f"401 for {KEY} in /data/sets: none") == "401 for ${SEARCH_API_KEY} in /data/sets: none"
+
+
+def test_a_transcript_loses_only_the_runs_own_secrets():
+    os.environ["DB_PASSWORD"] = f'{KEY}"'
+    [document] = redact_json([json.dumps([f'no login with {KEY}"', "password=made-up-one"]).encode()])
+    assert json.loads(document) == ["no login with ${DB_PASSWORD}", "password=made-up-one"]
 
 
 def test_secrets_in_args_are_saved_as_references_and_come_back_where_used():
