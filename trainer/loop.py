@@ -48,7 +48,7 @@ class _Loop:
         self._learner = Learner(config, world, text)
         self._writer = Writer(config, world)
         self._learner.optimizer.before_update = self._writer.finish
-        self._learner.between_passes = lambda: unless_stopping(world)
+        self._learner.between_passes = self._heed_stop
         self._publisher = Publisher(self._learner.policy, tokenizer, text, config, folder, self._writer)
         self._checkpoints = Checkpoints(self._learner.optimizer, config, folder, self._writer)
         self._watch = Watch(config)
@@ -84,6 +84,9 @@ class _Loop:
         self._writer.finish()
         logger.log(self._level, "finished at step {}", step)
         return True
+
+    def _heed_stop(self) -> None:
+        unless_stopping(self._world)
 
     def _checkpoint_for_stop(self, step: int, ends_epochs: int | None) -> None:
         if step:

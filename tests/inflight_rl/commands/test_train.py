@@ -105,10 +105,10 @@ def test_losing_every_server_after_an_update_ends_the_run_and_names_the_cause(st
     inference = load_config(config_file).inference
     shutil.copy(config_file, own_file := tmp_path / "server.toml")
     with Part("inference", own_file) as server:
-        training = start(inference={"urls": inference.server_urls, "outage_timeout_s": 2})
+        training = start(inference={"urls": inference.server_urls, "health_timeout_s": 6, "outage_timeout_s": 2})
         log = training.folder.logs / "orchestrator.log"
         training.wait_for(lambda: log.exists() and re.search("serves version [1-9]", log.read_text()))
-        server.process.kill()
+        server.process.send_signal(signal.SIGSTOP)  # it refuses no connection, and answers none
         training.assert_ends(1, "waiting for an inference server. Start one, or raise inference.outage_timeout_s")
     assert inference.own_url in training.last_line
     assert "Restarting" not in training.output

@@ -75,7 +75,7 @@ def test_bash_takes_paths_and_values_as_text(dry_run, config_file, tmp_path):
         (["--trainer.ranks", "9"], "trainer.ranks is 9, but cluster.slurm.gpus_per_node is 8"),
         (["--trainer.rendezvous", "a:1"], "Slurm chooses the hosts"),
         (["--cluster.inference_gpus", "2"], "whole nodes"),
-        (["--trainer", "{ranks=2}", "--cluster.slurm", "{gpus_per_node=1}"], "only 1 GPU"),
+        (["--trainer", "{ranks=2, nodes=1}", "--cluster.slurm", "{gpus_per_node=1, inference_nodes=0}"], "only 1 GPU"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_it_queues(dry_run, overrides, message):

@@ -11,6 +11,7 @@ from contracts.errors import RunError
 from contracts.store.folder import RunFolder
 from contracts.vitals import vitals
 from contracts.waiting import Wait
+from inflight_rl.slurm import allocation
 from inflight_rl.supervisor.supervisor import Supervisor
 from tests.support.idle_part import IdlePart
 
@@ -24,11 +25,11 @@ class Bench:
     def part(self, role, *fates, **variables):
         return IdlePart(role, [str(self.folder.path), *fates], variables)
 
-    def run(self, *parts, may_restart=lambda: True, **cluster):
+    def run(self, *parts, supervise=Supervisor.run, **cluster):
         settings = {"output_dir": self.folder.path, "model": {"name": "any"}}
         config = Config.model_validate({**settings, "cluster": {"restart_backoff_s": 0.01, **cluster}})
         with self.folder.processes.hold("supervisor") as listing:
-            return Supervisor(config, self.folder, listing).run(parts, may_restart=may_restart)
+            return supervise(Supervisor(config, self.folder, listing), parts)
 
     @property
     def lives(self):
@@ -79,10 +80,22 @@ def test_a_failure_that_would_repeat_is_not_retried(bench, fate, code, words):
     assert (caught.value.exit_code, bench.lives) == (code, {"orchestrator": 1})
 
 
-def test_a_job_that_is_being_preempted_restarts_nothing(bench):
-    with pytest.raises(RunError, match="stopped by a signal from outside"):
-        bench.run(bench.part("trainer", "SIGTERM"), may_restart=lambda: False)
-    assert bench.lives == {"trainer": 1}
+@pytest.mark.parametrize(("preempted", "code", "lives"), [("None", 0, 2), ("2030-01-01T00:00:00", 130, 1)])
+def test_a_slurm_job_restarts_a_part_unless_it_is_being_preempted(bench, monkeypatch, preempted, code, lives):
+    asked = []
+
+    def ask_slurm(*command):
+        asked.append(command)
+        return f"JobState=RUNNING PreemptTime={preempted}"
+
+    def supervise(supervisor, parts):
+        return allocation.supervise_job(supervisor, bench.folder, parts)
+
+    monkeypatch.setattr(allocation, "ask_slurm", ask_slurm)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert bench.run(bench.part("trainer", "SIGTERM", "finish"), supervise=supervise) == code
+    assert bench.lives == {"trainer": lives}
+    assert (("scontrol", "requeue", "7") in asked) == (code == 130)
 
 
 def test_a_stopped_part_and_a_hung_loop_are_found_by_their_silence(bench):

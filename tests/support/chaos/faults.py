@@ -70,7 +70,7 @@ class Chaos:
                 if steady := calm(fault, since):
                     self._await_training()
                     since = []
-                self._sleep(self.rng.uniform(0, 0.5 if steady else 3))
+                self._sleep(self.rng.uniform(0, 0.5 if steady else 2))
                 self._strike(*fault, steady)
                 since.append(fault)
             self._finish()
