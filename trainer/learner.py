@@ -41,6 +41,7 @@ class Learner:
         self._flops = resources.Flops(self.policy.model)
         self.between_passes: Callable[[], None] = lambda: None  # called equally often on every rank
         self.configure(config)
+        resources.warn_of_emulation(config, world)
         if world.device.type == "cpu":
             keep_freed_memory()
 

@@ -37,7 +37,7 @@ class Optimizer:
                 "exp_avg": torch.zeros_like(weight),
                 "exp_avg_sq": torch.zeros_like(weight),
             }
-        self.before_update: Callable[[], None] = lambda: None
+        self.before_update: Callable[[], object] = lambda: None
         self.skipped = 0
         self.skipped_in_a_row = 0
 

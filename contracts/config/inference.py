@@ -51,7 +51,7 @@ class InferenceConfig(Section):
     """The size of each KV cache. By default 1 GiB on a CPU; on a GPU, the rest of vLLM's share of its memory, or for
     the embedded server a quarter of what is free."""
     cpu_threads: PositiveInt | None = None
-    """Threads of a server on the CPU. By default it and the trainer share the cores."""
+    """Threads of a server on the CPU. By default half of the cores; the embedded server adds those that are idle."""
     vllm: VllmConfig = VllmConfig()
 
     @field_validator("urls")

@@ -65,7 +65,7 @@ class TrainerConfig(Section):
     cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory. For GPUs only."""
     cpu_threads: PositiveInt | None = None
-    """Threads of each rank on the CPU. By default the trainer and the server share the cores."""
+    """Threads of each rank on the CPU. By default the ranks divide all the cores, and share them with the server."""
 
     @property
     def rendezvous_address(self) -> tuple[str, int]:

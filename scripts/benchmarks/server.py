@@ -1,11 +1,14 @@
-"""The embedded server, over HTTP, beside transformers' two ways to generate; and a reload beside reading its bytes."""
+"""The embedded server, over HTTP, beside transformers' two ways to generate and beside vLLM."""
 
 import asyncio
 import random
+import signal
+import sys
 import tempfile
 import time
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import httpx
@@ -13,11 +16,15 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 from transformers.utils import logging
 
+from contracts.allocator import keep_freed_memory
 from scripts.benchmarks.figure import Figure
 from tests.support.servers import running_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPEATS = 3
+Requests = list[tuple[list[int], int]]
+
+_TARGETS = {"generate": 2.0, "continuous_batching": 1.0, "vllm": 1.0}
 
 
 class Workload(NamedTuple):
@@ -26,7 +33,7 @@ class Workload(NamedTuple):
     prompt_tokens: tuple[int, int]
     most_tokens: int
 
-    def draw(self, seed: int) -> list[tuple[list[int], int]]:
+    def draw(self, seed: int) -> Requests:
         """Prompts, each with the length of its completion: log-normal around a quarter of the most."""
         rng = random.Random(seed)
         prompts = [rng.choices(range(100, 30_000), k=rng.randint(*self.prompt_tokens)) for _ in range(self.groups)]
@@ -44,44 +51,61 @@ def run() -> list[Figure]:
 def compare(name: str, model_name: str, workload: Workload) -> list[Figure]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    keep_freed_memory()  # for transformers, as the server does for itself
     on_gpu = torch.cuda.is_available()
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.bfloat16 if on_gpu else torch.float32)
     model.to("cuda" if on_gpu else "cpu")
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, pad_token_id=0, eos_token_id=-1)
-    settings = {
-        "inference.cpu_threads": torch.get_num_threads(),
-        "model.max_seq_len": workload.prompt_tokens[1] + workload.most_tokens,
-    }
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        running_server(model_name, folder, settings=settings) as server,
-        _continuous_batching(model_name, model, workload) as manager,
-    ):
+    with ExitStack() as stack:
         ways = {
-            "server": lambda requests: asyncio.run(_ask_server(server.url, requests)),
-            "generate": lambda requests: _generate(model, requests),
-            "continuous_batching": lambda requests: _ask_manager(manager, requests),
+            "server": stack.enter_context(_serving(model_name, "embedded", workload)),
+            "generate": partial(_generate, model),
+            "continuous_batching": partial(
+                _ask_manager, stack.enter_context(_continuous_batching(model_name, model, workload))
+            ),
         }
+        if not on_gpu:
+            ways["vllm"] = stack.enter_context(_serving(model_name, "vllm", workload))
         speeds: dict[str, list[float]] = {way: [] for way in ways}
         for generate in ways.values():
-            generate([([1, 2, 3], 2)] * 2)
+            generate(workload._replace(groups=1, most_tokens=4).draw(REPEATS))  # warms up
         for seed in range(REPEATS):
             requests = workload.draw(seed)
             for way, generate in ways.items():
                 speeds[way].append(sum(length for _, length in requests) / _seconds(generate, requests))
-        model.generation_config = GenerationConfig()
-        model.save_pretrained(Path(folder, "weights"))
-        reload = _reload_figure(name, server, Path(folder, "weights"))
-    figures = [
+            print(", ".join(f"{way} {speeds[way][-1]:.1f}" for way in ways), "tokens/s", file=sys.stderr, flush=True)
+    return [
         Figure(
-            f"{name}/tokens_per_s_over_{peer}",
+            f"{name}: tokens a second, over {peer}",
             [ours / theirs for ours, theirs in zip(speeds["server"], speeds[peer], strict=True)],
             target,
             details={f"{way}_tokens_per_s": [round(speed) for speed in speeds[way]] for way in ("server", peer)},
         )
-        for peer, target in [("generate", 2.0), ("continuous_batching", 1.0)]
+        for peer, target in _TARGETS.items()
+        if peer in ways
     ]
-    return [*figures, reload]
+
+
+@contextmanager
+def _serving(model_name: str, backend: str, workload: Workload) -> Iterator[Callable[[Requests], None]]:
+    """The server is frozen between its turns, since an idle vLLM spins."""
+    settings: dict[str, Any] = {
+        "inference.cpu_threads": torch.get_num_threads(),
+        "model.max_seq_len": workload.prompt_tokens[1] + workload.most_tokens,
+    }
+    if backend == "vllm":
+        settings["inference.kv_cache_gib"] = 0.5
+
+    def ask(requests: Requests) -> None:
+        server.signal_all(signal.SIGCONT)
+        asyncio.run(_ask_server(server.url, requests))
+        server.signal_all(signal.SIGSTOP)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_server(model_name, folder, backend, settings=settings) as server,
+    ):
+        yield ask
 
 
 def _seconds(action: Any, *arguments: Any) -> float:
@@ -90,7 +114,7 @@ def _seconds(action: Any, *arguments: Any) -> float:
     return time.perf_counter() - started
 
 
-async def _ask_server(url: str, requests: list[tuple[list[int], int]]) -> None:
+async def _ask_server(url: str, requests: Requests) -> None:
     """A request for each completion, with ids and log-probabilities, as a run sends them."""
     options = {"ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     async with httpx.AsyncClient(timeout=600, limits=httpx.Limits(), trust_env=False) as client:
@@ -102,7 +126,7 @@ async def _ask_server(url: str, requests: list[tuple[list[int], int]]) -> None:
             assert len(response.json()["choices"][0]["token_ids"]) == length
 
 
-def _generate(model: Any, requests: list[tuple[list[int], int]]) -> None:
+def _generate(model: Any, requests: Requests) -> None:
     """One padded batch, which runs until its longest completion ends."""
     width, longest = max(len(prompt) for prompt, _ in requests), max(length for _, length in requests)
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt, _ in requests], device=model.device)
@@ -122,23 +146,8 @@ def _continuous_batching(model_name: str, like: Any, workload: Workload) -> Any:
         yield manager
 
 
-def _ask_manager(manager: Any, requests: list[tuple[list[int], int]]) -> None:
+def _ask_manager(manager: Any, requests: Requests) -> None:
     for prompt, length in requests:
         manager.add_request(prompt, max_new_tokens=length)
     sampled = sum(len(manager.get_result(timeout=600).generated_tokens) for _ in requests)
     assert sampled == sum(length for _, length in requests)
-
-
-def _reload_figure(name: str, server: Any, folder: Path) -> Figure:
-    path = folder / "model.safetensors"
-    buffer = bytearray(path.read_bytes())  # the peer reads into memory that it has touched already, as the server does
-    body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-    reloads, reads = [], []
-    with httpx.Client(base_url=server.root, headers={"Authorization": f"Bearer {server.key}"}, trust_env=False) as http:
-        for _ in range(2 * REPEATS):
-            reloads.append(_seconds(lambda: http.post("/collective_rpc", json=body, timeout=600).raise_for_status()))
-            with path.open("rb", buffering=0) as file:
-                reads.append(_seconds(file.readinto, buffer))
-    ratios = [reload / read for reload, read in zip(reloads, reads, strict=True)]
-    details = {"reload_s": [round(seconds, 3) for seconds in reloads], "megabytes": len(buffer) // 10**6}
-    return Figure(f"{name}/reload_over_read", ratios, 1.5, at_most=True, details=details)

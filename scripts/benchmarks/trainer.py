@@ -7,6 +7,8 @@ in CPU seconds, which other work on the machine disturbs far less than it does t
 
 import multiprocessing
 import random
+import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +22,7 @@ from loguru import logger
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
+from contracts.allocator import keep_freed_memory
 from contracts.config import Config
 from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
 from scripts.benchmarks.figure import Figure
@@ -43,7 +46,7 @@ class Workload:
     sampled: int
     turns: int = 1  # each adds what was sampled, and as many tokens from the environment
     peer_batch: int = 4  # calls in each of the peer's passes; 1 where their lengths differ
-    repeats: int = 1
+    repeats: int = 3
 
     def draw(self) -> list[list[Calls]]:
         rng = random.Random(0)
@@ -62,9 +65,9 @@ class Workload:
 
 
 WORKLOADS = [
-    Workload("groups of 16, 256 + 32 tokens", 3.5, groups=1, rollouts=16, prompt=256, sampled=32),
+    Workload("groups of 16, 128 + 16 tokens", 3.5, groups=1, rollouts=16, prompt=128, sampled=16),
     Workload("eight turns", 3.0, groups=1, rollouts=1, prompt=64, sampled=16, turns=8, peer_batch=1),
-    Workload("nothing shared or padded", 0.95, groups=3, rollouts=1, prompt=128, sampled=128, repeats=2),
+    Workload("nothing shared or padded", 0.95, groups=2, rollouts=1, prompt=128, sampled=128),
 ]
 Pass = Callable[[list[list[Calls]]], None]
 
@@ -125,6 +128,7 @@ def _measure(
     logger.remove()
     disable_progress_bar()
     torch.set_num_threads(1)
+    keep_freed_memory()  # for the peer, as the trainer does for itself
     world, groups = World(torch.device(device)), workload.draw()
     if on_gpu := device == "cuda":
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -150,9 +154,10 @@ def compare(model: str, workload: Workload, device: str) -> Figure:
                 partial(_measure, model=model, workload=workload, device=device), [_ours, _peer] * workload.repeats
             )
         )
+    print(f"{workload.name}, (s, GiB) of us and the peer in turn: {results}", file=sys.stderr, flush=True)
     ours, peer = results[::2], results[1::2]
     details = {
-        f"{side}_{unit}": round(min(values), 2)
+        f"{side}_{unit}": round(statistics.median(values), 2)
         for side, measured in (("our", ours), ("peer", peer))
         for unit, values in zip(("s", "gib"), zip(*measured, strict=True), strict=True)
     }

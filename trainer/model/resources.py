@@ -106,3 +106,16 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         (square @ square)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
+
+
+def warn_of_emulation(config: Config, world: World) -> None:
+    """Few CPUs have hardware for 16-bit products. Timing one tells on any of them."""
+    if world.device.type != "cpu":
+        return
+    served = {} if config.inference.urls else {"inference.dtype": config.inference.dtype}
+    for key, name in {"trainer.dtype": config.trainer.dtype, **served}.items():
+        if (dtype := world.dtype(name)) != torch.float32:
+            slowdown = peak_flops(world.device, torch.float32) / peak_flops(world.device, dtype)
+            if slowdown > 2:
+                advice = 'This CPU computes {:.0f} times faster in float32, so set it to "auto".'
+                logger.warning("{} is {}. " + advice, key, name, slowdown)

@@ -5,7 +5,6 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, cast
@@ -61,10 +60,6 @@ class Publisher:
             manifest.set_result(self._manifest(version))  # its probe is computed while the tensors are written
         finally:
             manifest.cancel()
-
-    def prepare(self, version: int) -> Callable[[], None]:
-        self.publish(version)
-        return lambda: None
 
     def _manifest(self, version: int) -> Manifest:
         logprobs = self._policy.score(Tree([TokenPath.of_text(self._text)]))[0].tolist()

@@ -1,0 +1,87 @@
+"""Runs one arm of a race, and gives its held-out reward over time."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from contracts.store import files
+from scripts.benchmarks.launching import ROOT, Training, environment
+from scripts.benchmarks.peers import peer_python
+from scripts.benchmarks.race.judge import Judge
+from scripts.benchmarks.race.standings import Curve
+from scripts.benchmarks.race.task import MAX_TOKENS, MODEL, Race
+
+# TRL gets the allocator's settings that our own processes give themselves.
+_ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_MMAP_MAX_": "0"}
+
+
+def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
+    orchestrator = {
+        "batch_size": race.batch_size,
+        "rollouts_per_example": race.group_size,
+        "max_staleness": max_staleness,
+        "max_inflight_rollouts": race.batch_size * (max_staleness + 1),
+        "sampling": {"max_tokens": MAX_TOKENS},
+        "env": [{"id": "scripts.benchmarks.race.task", "args": asdict(race)}],
+    }
+    return {
+        "max_steps": race.steps,
+        "seed": race.seed,
+        "model": {"name": MODEL, "max_seq_len": 256},
+        "orchestrator": orchestrator,
+        "trainer": {"lr": race.lr},
+        "checkpoint": {"interval": race.steps},
+    }
+
+
+def ours(race: Race, max_staleness: int) -> Curve:
+    """A step counts once its weights are on disk. They are judged after the run."""
+    config = {**config_for(race, max_staleness), "keep": {"weights": "all"}}
+    judge, seconds = _judge(race), [0.0]
+    with tempfile.TemporaryDirectory() as folder:
+        with Training(Path(folder), config) as training:
+            weights = [training.folder.weights.folder(step + 1) for step in range(race.steps)]
+            seconds += [training.seconds_until(partial(files.appeared, path)) for path in weights]
+        rewards = [judge(_load(name)) for name in [MODEL, *weights]]
+    return Curve(seconds, rewards).shown(f"ours with max_staleness {max_staleness}, seed {race.seed}")
+
+
+def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
+    python = peer_python("trl", *(f"{name}=={version(name)}" for name in ("trl", "torch", "transformers")))
+    curve = Curve([0.0], [_judge(race)(_load(MODEL))])
+    with tempfile.TemporaryDirectory() as folder:
+        command = [str(python), "-m", "scripts.benchmarks.race.with_trl", json.dumps(asdict(race)), folder]
+        variables = environment(**_ALLOCATOR, TRANSFORMERS_VERBOSITY="error", TRL_EXPERIMENTAL_SILENCE="1")
+        started = time.time()
+        with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE) as process:
+            for point in map(json.loads, process.stdout or ()):
+                curve.seconds.append(point["time"] - started)
+                curve.rewards.append(point["reward"])
+                if stop_at_threshold and len(curve.rewards) > 2 and max(curve.rewards) >= race.threshold:
+                    process.kill()
+                    break
+            else:
+                if process.wait():
+                    sys.exit("TRL failed; its output is above.")
+    return curve.shown(f"TRL, seed {race.seed}")
+
+
+@cache
+def _judge(race: Race) -> Judge:
+    return Judge(race, AutoTokenizer.from_pretrained(MODEL))
+
+
+def _load(name: str | Path) -> Any:
+    disable_progress_bar()
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

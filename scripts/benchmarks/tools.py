@@ -1,0 +1,26 @@
+"""Time to a held-out reward on two turns with a slow tool between them, beside TRL and our own synchronous training."""
+
+from dataclasses import replace
+
+from scripts.benchmarks.figure import Figure
+from scripts.benchmarks.race import arms
+from scripts.benchmarks.race.standings import Standings
+from scripts.benchmarks.race.task import Race
+
+RACE = Race(steps=5, threshold=0.65, lr=2e-5, batch_size=16, group_size=4, turns=2, tool_median_s=1.5)
+MAX_STALENESS = 4
+OUR_STEPS = 10  # stale rollouts may teach less in a step
+REPEATS = 3
+
+
+def run() -> list[Figure]:
+    standings = Standings("tools", RACE.threshold)
+    for race in (replace(RACE, seed=seed) for seed in range(REPEATS)):
+        ours = arms.ours(replace(race, steps=OUR_STEPS), MAX_STALENESS)
+        standings.add(ours=ours, synchronous=arms.ours(race, 0), trl=arms.trl(race))
+    return [
+        standings.sooner_than("trl", 3.0),
+        standings.sooner_than("synchronous", 2.0),
+        standings.reward_beside("trl", 0.95),
+        standings.reward_beside("synchronous", 0.95),
+    ]
