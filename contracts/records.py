@@ -32,7 +32,8 @@ def unpack_ids(packed: bytes) -> list[int]:
 
 
 def pack_floats(values: Iterable[float]) -> bytes:
-    return array("f", values).tobytes()
+    values = tuple(values)
+    return struct.pack(f"<{len(values)}f", *values)
 
 
 def unpack_floats(packed: bytes) -> list[float]:

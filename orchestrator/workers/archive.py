@@ -4,8 +4,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from loguru import logger
 
+from contracts.secrets import redact_json
 from contracts.store import checked_json
 
 FAILURES = "failures.jsonl"
@@ -14,7 +16,8 @@ JUDGES = "judges.jsonl"
 
 def keep(path: Path, env: str, **fields: Any) -> None:
     try:
-        line = checked_json.line({"time": time.time(), "env": env, **fields}, enc_hook=repr)
+        [told] = redact_json([msgspec.json.encode(fields, enc_hook=repr)])  # before the checksum is taken
+        line = checked_json.line({"time": time.time(), "env": env, **msgspec.json.decode(told)})
         with path.open("ab", buffering=0) as file:
             file.write(line)
     except (OSError, TypeError, ValueError) as error:  # a record of a failure must not become one

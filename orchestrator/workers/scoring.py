@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from contracts.records import ID_BYTES, Body, Call, Rollout, link_calls
+from contracts.secrets import redact_json
 from orchestrator.envs.interface import DeadlineError, Environment, Episode, Example, Score
 from orchestrator.envs.rewards import finite
 from orchestrator.workers.calls.policy import RecordingPolicy
@@ -95,7 +96,7 @@ def encode_group(
 ) -> Scored:
     calls = link_calls([call for each in played for call in _masked_calls(each)])
     timeouts = sum(each.timed_out for each in played)
-    transcripts = [msgspec.json.encode(each.episode.messages, enc_hook=repr) for each in played]
+    transcripts = redact_json([msgspec.json.encode(each.episode.messages, enc_hook=repr) for each in played])
     return Scored(
         group_id=group_id,
         example_id=example_id,
