@@ -11,7 +11,6 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.doing import doing
-from contracts.store import files
 from contracts.store.folder import RunFolder
 from trainer.feed import Feed, StopRequestedError, unless_stopping
 from trainer.learner import Learner
@@ -92,9 +91,8 @@ class _Loop:
         if step:
             doing("saving")
             self._writer.finish()
-            if not self._world.agree(step in files.numbered(self._folder.checkpoints)):
-                self._writer.start([self._checkpoints.prepare(step, ends_epochs)])
-                self._writer.finish()
+            self._writer.start([self._checkpoints.prepare(step, ends_epochs)])
+            self._writer.finish()
             logger.info("stopped, with a checkpoint of step {}", step)
 
     def _is_last(self, step: int, ends_epochs: int | None) -> bool:

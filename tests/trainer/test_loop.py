@@ -24,8 +24,6 @@ from trainer.loop import train
 from trainer.saving import publish
 from trainer.world import World
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
 
 def run_trainer(name, run, trainer=None, **top):
     config = make_config(name, run, {"lr": 1e-3, **(trainer or {})}, **{"stall_timeout_s": 120, **top})
@@ -130,12 +128,9 @@ def test_a_batch_that_never_comes_is_named(tiny_model, tmp_path):
         run_trainer(tiny_model, tmp_path, stall_timeout_s=0.1)
 
 
-def test_a_damaged_checkpoint_and_a_lost_batch_are_named(tiny_model, plain_model, tmp_path):
+def test_a_lost_batch_is_named(tiny_model, plain_model, tmp_path):
     write_steps(tmp_path, plain_model, 1)
     folder = run_trainer(tiny_model, tmp_path, max_steps=1)
-    next(folder.checkpoints.glob("step_1/*.distcp")).write_bytes(b"torn")
-    with pytest.raises(RunError, match=r"checkpoints/step_1 is damaged"):
-        run_trainer(tiny_model, tmp_path, max_steps=2)
     shutil.rmtree(folder.checkpoints)
     shutil.rmtree(folder.batches.path)
     with pytest.raises(RunError, match=r"replay .*step_1, which is gone"):

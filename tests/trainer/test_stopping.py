@@ -1,11 +1,7 @@
-import pytest
-
 from contracts.stopping import stop
 from contracts.store import files
 from tests.trainer.test_loop import run_trainer, write_steps
 from trainer.learner import Learner
-
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def test_a_stop_in_mid_step_checkpoints_the_step_before_and_changes_no_bit(
