@@ -50,6 +50,8 @@ def is_secret(name: str, value: str) -> bool:
     shortest = _shortest_secret(name)
     if shortest is None or len(value) < shortest:
         return False
+    if name.lower().endswith("key") and shortest > 1 and re.fullmatch(r"[a-z]+(_[a-z]+)+", value):
+        return False  # the name of a column
     return shortest == 1 or re.fullmatch(r"[\w+=-][\w.:+/=!@#%^*~-]*", value, re.ASCII) is not None
 
 

@@ -70,6 +70,7 @@ def test_a_transcript_loses_only_the_runs_own_secrets():
 
 def test_secrets_in_args_are_saved_as_references_and_come_back_where_used():
     plain = {"max_tokens": "1000000000", "answer_key": "ground_truth_solution", "token": "<|end|>", "key": "id"}
+    plain["text_key"] = "problem_statement"
     hidden = {
         "password": "a b${",
         "judge": {"api_key": f"{KEY}1", "headers": {"Authorization": f"Basic {KEY}=="}},

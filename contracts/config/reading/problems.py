@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from contracts.config import foreign
 from contracts.config.run import Config
-from contracts.config.schema import Key, all_keys, dotted, field_at, fields_of, holds, kinds_of, table_in
+from contracts.config.schema import Key, all_keys, dotted, field_at, fields_of, holds, kinds_of, meaning, table_in
 from contracts.errors import ConfigError
 
 _MOST_SHOWN = 30
@@ -68,11 +68,15 @@ def _wrong_value(problem: ErrorDetails, key: Key, schema: type[BaseModel]) -> st
         return f"is a table, with keys of its own. Did you mean {dotted((*key, next(iter(fields_of(table)))))}?"
     if kind == "list_type" and field and table_in(field.annotation):
         return f"should be a list of tables. Write [[{dotted(key)}]], with two brackets, above each."
+    if kind == "string_pattern_mismatch" and field:
+        return f"can't be {_short(given)}. {meaning(field)}"
     fix = ""
     if kind == "list_type":
         fix = " Put it in [brackets]."
-    elif kind in ("int_type", "float_type", "bool_type") and re.fullmatch(r"[-+.\de]+|true|false", str(given)):
-        fix = " Remove the quotes." if isinstance(given, str) else " Write true or false." * (kind == "bool_type")
+    elif kind == "bool_type":
+        fix = " Write true or false, without quotes."
+    elif kind in ("int_type", "float_type") and isinstance(given, str) and re.fullmatch(r"[-+.\de]+", given):
+        fix = " Remove the quotes."
     elif kind in ("string_type", "path_type") and isinstance(given, int | float):
         fix = " Put it in quotes."
     wanted = "should be a path" if kind == "path_type" else re.sub(r"^(Input|String|List) ", "", problem["msg"])
@@ -131,10 +135,8 @@ def _suggestion(schema: type[BaseModel], key: Key) -> str:
 
     names = [name for _, name in keys]
     meant = close(siblings, 0.85) or close(names, 1) or close(siblings, 0.75) or close(names, 0.85)
-    if here.endswith(".env") and meant not in siblings:
-        meant = meant if meant == typed else None
-        if not meant:
-            return f"An environment's own settings go in its args, as in args = {{ {typed:.80} = ... }}."
+    if here.endswith(".env") and meant not in (*siblings, typed):
+        return f"An environment's own settings go in its args, as in args = {{ {typed:.80} = ... }}."
     if (meant := meant or close(siblings, 0.6)) is None:
         return f"The keys here are: {', '.join(siblings)}."
     if meant in siblings:

@@ -36,17 +36,19 @@ def _walk(value: Any, key: Key, name: str, merged: Merged) -> Any:
     if _RESOLVED_LATER.match(dotted(key)):
         return _conceal(value, key, name, merged)
     text = resolve(value, dotted(key)) if _RESOLVED_NOW.match(dotted(key)) else value
-    if dotted(key) == "output_dir" or key[0] == "model":
-        text = os.path.expanduser(text)  # noqa: PTH111, since Path's own raises for an unknown user
-    follows_flag = name.startswith("--") and is_secret(name, text)
-    is_no_name = name == "api_key_env" and not text.isidentifier()
-    spelled_out = _REFUSED.match(dotted(key)) and (follows_flag or is_no_name or find_secrets(text))
-    if spelled_out or (REFERENCE.search(value) and redact(text) != text and text != value):
+    if (text != value and redact(text) != text) or (_REFUSED.match(dotted(key)) and _spells_out_secret(name, text)):
         raise ConfigError(
             f"{merged.place(key)}: {dotted(key)} holds a key or token, which would be saved and shown. Remove it, and "
             "export it in your shell: servers and Slurm jobs inherit that, and api_key_env takes a variable's name."
         )
-    return text
+    is_path = key[0] in ("output_dir", "model")
+    return os.path.expanduser(text) if is_path else text  # noqa: PTH111, since Path's own raises for an unknown user
+
+
+def _spells_out_secret(name: str, text: str) -> bool:
+    if name == "api_key_env" and not text.isidentifier():
+        return True
+    return (name.startswith("--") and is_secret(name, text)) or bool(find_secrets(text))
 
 
 def _conceal(text: str, key: Key, name: str, merged: Merged) -> str:
