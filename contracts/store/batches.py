@@ -71,23 +71,15 @@ class Batches:
             raise DamagedFileError(f"{self._seal(step)} is damaged: it is the seal of step {seal.step}")
         return seal
 
-    def read_chunk(self, step: int, index: int, only: Container[int] | None = None) -> Iterator[EncodedGroup]:
-        """`only`: the ids of the groups that are wanted. The others' tokens are not read."""
-        with FrameReader(self._chunk(step, index)) as reader:
-            while not reader.ended:
-                group = reader.decode(Group)
-                if only is not None and group.group_id not in only:
-                    reader.skip()
-                    continue
-                encoded = EncodedGroup(group, reader.read())
-                if fault := fault_of(encoded):  # no damage, so making the batch again would not help
-                    raise RunError(f"{reader.path} holds a group {fault}. Whatever wrote the file is at fault.")
-                yield encoded
+    def read_chunk(self, step: int, index: int) -> Iterator[EncodedGroup]:
+        """For training, which must not stop for a transcript, since it reads none."""
+        return self._read(step, index, None, transcripts=False)
 
     def read_step(self, step: int, only: Container[int] | None = None) -> Iterator[EncodedGroup]:
+        """`only`: the ids of the groups that are wanted. The others' tokens are not read."""
         seal, count = self.read_seal(step), 0
         for index in range(seal.chunks):
-            for encoded in self.read_chunk(step, index, only):
+            for encoded in self._read(step, index, only, transcripts=True):
                 count += 1
                 yield encoded
         if only is None:
@@ -111,6 +103,18 @@ class Batches:
                     frames += 1
         if seal:
             self._check_count(seal, frames // 2)
+
+    def _read(self, step: int, index: int, only: Container[int] | None, transcripts: bool) -> Iterator[EncodedGroup]:
+        with FrameReader(self._chunk(step, index)) as reader:
+            while not reader.ended:
+                group = reader.decode(Group)
+                if only is not None and group.group_id not in only:
+                    reader.skip()
+                    continue
+                encoded = EncodedGroup(group, reader.read())
+                if fault := fault_of(encoded, transcripts):  # no damage, so making the batch again would not help
+                    raise RunError(f"{reader.path} holds a group {fault}. Whatever wrote the file is at fault.")
+                yield encoded
 
     def _check_count(self, seal: Seal, found: int) -> None:
         if found != seal.groups:

@@ -113,9 +113,9 @@ class RunFolder:
     def record_config(self, config: Config, role: Role = "orchestrator") -> None:
         """Keep this start's config and packages beside the earlier ones. The part must hold its place by now."""
         rewinding.make_way(self, starting=True)
-        before = self.starts.newest(role)
-        if before and role == "orchestrator" and (changes := changed_keys(before.resolved, config)):
-            logger.info("resuming with changes: {}", "; ".join(map(str, changes)))
+        if (before := self.starts.newest(role)) and (changes := changed_keys(before.resolved, config)):
+            level = "INFO" if role == "orchestrator" else "DEBUG"  # each part's log has it, and the terminal once
+            logger.log(level, "resuming with changes: {}", "; ".join(map(str, changes)))
         self.starts.add(role, config, self.lineages.newest(), self.trained_step() + 1)
 
     def mend_records(self) -> None:

@@ -6,12 +6,12 @@ from contracts.records import ID_BYTES, Body, Call, EncodedGroup
 from contracts.store.checked_json import MALFORMED
 
 
-def fault_of(encoded: EncodedGroup) -> str | None:
-    """What is wrong with it, to follow the words "a group". Without a fault, every method of its `Body` works."""
+def fault_of(encoded: EncodedGroup, transcripts: bool) -> str | None:
+    """What is wrong with its calls, and perhaps its `transcripts`, in words that follow "a group"."""
     rollouts = encoded.group.rollouts
     try:
         body = encoded.decode_body()
-        for index in range(len(body.transcripts)):
+        for index in range(len(body.transcripts) if transcripts else 0):
             body.messages(index)
     except MALFORMED as error:
         return f"whose calls or transcripts can't be decoded ({error})"

@@ -1,14 +1,17 @@
+from itertools import chain
+
 import msgspec
 import pytest
 
 from contracts.errors import ConfigError, DamagedFileError
 from orchestrator.scheduling import Scheduler
-from orchestrator.scheduling.events import Record
+from orchestrator.scheduling.events import Record, SealStep, VersionServed
+from orchestrator.scheduling.journal import merge, reopened
 from tests.support.scheduling.bench import Bench, lane
 
 
 def restore(bench, snapshot, lanes=None):
-    return Scheduler.restore(bench.config, lanes or bench.lanes, snapshot, [], seed=0, max_steps=None)
+    return Scheduler(bench.config, lanes or bench.lanes, seed=0, max_steps=None, stored=merge([snapshot]))
 
 
 def test_scored_groups_survive_a_restart_and_the_others_run_again():
@@ -28,6 +31,23 @@ def test_restarts_do_not_change_the_batches_in_order():
     for step in (3, 6, 12):
         disturbed.run(until=step).restart()
     assert disturbed.run(max).examples() == bench().run().examples()
+
+
+@pytest.mark.parametrize("keys", [{}, {"min_chunk_groups": 1}, {"policy": "in_order"}, {"batch_tokens": 30}])
+def test_from_the_position_of_any_seal_each_example_is_still_trained_once(keys):
+    def bench():
+        return Bench(lane("a", 12), lane("b", 21, weight=1.7), batch_size=6, max_epochs=1, **keys)
+
+    first = bench().run(max)  # the newest ends first, so one event seals several steps
+    for seal in first.made(SealStep):
+        again = bench()
+        stored = reopened(seal.position, seal.step)
+        again.scheduler, again.open = Scheduler(again.config, again.lanes, seed=0, max_steps=None, stored=stored), {}
+        again.send(VersionServed(seal.step))
+        steps = first.examples()[: seal.step] + again.run().examples()
+        assert sorted(chain(*steps)) == sorted(chain(*first.examples()))
+        for step, tickets in again.steps.items():
+            assert all(max(seal.step, step - 3) <= ticket.version < step for ticket in tickets)
 
 
 def test_snapshots_and_entries_do_not_grow_with_the_steps():

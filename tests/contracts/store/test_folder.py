@@ -1,0 +1,128 @@
+"""Whose a folder is, and what a resume may change."""
+
+import json
+
+import pytest
+
+from contracts.config import Config
+from contracts.config.changes import changed_keys
+from contracts.errors import ConfigError
+from contracts.store.folder import RunFolder
+from tests.support.runs import merged
+
+A = {"id": "a", "args": {"n": 1}}
+
+
+def config(path, **changes):
+    base = {"output_dir": path, "model": {"name": "m"}, "orchestrator": {"env": [A]}}
+    return Config.model_validate(merged(base, changes))
+
+
+@pytest.fixture
+def started(tmp_path):
+    folder = RunFolder.claim(config(tmp_path))
+    folder.record_config(config(tmp_path))
+    folder.weights.folder(1).mkdir(parents=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"seed": 1}, "seed was 0 and is now 1.*rl fork"),
+        ({"model": {"name": "other"}}, "model.name"),
+        ({"model": {"chat_template": "own.jinja"}}, "model.chat_template"),
+        ({"orchestrator": {"batch_size": 32}}, "batch_size was 64 and is now 32"),
+        ({"orchestrator": {"batch_tokens": 999}}, "batch_tokens"),
+        ({"orchestrator": {"rollouts_per_example": 4}}, "rollouts_per_example"),
+        ({"orchestrator": {"max_staleness": 0}}, "max_staleness"),
+        ({"orchestrator": {"env": [{**A, "args": {"n": 2}}]}}, "env.a.args.n was 1 and is now 2"),
+        ({"orchestrator": {"env": [{**A, "args": {"n": 1, "m": 2}}]}}, "env.a.args.m was null"),
+        ({"orchestrator": {"env": [{**A, "rollouts_per_example": 4}]}}, "env.a.rollouts_per_example"),
+        ({"orchestrator": {"env": [{**A, "id": "b", "name": "a"}]}}, "env.a.id"),
+        ({"orchestrator": {"env": [{"id": "b"}]}}, "env.a was removed"),
+        ({"trainer": {"lora": {"rank": 4}}}, "trainer.lora was added"),
+    ],
+)
+def test_another_runs_folder_is_refused(started, changes, named):
+    with pytest.raises(ConfigError, match=f"holds another run: .*{named}"):
+        RunFolder.claim(config(started.path, **changes))
+    assert started.saved_config() == config(started.path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"max_steps": 9}, "max_steps was null and is now 9"),
+        ({"inference": {"urls": ["http://127.0.0.1:1/v1"]}}, "inference.urls was changed"),
+        ({"trainer": {"ranks": 2}}, "trainer.ranks was 1 and is now 2"),
+        ({"trainer": {"lr": 0.1}}, "trainer.lr was 1e-06 and is now 0.1"),
+        ({"orchestrator": {"env": [{"id": "b"}, A]}}, "orchestrator.env.b was added"),
+        ({"orchestrator": {"env": [{**A, "weight": 3}]}}, "orchestrator.env.a.weight"),
+        ({"orchestrator": {"eval": {"interval": 2}}}, "orchestrator.eval was added"),
+        ({"keep": {"weights": 5}}, "keep.weights"),
+    ],
+)
+def test_a_harmless_change_is_taken_logged_and_recorded(started, logged, changes, named):
+    changed = config(started.path, **changes)
+    folder = RunFolder.claim(changed)
+    folder.record_config(changed, "trainer")
+    folder.record_config(changed)
+    assert f"resuming with changes: {named}" in "".join(logged)
+    assert (folder.saved_config(), folder.lineage) == (changed, started.lineage)
+
+
+def test_another_variable_for_a_secret_is_no_change(tmp_path):
+    old, new = (config(tmp_path, orchestrator={"env": [{**A, "args": {"key": key}}]}) for key in ("${A}", "${B}"))
+    assert changed_keys(old.model_dump(mode="json"), new) == []
+
+
+def test_a_new_release_may_add_keys_but_a_default_that_it_changes_is_noticed(tmp_path):
+    older = config(tmp_path).model_dump(mode="json")
+    del older["orchestrator"]["max_staleness"]
+    older["seed"] = 7
+    assert [change.key for change in changed_keys(older, config(tmp_path))] == ["seed"]
+
+
+def test_each_start_is_recorded_with_defaults_and_versions_unless_nothing_is_new(started):
+    started.record_config(config(started.path))
+    assert [start.role for start in started.starts.all()] == ["run", "orchestrator"]
+    record = json.loads((started.path / "config/2.json").read_text())
+    assert record["resolved"]["trainer"]["beta2"] == 0.999
+    assert "trainer" not in record["config"]
+    assert record["packages"]["pytest"] == pytest.__version__
+
+
+def test_a_start_that_did_nothing_leaves_the_folder_free(tmp_path):
+    first = RunFolder.claim(config(tmp_path))
+    assert RunFolder.claim(config(tmp_path, seed=1)).lineage == first.lineage
+    assert first.saved_config().seed == 1
+
+
+def test_two_runs_that_start_together_cannot_share_a_folder(tmp_path):
+    with RunFolder.claim(config(tmp_path)).processes.hold("trainer"):
+        with pytest.raises(ConfigError, match="holds another run"):
+            RunFolder.claim(config(tmp_path, seed=1))
+        RunFolder.claim(config(tmp_path))
+
+
+def test_a_role_is_held_by_one_process(started):
+    with started.processes.hold("trainer"):
+        assert [process.role for process in started.processes.alive()] == ["trainer"]
+        with pytest.raises(ConfigError, match="in use by a running trainer"), started.processes.hold("trainer"):
+            pass
+    assert started.processes.alive() == []
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(ConfigError, match=r"already holds thesis\.tex"):
+        RunFolder.claim(config(tmp_path))
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_folder_of_runs_is_told_from_a_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    RunFolder.claim(config(tmp_path / "runs/first"))
+    with pytest.raises(ConfigError, match=r"not a run folder\. Did you mean .*runs/first\?"):
+        RunFolder.open(tmp_path / "runs")
