@@ -1,5 +1,6 @@
 """Servers for a command that trains nothing: someone else's as they are, or one started for the purpose."""
 
+import json
 import os
 import secrets
 import subprocess
@@ -12,7 +13,6 @@ from pathlib import Path
 
 import anyio
 import httpx
-import tomli_w
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
@@ -59,13 +59,13 @@ async def own_endpoint(config: Config, weights: Path | None, adapter: bool) -> A
         await anyio.to_thread.run_sync(download_model, config.model.name, abandon_on_cancel=True)
     port, key = free_port(), remember(secrets.token_urlsafe(32))
     with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
-        values = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        values = config.as_written()
         values["output_dir"] = f"{scratch}/run"
         values["model"]["name"] = str(weights) if weights and not adapter else config.model.name
         values["inference"] = {**values.get("inference", {}), "host": "127.0.0.1", "port": port, "urls": []}
-        await anyio.Path(scratch, "config.toml").write_text(tomli_w.dumps(values))
+        await anyio.Path(scratch, "config.json").write_text(json.dumps(values))
         process = await anyio.open_process(
-            python_command("inference", f"{scratch}/config.toml"),
+            python_command("inference", f"{scratch}/config.json"),
             stderr=subprocess.STDOUT,
             env=child_environment(**{config.inference.api_key_env: key}),
             start_new_session=True,

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -149,13 +150,14 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(body[:25_000_000])
         if len(body) > 25_000_000:
             self.server.go_on.wait()
-            self.wfile.write(body[25_000_000:])
+            with suppress(OSError):
+                self.wfile.write(body[25_000_000:])
 
     def log_message(self, *_):
         pass
 
 
-def test_a_download_shows_progress(terminal, tmp_path):
+def test_a_download_shows_progress_and_ctrl_c_ends_it(terminal, tmp_path):
     program = (
         "from contracts.download import download_model; from orchestrator.reporting.bars import showing_progress\n"
         "with showing_progress(): download_model('some/model'); download_model('some/model')"
@@ -164,12 +166,16 @@ def test_a_download_shows_progress(terminal, tmp_path):
         hub.go_on = threading.Event()
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": tmp_path, "HF_HUB_OFFLINE": 0}
-        terminal.start([sys.executable, "-c", program], tmp_path, HF_HUB_CACHE=tmp_path / "hub", **variables)
+        variables |= {"HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_DOWNLOAD_TIMEOUT": 600}
+        terminal.start([sys.executable, "-c", program], tmp_path, **variables)
         try:
             terminal.shows("downloading some/model ━", "/40 MB")
+            terminal.tmux("send-keys", "C-c")
+            terminal.shows("exit 130")
         finally:
             hub.go_on.set()
-        screen = terminal.shows("exit 0")
+        variables = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+        again = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
         hub.shutdown()
-    assert screen.count("downloading") == 1  # the second call finds it in the cache
+    assert again.stderr.count("downloading") == 1  # the second call finds it in the cache
     assert {path.name for path in tmp_path.glob("hub/*/snapshots/*/*")} == {"config.json", "model.safetensors"}
