@@ -97,14 +97,15 @@ class Run:
         return max(min(known), self._fleet.published) if known else None
 
     async def _follow_servers(self, evals: EvalSchedule | None) -> None:
-        # Groups never open below the version that the run had reached, even if servers go back for an evaluation.
-        fleet, resumed_at, told = self._fleet, self._fleet.published, -1
-        self._driver.handle(events.VersionPublished(resumed_at))
+        # Groups never open below the version that the run had reached. While servers go back for the evaluations that
+        # are owed, none opens: its rollouts would wait for a server, in the slots that those evaluations need.
+        fleet, told = self._fleet, self._fleet.published - 1
+        self._driver.handle(events.VersionPublished(fleet.published))
         while True:
-            if (served := fleet.served()) is not None and max(served, resumed_at) > told:
+            if (served := fleet.served()) is not None and served > told:
                 if evals:
                     evals.start_if_due()  # first, so that it gets the slots first
-                told = max(served, resumed_at)
+                told = served
                 self._driver.handle(events.VersionServed(told))
             await fleet.changed.wait()
 

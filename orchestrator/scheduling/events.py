@@ -126,7 +126,7 @@ class DiscardGroup:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """Append this to the journal. `Scheduler.restore` gets the entries back, in order."""
+    """Append this to the journal. After a restart, `journal.merge` makes the scheduler's `stored` of the entries."""
 
     entry: bytes
 

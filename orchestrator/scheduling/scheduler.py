@@ -22,8 +22,6 @@ Rule 4 is the default policy's. Each file in `policies/` is another, and groups 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
-from typing import Self
 
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 from contracts.errors import RunError
@@ -46,7 +44,7 @@ from orchestrator.scheduling.events import (
     WakeAt,
     Warn,
 )
-from orchestrator.scheduling.journal import FORMAT, Entry, Place, merge
+from orchestrator.scheduling.journal import FORMAT, Entry, Place
 from orchestrator.scheduling.lane import Lane, LaneSpec
 from orchestrator.scheduling.ledger import Ledger
 from orchestrator.scheduling.pace import Pace
@@ -68,6 +66,7 @@ class Scheduler:
         max_steps: int | None,
         stored: Entry | None = None,
     ) -> None:
+        """`stored` is a snapshot merged with the entries recorded since. Groups that were not scored open again."""
         self._config = config
         self._decisions: list[Decision] = []
         self._ledger = Ledger(config, lanes, seed, stored or Entry(FORMAT), self._decisions)
@@ -83,21 +82,6 @@ class Scheduler:
         self._wake_s: float | None = None
         self._between_bursts = False
         self._constant_kept = Counter[str]()
-
-    @classmethod
-    def restore(
-        cls,
-        config: SchedulingConfig,
-        lanes: Sequence[LaneSpec],
-        snapshot: bytes | None,
-        entries: Iterable[bytes],
-        *,
-        seed: int,
-        max_steps: int | None,
-    ) -> Self:
-        """Carry on from a snapshot and the entries recorded since. Groups that were not scored open again."""
-        stored = merge(chain([] if snapshot is None else [snapshot], entries))
-        return cls(config, lanes, seed=seed, max_steps=max_steps, stored=stored)
 
     def snapshot(self) -> bytes:
         return self._ledger.snapshot()
@@ -125,7 +109,7 @@ class Scheduler:
             case Tick():
                 self._wake_s = None  # a timer may fire a little early, and then has to be set again
                 self._between_bursts = False
-        if self._serving and not self._between_bursts:
+        if not self._between_bursts:
             self._fill_slots(now_s)
         entry = self._ledger.journal.flush()
         decisions = self._decisions.copy() if entry is None else [Record(entry), *self._decisions]
@@ -152,7 +136,7 @@ class Scheduler:
         """Why the free slots stay free: "env_limit", "just_in_time", "staleness" or "end". None if none do."""
         if self._slots.inflight == self._slots.count or self._between_bursts:
             return None
-        if self._serving and (self._slots.waiting_envs() or self._due_lanes()):
+        if self._slots.waiting_envs() or self._due_lanes():
             return "env_limit"
         if self._serving and any(self._place_by(lane, math.inf) for lane in self._lanes.values()):
             return "just_in_time"
@@ -337,7 +321,9 @@ class Scheduler:
                 return
 
     def _due_lanes(self) -> list[Lane]:
-        """The lanes that should open a group now, the most urgent first."""
+        """The lanes that should open a group now, the most urgent first. Only evaluations run before any serving."""
+        if not self._serving:
+            return []
         if self._due is None:
             served, ahead = self._progress.served, self._pace.steps_ahead
             due = [place for name, lane in self._lanes.items() if (place := self._place_by(lane, served + ahead[name]))]

@@ -155,8 +155,9 @@ def test_an_evaluation_takes_freed_slots_first_and_leaves_training_ids_alone():
 def test_evaluations_run_without_any_training_within_their_own_caps():
     scheduler = Scheduler(SchedulingConfig(), [], seed=0, max_steps=None)
     assert scheduler.finished
-    assert scheduler.handle(EvalRequested(7, "a", 5, 1, LaneConfig(max_inflight_rollouts=2)), 0) == []
-    assert started(scheduler.handle(VersionServed(7), 0)) == [(-1, 0), (-2, 0)]
+    request = EvalRequested(7, "a", 5, 1, LaneConfig(max_inflight_rollouts=2))
+    assert started(scheduler.handle(request, 0)) == [(-1, 0), (-2, 0)]
+    assert scheduler.handle(VersionServed(7), 0) == []
 
 
 def test_the_places_of_a_lane_that_is_set_aside_go_to_the_others_until_a_restart():

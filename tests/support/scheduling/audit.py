@@ -83,7 +83,7 @@ class Audit:
         inflight = self.inflight.total()
         require(scheduler.inflight == inflight, "cap", "a slot has leaked, or was given back twice")
         require(scheduler.held_groups() == self.held.keys(), "accounting", "scored groups were lost or invented")
-        if inflight < self.config.slots and self.served is not None:
+        if inflight < self.config.slots:
             waiting = [self.open[group].env for group, left in self.unstarted.items() if left]
             waiting += self.evals_owed
             require(not any(self._admits(env) for env in waiting), "progress", "a rollout waits beside a free slot")
@@ -158,7 +158,8 @@ class Audit:
 
     def _started(self, ticket, index, now_s):
         group, env = ticket.group_id, ticket.env
-        require(self.served is not None, "bound", "a rollout started before any version was served")
+        may_start = self.served is not None or ticket.evaluation is not None
+        require(may_start, "bound", "a training rollout started before any version was served")
         if group not in self.open:
             self._opened(ticket)
         require(index in self.unstarted[group], "accounting", "a rollout started twice")

@@ -14,6 +14,7 @@ from orchestrator.scheduling.events import (
     WakeAt,
     WriteChunk,
 )
+from orchestrator.scheduling.journal import merge
 
 
 def lane(name="a", examples=1000, **keys):
@@ -57,8 +58,8 @@ class Bench:
 
     def restart(self):
         entries = [record.entry for record in self.made(Record)]
-        self.scheduler = Scheduler.restore(
-            self.config, self.lanes, None, entries, seed=self.seed, max_steps=self.max_steps
+        self.scheduler = Scheduler(
+            self.config, self.lanes, seed=self.seed, max_steps=self.max_steps, stored=merge(entries)
         )
         self.open = {}
         self.send(VersionServed(len(self.made(SealStep))))

@@ -25,6 +25,7 @@ from orchestrator.scheduling.events import (
     WakeAt,
     WriteChunk,
 )
+from orchestrator.scheduling.journal import merge
 from tests.support.scheduling.audit import Audit, require
 
 POLICIES = ("reserve", "in_order", "oversample")
@@ -129,9 +130,8 @@ class World:
 
     def _start(self):
         setup, entries = self.setup, [entry for entry, _ in self.journal]
-        self.scheduler = Scheduler.restore(
-            setup.config, setup.lanes, self.snapshot, entries, seed=self.seed, max_steps=setup.max_steps
-        )
+        stored = merge(filter(None, [self.snapshot, *entries]))
+        self.scheduler = Scheduler(setup.config, setup.lanes, seed=self.seed, max_steps=setup.max_steps, stored=stored)
         self.audit.start(setup, self.journal[-1][1] if self.journal else self.snapshot_facts)
         require(self.scheduler.sealed_step == self.audit.sealed, "accounting", "a seal was lost")
         self.agenda = {}  # when each thing will happen
