@@ -73,9 +73,9 @@ def run_main(role: str, main: Callable[[], int | None]) -> NoReturn:
     log_to_terminal(role)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end a run
-    stop.listen()
-    end_with_parent()
     try:
+        stop.listen()
+        end_with_parent()
         code = main() or ExitCode.FINISHED
         sys.stdout.flush()
     except SystemExit:

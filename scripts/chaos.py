@@ -4,11 +4,13 @@ The seed decides the faults, their order and the pauses between them. Where each
 """
 
 import argparse
+import math
 import os
 import shutil
 import sys
 import tempfile
 import time
+from itertools import takewhile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -17,14 +19,14 @@ from tests.support.chaos.audit import Audit
 from tests.support.chaos.faults import Chaos, deal
 from tests.support.tiny_model import build_tiny_model
 
-_QUICKLY_MENDED = ("env", "orchestrator")
-
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--slow-at-once", type=int, default=5, help="faults of the trainer or server in one burst")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="begin no burst after this long")
     arguments = parser.parse_args()
     os.chdir(Path(__file__).parents[1])  # the environment is found from there
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -33,14 +35,10 @@ def main() -> int:
     def say(line: str) -> None:
         print(f"{time.monotonic() - started:5.0f} s  {line}", flush=True)
 
-    def calm(fault: tuple[str, str], since: list[tuple[str, str]]) -> bool:
-        """A part that imports torch is slow to come back, which gives later faults a start-up to land in."""
-        slow = any(action != "pause" and role not in _QUICKLY_MENDED for action, role in since)
-        return chaos.rng.random() < (0.2 if slow else 0.8)
-
     say(f"working in {scratch}")
     chaos = Chaos(scratch, build_tiny_model(scratch / "model"), arguments.seed, arguments.ranks, say)
-    chaos.run(deal(arguments.faults, chaos.rng), calm)
+    bursts = deal(arguments.faults, chaos.rng, arguments.slow_at_once)
+    chaos.run(takewhile(lambda _: time.monotonic() - started < arguments.seconds, bursts))
     figures, violations = dict(chaos.tally), chaos.violations
     if chaos.finished:
         audit = Audit(chaos.config, chaos.folder, chaos.witness, chaos.replay())

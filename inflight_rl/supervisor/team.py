@@ -70,7 +70,7 @@ class Team:
             child.end_within(0)  # a rank can't checkpoint without the others
         if (published := self._folder.weights.newest()) != self._published:
             self._published, self._in_a_row = published, 0
-        cause, most = cause.removesuffix(".").replace(". Start again to resume", ""), self._config.max_restarts
+        cause, most = cause.removesuffix("."), self._config.max_restarts
         if self._in_a_row >= most:
             spent = f". It has had its {most} restarts (cluster.max_restarts) since the last step" if most else ""
             raise self._failure(cause + spent)

@@ -91,7 +91,7 @@ def _watch(ranks: list[_Rank], processes: Processes) -> None:
         for rank in working:
             rank.look(processes)
             if rank.pulse.frozen:
-                raise CrashError(f"rank {rank.number} {rank.pulse.verdict}. Start again to resume.")
+                raise CrashError(f"rank {rank.number} {rank.pulse.verdict}.")
             if stopping and not told:
                 rank.send(signal.SIGTERM)
                 rank.send(signal.SIGCONT)
@@ -116,8 +116,7 @@ def _explain(failed: _Rank, ranks: list[_Rank]) -> BaseException:
         return KeyboardInterrupt()
     if failed.code < 0:
         hint = f" If the machine ran out of memory: {LESS_MEMORY}" if failed.code == -signal.SIGKILL else ""
-        cause = f"rank {failed.number} was killed by {signal.Signals(-failed.code).name}"
-        return CrashError(f"{cause}. Start again to resume.{hint}")
+        return CrashError(f"rank {failed.number} was killed by {signal.Signals(-failed.code).name}.{hint}")
     reports = [report for rank in ranks if (report := rank.report())]
     return reported_failure(reports) if reports else RunError(f"rank {failed.number} exited with code {failed.code}.")
 

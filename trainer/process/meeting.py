@@ -46,7 +46,7 @@ class Meeting:
         try:
             wait.block_until(lambda: self.store.add("guests", 0) + 1 >= nodes, poll_s=0.1)
         except DistError:
-            raise CrashError(f"lost the trainer node at {self.endpoint}. See its log. Start again to resume.") from None
+            raise CrashError(f"lost the trainer node at {self.endpoint}. See its log.") from None
 
 
 def meet(config: Config) -> Meeting:

@@ -10,7 +10,6 @@ from contracts.store.folder import RunFolder
 from tests.support.chaos.audit import Audit
 from tests.support.chaos.faults import Chaos
 
-# Each line strikes steady training, and the rest of it lands in the recovery.
 BURSTS = [
     ["kill env"],
     ["kill orchestrator", "kill orchestrator"],
@@ -25,8 +24,7 @@ BURSTS = [
 @pytest.fixture(scope="module")
 def chaos(tmp_path_factory, tiny_model):
     chaos = Chaos(tmp_path_factory.mktemp("chaos"), tiny_model, seed=1)
-    calm = (index == 0 for burst in BURSTS for index in range(len(burst)))
-    chaos.run([fault.split() for burst in BURSTS for fault in burst], lambda *_: next(calm))
+    chaos.run([[fault.split() for fault in burst] for burst in BURSTS])
     assert chaos.finished, chaos.violations
     return chaos
 

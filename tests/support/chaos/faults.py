@@ -21,12 +21,12 @@ from tests.support.chaos.audit import Witness
 from tests.support.chaos.launch import Launch
 from tests.support.runs import command, write_config
 
-# For each action, its targets in a deck of 50 faults. "freeze" is for good, and "pause" is thawed after a moment.
+# For each action, its targets in a deck of 100 faults. "freeze" is for good, and "pause" is thawed after a moment.
 DECK = {
-    "kill": "env " * 6 + "orchestrator " * 7 + "rank trainer inference supervisor all " * 2 + "keeper",
-    "term": "env orchestrator " * 2 + "rank trainer inference supervisor all",
-    "freeze": "env orchestrator " * 2 + "rank trainer inference keeper",
-    "pause": "env orchestrator rank inference inference supervisor all",
+    "kill": "env " * 16 + "orchestrator " * 20 + "rank trainer inference supervisor all " * 3 + "keeper",
+    "term": "env orchestrator " * 6 + "rank trainer inference supervisor all",
+    "freeze": "env orchestrator " * 3 + "rank rank trainer inference keeper",
+    "pause": "env orchestrator rank inference supervisor all " * 3,
     "ctrl-c": "supervisor",
     "ctrl-c-twice": "supervisor",
 }
@@ -40,9 +40,21 @@ class HangError(Exception):
     """The run can't go on, so neither can the faults."""
 
 
-def deal(count, rng):
+def deal(count, rng, slow_at_once):
+    """Bursts of faults. Those that cost an import of torch come `slow_at_once` at a time, which saves waiting."""
     deck = [(action, role) for action, roles in DECK.items() for role in roles.split()]
-    return [fault for _ in range(0, count, len(deck)) for fault in rng.sample(deck, len(deck))][:count]
+    faults = [fault for _ in range(0, count, len(deck)) for fault in rng.sample(deck, len(deck))][:count]
+    quick = [(action, role) for action, role in faults if action == "pause" or role in ("env", "orchestrator")]
+    slow, bursts = [fault for fault in faults if fault not in quick], []
+    while slow or quick:
+        first = _take(slow, 1) or _take(quick, 1)
+        others = _take(slow, slow_at_once - 1) + _take(quick, rng.randint(0, 3))
+        bursts.append(first + rng.sample(others, len(others)))
+    return rng.sample(bursts, len(bursts))
+
+
+def _take(faults, count):
+    return [faults.pop() for _ in range(min(count, len(faults)))]
 
 
 class Chaos:
@@ -61,18 +73,15 @@ class Chaos:
         self._disturbed_at = 0  # the newest step when the last fault struck
         self._frozen = []
 
-    def run(self, faults, calm=lambda fault, since: True):
-        """`calm` says whether to let training resume before a fault. It also gets the faults since the last time."""
+    def run(self, bursts):
+        """The first fault of each burst strikes steady training, and the others land in the recovery."""
         try:
             self._start()
-            since = []
-            for fault in faults:
-                if steady := calm(fault, since):
-                    self._await_training()
-                    since = []
-                self._sleep(self.rng.uniform(0, 0.5 if steady else 2))
-                self._strike(*fault, steady)
-                since.append(fault)
+            for burst in bursts:
+                self._await_training()
+                for index, fault in enumerate(burst):
+                    self._sleep(self.rng.uniform(0, 0.5) if self.rng.random() < 0.7 else self.rng.uniform(0, 2))
+                    self._strike(*fault, steady=index == 0)
             self._finish()
             self.finished = True
         except HangError as error:
@@ -108,6 +117,8 @@ class Chaos:
         self._say(f"step {step:4}  {action} {role}{'' if steady else ', in a recovery'}")
         self.tally["faults"] += 1
         self.tally["faults in steady training"] += steady
+        running = {each.pid for each in self.folder.processes.alive() if each.state == "running"}
+        self.tally["faults that met a process at work"] += any(each.pid in running for each in targets)
         if action.startswith("ctrl-c"):
             os.killpg(self._launch.process.pid, signal.SIGINT)
         else:
@@ -116,7 +127,7 @@ class Chaos:
             time.sleep(self.rng.uniform(0.05, 0.5))
             _send(targets, signal.SIGINT)
         elif action == "pause":
-            time.sleep(self.rng.uniform(0.2, 1.5))
+            time.sleep(self.rng.uniform(0.1, 1))
             _send(targets, signal.SIGCONT)
         elif action == "freeze" and role != "keeper":  # a frozen keeper does no harm until it is needed
             self._frozen += targets

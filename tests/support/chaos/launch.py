@@ -1,6 +1,5 @@
 """One start of `rl train`, and all its processes."""
 
-import os
 import subprocess
 import time
 import uuid
@@ -8,6 +7,7 @@ from contextlib import suppress
 
 import psutil
 
+from contracts.process import child_environment
 from tests.support.runs import command
 
 _MARK = "TEST_LAUNCH"
@@ -25,7 +25,7 @@ class Launch:
                 command("rl", "train", config_file, *overrides),
                 stdout=file,
                 stderr=file,
-                env={**os.environ, **(variables or {}), _MARK: self._mark},
+                env=child_environment(**(variables or {}), **{_MARK: self._mark}),
                 start_new_session=True,
                 **options,
             )
