@@ -116,7 +116,8 @@ def _rewards(look: Look, width: int, ascii_only: bool) -> list[Text]:
     ranged = 14 if width >= 76 else 0
     room = max(width - name_width - 9 - ranged - held_out - 1, 4)
     columns = min(room, max(last_step(look) or room, look.step, 8))
-    head = f"{'reward':<{name_width}} {'latest':>7} {'':<{columns}}{'  range':<14.{ranged}}{'  held out':.{held_out}}"
+    head = f"{'reward':<{name_width}} {'latest':>7} {'':<{columns}}"
+    head += "  range".ljust(ranged)[:ranged] + "  held out"[:held_out]
     lines = [Text(head, "dim")]
     for name, title in titles.items():
         line = _fit(_safe(title), name_width, ascii_only, pad=True)
