@@ -14,7 +14,6 @@ import msgspec
 
 from contracts.errors import DamagedFileError
 from contracts.store import checked_json
-from contracts.store.checked_json import FORMAT as FORMAT
 
 _STAGING = ".staging-"
 _GONE = (errno.ENOENT, errno.ESTALE)  # the second is what NFS says once another host has deleted it

@@ -14,7 +14,7 @@ from contracts.config.changes import changed_keys
 from contracts.errors import ConfigError, DamagedFileError
 from contracts.secrets import remember
 from contracts.store import files, rewinding
-from contracts.store.aside import set_aside
+from contracts.store.aside import next_place, set_aside
 from contracts.store.batches import Batches, read_position
 from contracts.store.lineages import Lineage, Lineages
 from contracts.store.metrics import Metrics
@@ -148,13 +148,16 @@ class RunFolder:
                 "Set another output_dir, or restore the old values to resume it."
                 + (" To go on from its weights with the new values, use `rl fork`." if forkable else "")
             )
+        if self.journal.exists() and any(each.is_harmful for each in changes):
+            files.move(self.journal, next_place(self.path, "false-start") / self.journal.name)
         if not saved or (changes and not taken):
             self.starts.add("run", config, self.lineages.newest(), self.trained_step() + 1)
 
     def _is_taken(self) -> bool:
-        """A start that failed before it did anything leaves the folder free for the corrected config."""
-        has_work = self.trained_step() > self.origin or any(self.journal.glob("*.bin"))
-        return has_work or self.lineages.newest().step > self.origin or rewinding.is_in_use(self)
+        """A start that failed before it had a batch or an evaluation leaves the folder free for a corrected config."""
+        if max(self.trained_step(), self.lineages.newest().step) > self.origin or rewinding.is_in_use(self):
+            return True
+        return self.journal.exists() and bool(files.numbered(self.batches.path) or self.metrics.last("eval"))
 
     def _refuse_too_few_steps(self, config: Config) -> None:
         newest = self.lineages.newest()

@@ -20,7 +20,8 @@ from contracts.waiting import Wait
 if TYPE_CHECKING:
     from contracts.store.folder import RunFolder
 
-WRITING_ROLES = ("orchestrator", "trainer", "rank")
+_WRITING_ROLES = ("orchestrator", "trainer", "rank")
+RUN_ROLES = ("supervisor", *_WRITING_ROLES)  # a server only reads, so it may stay up through anything
 _DECISION = "rewind.json"
 _STOPPING_S = 30
 
@@ -47,7 +48,7 @@ def abandon(folder: "RunFolder", step: int, damage: DamagedFileError) -> None:
     decide(folder, step - 1, str(damage).replace(f"{folder.path}{os.sep}", ""))
 
 
-def is_in_use(folder: "RunFolder", roles: tuple[str, ...] = WRITING_ROLES) -> bool:
+def is_in_use(folder: "RunFolder", roles: tuple[str, ...] = RUN_ROLES) -> bool:
     return any(process.role in roles for process in folder.processes.alive())
 
 
@@ -60,7 +61,7 @@ def make_way(folder: "RunFolder", *, starting: bool = False) -> None:
 def recover(folder: "RunFolder") -> None:
     """Finish a rewind. In a folder that nobody works in, also fall back from a damaged batch that is still needed."""
     finish(folder)
-    if is_in_use(folder, ("supervisor", *WRITING_ROLES)) or not folder.starts.newest("orchestrator"):
+    if is_in_use(folder) or not folder.starts.newest("orchestrator"):
         return
     first, last = max(files.numbered(folder.checkpoints), default=0) + 1, folder.batches.newest()
     for step in range(first, last + 1) if folder.batches.folder(first).exists() else ():
@@ -80,7 +81,7 @@ def finish(folder: "RunFolder") -> None:
         if not files.appeared(path):
             return
         wait = Wait("the orchestrator and the trainer to make way for a rewind", _STOPPING_S, "Stop them both.")
-        wait.block_until(lambda: not is_in_use(folder))
+        wait.block_until(lambda: not is_in_use(folder, _WRITING_ROLES))
         decision = files.read_record(path, _Decision)
         _set_later_steps_aside(folder, decision)
         folder.lineages.add(decision.lineage)

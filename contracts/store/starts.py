@@ -80,7 +80,8 @@ class Starts:
             try:
                 files.read_record(path, Start)
             except DamagedFileError as error:
-                set_aside(self.path.parent, [path], f"{error}. The other records of the config stand in for it.")
+                warning = f"{error}. The other records stand in for it, also in a replay of its steps."
+                set_aside(self.path.parent, [path], warning)
 
     def _files(self) -> list[Path]:
         return [self.path / f"{number}.json" for number in files.numbered(self.path, "", ".json")]

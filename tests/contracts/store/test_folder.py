@@ -93,10 +93,17 @@ def test_each_start_is_recorded_with_defaults_and_versions_unless_nothing_is_new
     assert record["packages"]["pytest"] == pytest.__version__
 
 
-def test_a_start_that_did_nothing_leaves_the_folder_free(tmp_path):
+def test_a_start_that_made_no_batch_leaves_the_folder_free(tmp_path):
     first = RunFolder.claim(config(tmp_path))
+    first.journal.mkdir()
+    RunFolder.claim(config(tmp_path, max_steps=3))
+    assert first.journal.exists()
     assert RunFolder.claim(config(tmp_path, seed=1)).lineage == first.lineage
-    assert first.saved_config().seed == 1
+    assert (first.saved_config().seed, first.journal.exists()) == (1, False)
+    first.journal.mkdir()
+    first.batches.write_chunk(1, 0, [])
+    with pytest.raises(ConfigError, match="holds another run"):
+        RunFolder.claim(config(tmp_path, seed=2))
 
 
 def test_two_runs_that_start_together_cannot_share_a_folder(tmp_path):
