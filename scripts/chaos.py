@@ -41,7 +41,7 @@ def main() -> int:
     chaos.run(takewhile(lambda _: time.monotonic() - started < arguments.seconds, bursts))
     figures, violations = dict(chaos.tally), chaos.violations
     if chaos.finished:
-        audit = Audit(chaos.config, chaos.folder, chaos.witness, chaos.replay())
+        audit = Audit(chaos.config, chaos.folder, chaos.witness, chaos.replay)
         figures, violations = figures | audit.coverage(), violations + audit.violations()
     for name, value in {**figures, "violations": len(violations)}.items():
         say(f"{name}: {value}")

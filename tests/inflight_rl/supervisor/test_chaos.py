@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from contracts.store.folder import RunFolder
-from tests.support.chaos.audit import Audit
+from tests.support.chaos.audit import Audit, digest
 from tests.support.chaos.faults import Chaos
 
 BURSTS = [
@@ -29,14 +29,9 @@ def chaos(tmp_path_factory, tiny_model):
     return chaos
 
 
-@pytest.fixture(scope="module")
-def replay(chaos):
-    return chaos.replay()
-
-
 @pytest.fixture
-def audit(chaos, replay):
-    return Audit(chaos.config, chaos.folder, copy.deepcopy(chaos.witness), replay)
+def audit(chaos):
+    return Audit(chaos.config, chaos.folder, copy.deepcopy(chaos.witness), chaos.replay)
 
 
 def test_kills_with_slow_groups_in_flight_lose_and_repeat_nothing(chaos, audit):
@@ -44,13 +39,10 @@ def test_kills_with_slow_groups_in_flight_lose_and_repeat_nothing(chaos, audit):
     assert min(audit.coverage().values()) > 0, audit.coverage()
 
 
-def test_a_killed_trainer_ends_with_the_bits_of_an_undisturbed_one(chaos, replay):
+def test_a_killed_trainer_ends_with_the_bits_of_an_undisturbed_one(chaos):
     assert "steps to replay" in (chaos.folder.logs / "trainer.log").read_text()
-    ours, theirs = (
-        [path.read_bytes() for path in sorted(folder.weights.folder(step).glob("*.safetensors"))]
-        for folder, step in ((chaos.folder, chaos.config.max_steps), (replay, chaos.config.max_steps))
-    )
-    assert ours == theirs != [path.read_bytes() for path in sorted(replay.weights.folder(1).glob("*.safetensors"))]
+    last = chaos.config.max_steps
+    assert digest(chaos.folder, last) == digest(chaos.replay, last) != digest(chaos.replay, last - 5)
 
 
 def change_group(audit, step, wanted, **changes):
@@ -94,12 +86,12 @@ def test_the_audit_finds_wrong_records(audit, check, sabotage):
     assert any(text.startswith(f"{check}: ") for text in audit.violations())
 
 
-def test_the_audit_finds_wrong_files(chaos, replay, tmp_path):
+def test_the_audit_finds_wrong_files(chaos, tmp_path):
     folder = RunFolder(shutil.copytree(chaos.folder.path, tmp_path / "run"))
     chunk, lines = folder.batches.folder(2) / "chunk_0.bin", folder.metrics.path / "trainer.jsonl"
     chunk.write_bytes(chunk.read_bytes()[:-1] + b"?")
     lines.write_text(lines.read_text() + lines.read_text().splitlines(keepends=True)[0])
     (folder.checkpoints / "step_1").mkdir()
     (folder.logs / "careless.log").write_text(chaos.witness.secrets[0])
-    found = {text.partition(":")[0] for text in Audit(chaos.config, folder, chaos.witness, replay).violations()}
+    found = {text.partition(":")[0] for text in Audit(chaos.config, folder, chaos.witness, chaos.replay).violations()}
     assert found >= {"checksums", "metrics", "disk", "secrets"}

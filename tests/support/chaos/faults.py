@@ -19,7 +19,7 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from tests.support.chaos.audit import Witness
 from tests.support.chaos.launch import Launch
-from tests.support.runs import command, write_config
+from tests.support.runs import Part, write_config
 
 # For each action, its targets in a deck of 100 faults. "freeze" is for good, and "pause" is thawed after a moment.
 DECK = {
@@ -67,6 +67,7 @@ class Chaos:
         self._overrides = []
         self.config = load_config(self._config_file)
         self.folder = RunFolder(self.config.output_dir)
+        self.replay = RunFolder(scratch / "replay")  # of an undisturbed trainer, on the same batches
         self.witness = Witness(self.folder, self._secrets)
         self._launch = None
         self._ended = []  # earlier launches, and when their processes must be gone
@@ -90,18 +91,6 @@ class Chaos:
             for launch in [self._launch, *(launch for launch, _ in self._ended)]:
                 launch.kill()
         self.config = load_config(self._config_file, self._overrides)
-
-    def replay(self):
-        """A folder in which an undisturbed trainer has trained on the same batches."""
-        again = RunFolder(self._scratch / "replay")
-        again.path.mkdir()
-        again.batches.path.symlink_to(self.folder.batches.path)
-        settings = ["--output_dir", again.path, "--keep.weights", "all", "--checkpoint.interval", "1000000"]
-        done = subprocess.run(
-            command("trainer", self._config_file, *self._overrides, *settings), capture_output=True, timeout=600
-        )
-        assert done.returncode == 0, done.stderr.decode()
-        return again
 
     def _start(self):
         if self._launch:
@@ -180,7 +169,12 @@ class Chaos:
         last_step = self.folder.batches.steps()[-1] + self.config.orchestrator.max_staleness + 3
         self._overrides = ["--max_steps", str(last_step)]
         self._start()
-        self._until(lambda: self._launch.process.poll() == 0, "the run to finish")
+        self.replay.path.mkdir()
+        self.replay.batches.path.symlink_to(self.folder.batches.path)
+        settings = ["--output_dir", self.replay.path, "--keep.weights", "all", "--checkpoint.interval", last_step]
+        with Part("trainer", self._config_file, *self._overrides, *settings) as undisturbed:
+            self._until(lambda: self._launch.process.poll() == 0, "the run to finish")
+            undisturbed.finish(deadline_s=_RECOVERY_S + last_step)
         self._until(lambda: not self._ended, "earlier processes to end", running=False)
         if left := self._launch.processes():
             self.violations.append(f"processes left after the end: {left}")
