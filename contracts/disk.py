@@ -8,8 +8,8 @@ from contracts.errors import DiskFullError, RunError, leaf_errors
 ADVICE = "Free some room or lower the numbers in [keep]. The same command then resumes the run."
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# safetensors, Arrow and torch each pass the system's error on as text, in an error of their own.
-_SAID = re.compile("No space left on device|Dis[ck] quota exceeded|File too large|file write failed|unexpected pos")
+# Libraries in other languages, safetensors among them, pass the system's error on as text.
+_SAID = re.compile("No space left on device|Dis[ck] quota exceeded|File too large")
 
 
 def full_disk(error: BaseException) -> DiskFullError | None:

@@ -41,10 +41,8 @@ class EvalSchedule:
         self._rewards = {version: row["eval"] for version, row in folder.metrics.read("eval")[0].items()}
         self.done = max(self._rewards, default=-1)
         files.clear_staging(folder.evals)
-        # Evaluation may have been switched on at a resume, when some due versions were already pruned.
-        kept = {0, *folder.weights.versions()}
-        while (due := self._next()) is not None and due <= fleet.published and due not in kept:
-            self.done = due
+        # A resume may have switched evaluation on, or shortened its interval, after versions now due were pruned.
+        self._resumed_at, self._kept_then = fleet.published, {0, *folder.weights.versions()}
         self._hold()
         for name, loaded in envs.items():
             if loaded.eval_on_training_rows:
@@ -94,8 +92,7 @@ class EvalSchedule:
         elapsed_s = time.monotonic() - evaluation.started
         version, figures = evaluation.version, evaluation.figures()
         transcripts = self._folder.evals / f"step_{version}.jsonl"
-        if transcripts.exists():  # a crash came before its figures, which are what commits an evaluation
-            files.remove_file(transcripts)
+        files.remove_file(transcripts)  # a crash came before its figures, which are what commits an evaluation
         files.commit_file(transcripts, evaluation.transcript_lines())
         rewards = {name: result["reward"] for name, result in figures.items() if result["reward"] is not None}
         self._folder.metrics.append("eval", version, {"eval": rewards, "eval_env": figures, "eval_s": elapsed_s})
@@ -111,6 +108,12 @@ class EvalSchedule:
         return self._after(self.done)
 
     def _after(self, version: int) -> int | None:
+        due = self._scheduled_after(version)
+        while due is not None and due < self._resumed_at and due not in self._kept_then:
+            due = self._scheduled_after(due)
+        return due
+
+    def _scheduled_after(self, version: int) -> int | None:
         """The first version due after this one. While the end is unknown and there is no interval, a far one."""
         last, interval = self._last_step(), self._config.interval or _NEVER
         if version < self._origin:

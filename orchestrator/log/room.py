@@ -72,9 +72,9 @@ def check_room(config: Config, folder: RunFolder) -> None:
     need, free = estimate(config, shapes), shutil.disk_usage(folder.path).free
     room = free + _size(folder.weights.path) + _size(folder.checkpoints)  # new ones take the place of these
     parts = (
-        f"{_many(need.weights)} weights of {_shown(need.weights_each)}, "
-        f"{_many(need.checkpoints)} checkpoints of {_shown(need.checkpoint_each)} "
-        f"and {_many(need.batches)} batches of at most {_shown(need.batch_each)}"
+        f"{_many(need.weights, 'weight folder')} of {_shown(need.weights_each)}, "
+        f"{_many(need.checkpoints, 'checkpoint')} of {_shown(need.checkpoint_each)} "
+        f"and {_many(need.batches, 'batch')} of at most {_shown(need.batch_each)}"
     )
     fix = "Free some room, lower the numbers in [keep], or set another output_dir."
     if need.least > room:
@@ -152,8 +152,9 @@ def _size(folder: Path) -> int:
     return total
 
 
-def _many(count: float) -> str:
-    return str(math.floor(count)) if math.isfinite(count) else "ever more"
+def _many(count: float, what: str) -> str:
+    plural = "" if count < 2 else "es" if what == "batch" else "s"
+    return f"{math.floor(count) if math.isfinite(count) else 'ever more'} {what}{plural}"
 
 
 def _shown(size: float) -> str:

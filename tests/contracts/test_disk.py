@@ -3,7 +3,7 @@ import resource
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from contracts.disk import full_disk
@@ -14,17 +14,15 @@ TENSORS = {"weight": torch.zeros(2**20)}
 WRITERS = {
     "ours": lambda path: files.commit_file(path, [bytes(2**22)]),
     "safetensors": lambda path: save_file(TENSORS, path),
-    "torch": lambda path: dcp.save(TENSORS, storage_writer=dcp.FileSystemWriter(path), no_dist=True),
 }
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_write_that_the_system_refuses_is_known_whichever_library_made_it(writer, tmp_path):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, before[1]))
     try:
-        with pytest.raises(BaseException) as raised:  # noqa: PT011 (each has a type of its own)
+        with pytest.raises((OSError, SafetensorError)) as raised:
             WRITERS[writer](tmp_path / "file")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -70,6 +70,23 @@ def test_an_evaluation_cut_short_by_a_kill_is_redone_at_its_version(config_for):
         assert versions_that_answered(folder, step) == {step}
 
 
+def test_evaluation_switched_on_at_a_resume_passes_over_versions_that_were_pruned(config_for):
+    with sleeping_servers() as servers:
+        run(config_for(servers, max_steps=7))
+        folder, _ = run(config_for(servers, max_steps=8, orchestrator={"eval": {"interval": 2}}))
+    assert [row["step"] for row in folder.metrics.merged() if "eval" in row] == [0, 6, 8]
+    assert [versions_that_answered(folder, step) for step in (0, 6, 8)] == [{0}, {6}, {8}]
+
+
+def test_a_last_evaluation_that_never_ends_is_named(config_for):
+    hanging = {"id": ECHO, "name": "hanging", "args": {"faults": {"all": "hang"}}}
+    with sleeping_servers() as servers:
+        evaluation = {"num_examples": 1, "hold_version": False, "env": [hanging]}
+        config = config_for(servers, max_steps=1, stall_timeout_s=5, orchestrator={"eval": evaluation})
+        with sleeping_trainer(config), Part("orchestrator", config) as orchestrator:
+            assert "waiting for the evaluation of step 0" in orchestrator.finish(code=1)
+
+
 def test_failures_are_counted_apart_and_kept(config_for):
     evaluation = {"num_examples": 4, "env": [{"id": ECHO, "args": {"faults": {"1": "raise"}}}]}
     with sleeping_servers() as servers:

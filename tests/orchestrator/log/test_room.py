@@ -57,7 +57,7 @@ def test_a_disk_that_may_fill_gets_a_warning_and_one_that_must_is_refused(tiny_m
 
     assert warnings_with(2**30) == ""
     assert "may fill" in (warning := warnings_with(need.least))
-    assert "100 weights of" in warning
+    assert "100 weight folders of" in warning
     with pytest.raises(DiskFullError, match=r"too small.*3 checkpoints of 1\.3 MiB.*\[keep\]"):
         warnings_with(need.least - 1)
     (folder.checkpoints / "step_10").mkdir(parents=True)

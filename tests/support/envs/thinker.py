@@ -1,15 +1,23 @@
-"""Two turns, whose first reply goes back to the model as reasoning."""
+"""Two turns, whose first reply goes back to the model as reasoning. No group's rewards are constant."""
 
-from inflight_rl.env import Env
-
-
-async def rollout(example, policy):
-    messages = [{"role": "user", "content": "a"}]
-    thought = (await policy.chat(messages)).text
-    messages += [{"role": "assistant", "content": f"<think>{thought}</think>b"}, {"role": "user", "content": "c"}]
-    await policy.chat(messages)
-    return str(policy.index % 2)  # so that no group is constant
+from orchestrator.envs.interface import Environment, Episode, Score
 
 
-def load_environment():
-    return Env(["a"] * 8, rollout=rollout, rewards=lambda reply: int(reply))
+class Thinker(Environment):
+    def examples(self, held_out):
+        return [{"example_id": index, "split": held_out} for index in range(8)]
+
+    async def rollout(self, example, policy):
+        messages = [{"role": "user", "content": "a"}]
+        thought = (await policy.chat(messages)).text
+        messages += [{"role": "assistant", "content": f"<think>{thought}</think>b"}, {"role": "user", "content": "c"}]
+        return Episode([*messages, (await policy.chat(messages)).message])
+
+    def needs_group(self, example):
+        return True
+
+    async def score(self, example, episodes):
+        return [Score(index % 2) for index in range(len(episodes))]
+
+
+load_environment = Thinker
