@@ -10,10 +10,12 @@ import time
 from collections import deque
 from contextlib import suppress
 from functools import cache, partial
-from typing import cast
+from typing import Self, cast
 from urllib.parse import quote, urlsplit
 
 import httptools
+
+from contracts.errors import ConfigError
 
 KEEP_ALIVE_S = 4  # uvicorn, under both servers, closes an idle connection after 5
 MAX_REPLY_BYTES = 2**30  # a million tokens with their log-probabilities take a tenth of it
@@ -27,21 +29,26 @@ class TransportError(Exception):
 
 
 class Connections:
-    """A request has no deadline of its own for the reply: its rollout's deadline ends it."""
+    """A request has no deadline of its own for the reply: its caller's deadline ends it."""
 
-    def __init__(self, key: str) -> None:
-        if not (key.isascii() and key.isprintable()):
-            raise ValueError("the servers' key holds a character that can't be sent. Export it again, as plain ASCII.")
-        self._authorization = f"Authorization: Bearer {key}\r\n" if key else ""
-        self._targets: dict[tuple[str, str], _Target] = {}
+    def __init__(self, key: str = "") -> None:
+        self._key = key
+        self._targets: dict[tuple[str, str, str], _Target] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for target in self._targets.values():
+            target.close_idle(for_s=-1)
 
     async def post(self, url: str, body: bytes) -> Answer:
         return await self.request("POST", url, body)
 
-    async def request(self, method: str, url: str, body: bytes = b"") -> Answer:
+    async def request(self, method: str, url: str, body: bytes = b"", key: str = "") -> Answer:
         """Cancelling this closes the connection, which stops the request on the server."""
-        if (target := self._targets.get((method, url))) is None:
-            target = self._targets[method, url] = _Target(method, url, self._authorization)
+        if (target := self._targets.get((method, url, key))) is None:
+            target = self._targets[method, url, key] = _Target(method, url, key or self._key)
         connection = target.reuse() or await target.connect()
         try:
             answer = await connection.exchange(b"%b%d\r\n\r\n%b" % (target.head, len(body), body))
@@ -55,24 +62,32 @@ class Connections:
 class _Target:
     """One route of one server, and its idle connections, the latest last."""
 
-    def __init__(self, method: str, url: str, authorization: str) -> None:
-        parts = urlsplit(url)
-        self._secure = parts.scheme == "https"
-        self._host, self._port = parts.hostname or "", parts.port or (443 if self._secure else 80)
+    def __init__(self, method: str, url: str, key: str) -> None:
+        if not (key.isascii() and key.isprintable()):
+            raise ConfigError("the server's key holds a line break or a character beyond ASCII. Export it again.")
+        try:
+            parts = urlsplit(url)
+            self._secure = {"http": False, "https": True}[parts.scheme]
+            self._host, self._port = parts.hostname or "", parts.port or (443 if self._secure else 80)
+            host = parts.netloc.rpartition("@")[2].encode("idna").decode()
+        except (KeyError, ValueError):
+            raise ConfigError(f"{url!r} is no server's address. Write it as http://host:port/v1.") from None
         self._idle: deque[tuple[float, _Connection]] = deque()
         path = quote(f"{parts.path or '/'}?{parts.query}".removesuffix("?"), safe="/%:@!$&'()*+,;=?")
-        host = parts.netloc.rpartition("@")[2].encode("idna").decode()
+        authorization = f"Authorization: Bearer {key}\r\n" if key else ""
         self.head = (
             f"{method} {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: inflight-rl\r\n{authorization}"
             "Content-Type: application/json\r\nContent-Length: "
         ).encode()
 
+    def close_idle(self, for_s: float) -> None:
+        while self._idle and time.monotonic() - self._idle[0][0] > for_s:
+            self._idle.popleft()[1].transport.abort()
+
     def reuse(self) -> "_Connection | None":
-        idle, now = self._idle, time.monotonic()
-        while idle and now - idle[0][0] > KEEP_ALIVE_S:
-            idle.popleft()[1].transport.abort()
-        while idle:
-            connection = idle.pop()[1]
+        self.close_idle(KEEP_ALIVE_S)
+        while self._idle:
+            connection = self._idle.pop()[1]
             if not connection.transport.is_closing():
                 return connection
         return None
@@ -93,7 +108,7 @@ class _Target:
 
 @cache
 def _tls() -> ssl.SSLContext:
-    import httpx  # so that calls trust the same certificates as the control routes' client
+    import httpx  # for its choice of certificates, which follows SSL_CERT_FILE and works on macOS
 
     return httpx.create_ssl_context()
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from contracts.errors import ConfigError
 from orchestrator.workers.calls import http
 from orchestrator.workers.calls.http import Connections, TransportError
 from tests.support.servers import free_port
@@ -104,6 +105,28 @@ async def test_a_connection_that_was_idle_for_too_long_is_closed_and_not_used(mo
 async def test_a_server_that_is_not_there_is_a_transport_error():
     with pytest.raises(TransportError, match="could not connect"):
         await Connections("").post(f"http://127.0.0.1:{free_port()}/v1", b"{}")
+
+
+@pytest.mark.parametrize(
+    ("url", "key", "fix"),
+    [
+        ("127.0.0.1:1/v1", "", "http://host:port"),
+        ("http://127.0.0.1:port/v1", "", "http://host:port"),
+        ("http://127.0.0.1:1/v1", "key\r\n", "Export it again"),
+    ],
+)
+async def test_what_cannot_be_sent_is_named(url, key, fix):
+    with pytest.raises(ConfigError, match=fix):
+        await Connections(key).post(url, b"{}")
+
+
+async def test_a_key_goes_only_with_its_own_request_and_leaving_closes_all():
+    async with serving(HELLO) as seen:
+        async with Connections() as client:
+            await client.request("POST", seen.url, b"{}", key="key")
+            await client.request("POST", seen.url, b"{}")
+        await seen.closed.wait()
+    assert [b"Authorization" in seen.requests.get_nowait() for _ in range(2)] == [True, False]
 
 
 async def test_https_takes_only_a_trusted_certificate(tmp_path, monkeypatch):
