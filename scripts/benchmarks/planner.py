@@ -4,29 +4,46 @@ The server and the trainer only sleep. The ratio is real time over planned time,
 """
 
 import json
+import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from inflight_rl.plan.simulation import simulate
 from inflight_rl.plan.trace import sum_up
 from inflight_rl.plan.workloads import Workload, read_workloads
 from scripts.benchmarks.figure import Figure
+from scripts.benchmarks.orchestration.rig import REPEATS
 from tests.support.runs import Part, trained_groups, write_config
 from tests.support.sleeping_server import sleeping_servers
 from tests.support.sleeping_trainer import sleeping_trainer
 
 WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
-STEPS = 30
-SCALE = 0.05
+STEPS = 16
+SCALE = 0.02
+SHRINK = 4  # of batches and slots, so that the workloads can run side by side on two cores
 
 
 def run() -> list[Figure]:
-    workloads = read_workloads(WORKLOADS)
-    return [_compare(name, workload.model_copy(update={"steps": STEPS})) for name, workload in workloads.items()]
+    workloads = {name: _shrunk(workload) for name, workload in read_workloads(WORKLOADS).items()}
+    with ThreadPoolExecutor(len(workloads)) as threads:
+        return list(threads.map(_figure, workloads, workloads.values()))
 
 
-def _compare(name: str, workload: Workload) -> Figure:
-    scenario = workload.scenario(name, seed=0)
+def _shrunk(workload: Workload) -> Workload:
+    sizes = {"batch_size": workload.batch_size // SHRINK, "max_inflight_rollouts": workload.slots // SHRINK}
+    return workload.model_copy(update={"steps": STEPS, **sizes})
+
+
+def _figure(name: str, workload: Workload) -> Figure:
+    runs = [_compare(name, workload, seed) for seed in range(REPEATS)]
+    ratios = [each["seconds_per_step"] / each["planned_seconds_per_step"] for each in runs]
+    details = {key: round(statistics.median(each[key] for each in runs), 2) for key in runs[0]}
+    return Figure(f"planner/{name}: real over planned time", ratios, 1.1, at_most=True, details=details)
+
+
+def _compare(name: str, workload: Workload, seed: int) -> dict[str, float]:
+    scenario = workload.scenario(name, seed)
     planned = sum_up(scenario, simulate(scenario))
     with tempfile.TemporaryDirectory() as scratch, sleeping_servers() as [server]:
         (model := Path(scratch, "model")).mkdir()
@@ -40,17 +57,15 @@ def _compare(name: str, workload: Workload) -> Figure:
         keys = {"batch_size", "rollouts_per_example", "max_inflight_rollouts", "max_staleness"}
         orchestrator = {**workload.model_dump(include=keys), "env": envs}
         config = write_config(
-            scratch, model, max_steps=STEPS, orchestrator=orchestrator, inference={"urls": [server.url]}
+            scratch, model, max_steps=STEPS, seed=seed, orchestrator=orchestrator, inference={"urls": [server.url]}
         )
         with sleeping_trainer(config, workload.train_step_s * SCALE) as folder, Part("orchestrator", config) as part:
             part.finish(deadline_s=900)
         rollouts = [(step, r) for step, groups in trained_groups(folder).items() for g in groups for r in g.rollouts]
         elapsed_s = folder.metrics.merged()[-1]["time"] - min(rollout.started_at for _, rollout in rollouts)
-    real_s = elapsed_s / SCALE / STEPS
-    details = {
-        "seconds_per_step": round(real_s, 1),
-        "planned_seconds_per_step": round(planned.seconds_per_step, 1),
-        "mean_staleness": round(sum(step - 1 - r.start_version for step, r in rollouts) / len(rollouts), 2),
-        "planned_mean_staleness": round(planned.mean_staleness, 2),
+    return {
+        "seconds_per_step": elapsed_s / SCALE / STEPS,
+        "planned_seconds_per_step": planned.seconds_per_step,
+        "mean_staleness": statistics.fmean(step - 1 - rollout.start_version for step, rollout in rollouts),
+        "planned_mean_staleness": planned.mean_staleness,
     }
-    return Figure(f"planner/{name}", [real_s / planned.seconds_per_step], 1.1, at_most=True, details=details)

@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 
 from inflight_rl.plan.advice import Adviser
@@ -11,6 +13,7 @@ from inflight_rl.plan.trace import Outcome, sum_up
 from inflight_rl.plan.workloads import read_workloads
 from orchestrator.scheduling import events
 from scripts.benchmarks.figure import Figure
+from scripts.benchmarks.orchestration.rig import REPEATS
 
 _WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
 
@@ -82,18 +85,26 @@ def _figures(outcome: Outcome) -> dict[str, float]:
     return {name: round(getattr(outcome, name), 3) for name in names}
 
 
+def _simulate(name: str, design: str, seed: int) -> Outcome:
+    scenario = read_workloads(_WORKLOADS)[name].scenario(name, seed)
+    if design == "drop_stale":
+        return _dropping(scenario)
+    return Adviser(scenario).outcome(**({"max_staleness": 0} if design == "synchronous" else {}))
+
+
 def run() -> list[Figure]:
-    figures = []
-    for name, workload in read_workloads(_WORKLOADS).items():
-        scenario = workload.scenario(name, seed=0)
-        ours, in_turn = (Adviser(scenario).outcome(**keys) for keys in ({}, {"max_staleness": 0}))
-        outcomes = {"reserve": ours, "synchronous": in_turn, "drop_stale": _dropping(scenario)}
-        figures.append(
-            Figure(
-                f"{name}: simulated steps an hour, over synchronous training",
-                [in_turn.seconds_per_step / ours.seconds_per_step],
-                target=4.8,
-                details={policy: _figures(outcome) for policy, outcome in outcomes.items()},
-            )
+    """The spread is over seeds. The details are those of the first."""
+    names, seeds = list(read_workloads(_WORKLOADS)), range(REPEATS)
+    cases = [*product(names, ["drop_stale"], [0]), *product(names, ["reserve", "synchronous"], seeds)]
+    with ProcessPoolExecutor() as processes:
+        outcomes = dict(zip(cases, processes.map(_simulate, *zip(*cases, strict=True)), strict=True))
+    step_s = {case: outcome.seconds_per_step for case, outcome in outcomes.items()}
+    return [
+        Figure(
+            f"scheduling/{name}: simulated steps an hour, over synchronous training",
+            [step_s[name, "synchronous", seed] / step_s[name, "reserve", seed] for seed in seeds],
+            target=4.8,
+            details={each: _figures(outcomes[name, each, 0]) for each in ("reserve", "synchronous", "drop_stale")},
         )
-    return figures
+        for name in names
+    ]
