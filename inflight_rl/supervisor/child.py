@@ -13,12 +13,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from contracts.errors import ExitCode
-from contracts.logs import whole_lines
+from contracts.logs import plain, whole_lines
 from contracts.process import LIFE_VARIABLE, RESTARTS_VARIABLE, python_command
 from contracts.pulse import Pulse, is_stopped
 from contracts.secrets import redact
 from contracts.store.processes import Process
-from contracts.text import printable
 from contracts.vitals import State
 
 KILL_PATIENCE_S = 30.0  # freeing a GPU's memory can take seconds
@@ -28,7 +27,6 @@ _CAUSE_CHARACTERS = 1000
 # What `run_main` prints for a failure that it knows, and the last line of a traceback.
 _OUR_ERROR = re.compile(r"\d\d:\d\d:\d\d [^:]+: error: (.+)")
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception): .+)")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # loguru colours even a pipe in some IDEs and CI systems
 
 
 @dataclass(frozen=True)
@@ -117,13 +115,13 @@ class Child:
             return f"{self.part.name} exited before the run was finished"
         return f"{self.part.name} failed: {self._cause() or f'exit code {code}'}"
 
-    def _cause(self) -> str | None:
+    def _cause(self) -> str:
         self._relay.join(_DRAIN_S)
-        lines = [_COLOUR.sub("", line).strip() for line in list(self._tail)]
+        lines = [plain(line).strip() for line in list(self._tail)]
         for pattern in (_OUR_ERROR, _EXCEPTION):
             if found := [match[1] for line in lines if (match := pattern.fullmatch(line))]:
-                return printable(found[-1][:_CAUSE_CHARACTERS])
-        return printable(next((line for line in reversed(lines) if line), "")[:_CAUSE_CHARACTERS])
+                return found[-1][:_CAUSE_CHARACTERS]
+        return next((line for line in reversed(lines) if line), "")[:_CAUSE_CHARACTERS]
 
     def _relay_errors(self, pipe: int) -> None:
         for text in map(redact, whole_lines(pipe)):

@@ -157,7 +157,7 @@ def assert_refused(config_file, overrides, message):
         (["--trainer.rnaks", "2"], "Did you mean ranks?"),
         (["--orchestrator.batch_size", "18"], "Set batch_size to 16 or 20"),
         (["--orchestrator.env.0.id", "word-recal"], "Did you mean word-recall?"),
-        (["--model.name", "./missing"], "there is no folder missing"),
+        (["--model.name", "./missing"], "model.name: there is no folder "),
         (["--in-job"], "inside a Slurm job"),
     ],
 )

@@ -63,11 +63,14 @@ def assert_ended(processes):
     Wait("the ranks to end", 60, "").block_until(lambda: all(map(ended, processes)))
 
 
-def assert_crashed(trainer, last_words):
+def assert_a_struck_rank_ends(trainer, number, last_words):
+    ranks = ranks_of(trainer)
+    ranks[1].send_signal(number)
     output = trainer.communicate(timeout=60)[0]
     assert trainer.returncode == 75
     assert last_words in output.splitlines()[-1]
     assert "Traceback" not in output
+    assert_ended(ranks)
 
 
 def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, folder, plain_model):
@@ -86,17 +89,11 @@ def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, 
 
     trainer = start(settings)
     publish(folder, 2, plain_model, trainer)
-    ranks = ranks_of(trainer)
-    ranks[1].kill()
-    assert_crashed(trainer, "error: rank 1 was killed by SIGKILL")
-    assert_ended(ranks)
+    assert_a_struck_rank_ends(trainer, signal.SIGKILL, "error: rank 1 was killed by SIGKILL")
 
     trainer = start({**settings, "cluster.heartbeat_timeout_s": 30})
     publish(folder, 3, plain_model, trainer)
-    ranks = ranks_of(trainer)
-    ranks[1].suspend()
-    assert_crashed(trainer, "error: rank 1 froze: it gave no heartbeat for ")
-    assert_ended(ranks)
+    assert_a_struck_rank_ends(trainer, signal.SIGSTOP, "error: rank 1 froze: it gave no heartbeat for ")
 
     trainer = start({**settings, "checkpoint.interval": 100})
     publish(folder, 4, plain_model, trainer)
