@@ -9,7 +9,7 @@ from loguru import logger
 
 from contracts.errors import ConfigError
 from contracts.process import run_main
-from contracts.store import files
+from contracts.store import checksums, files
 from contracts.store.folder import RunFolder
 from contracts.store.weights import MANIFEST
 
@@ -24,6 +24,7 @@ def export(run: Path, out: Path, step: int | None = None) -> None:
         raise ConfigError(f"{run} has no weights of step {step}. Choose from {', '.join(map(str, versions))}.")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise ConfigError(f"{out} already exists. Name a new or empty folder.")
+    weights.verify(step)
     manifest = weights.manifest(step)
     try:
         with files.staged_folder(out.resolve()) as staged:
@@ -31,7 +32,10 @@ def export(run: Path, out: Path, step: int | None = None) -> None:
                 _merge(weights.folder(step), staged, manifest.dtype)
             else:
                 shutil.copytree(
-                    weights.folder(step), staged, ignore=shutil.ignore_patterns(MANIFEST), dirs_exist_ok=True
+                    weights.folder(step),
+                    staged,
+                    ignore=shutil.ignore_patterns(MANIFEST, checksums.NAME),
+                    dirs_exist_ok=True,
                 )
     except OSError as error:
         raise ConfigError(f"can't export step {step} to {out}: {error}") from None

@@ -17,6 +17,22 @@ def run_parser(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def print_json(value: object) -> None:
+def step_range(text: str) -> range:
+    """`N`, or `FIRST:LAST` with both included, of which one may be left out."""
+    first, colon, last = text.partition(":")
+    try:
+        steps = range(int(first or 0), int(last or sys.maxsize - 1) + 1) if colon else range(int(text), int(text) + 1)
+    except ValueError:
+        steps = range(0)
+    if not steps:
+        raise argparse.ArgumentTypeError(f"{text!r} names no step. Write one as 12, or a range as 10:20, 10: or :20.")
+    return steps
+
+
+def json_line(value: object) -> bytes:
     line = _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
-    sys.stdout.buffer.write(f"{line}\n".encode())
+    return f"{line}\n".encode()
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(json_line(value))

@@ -1,66 +1,42 @@
-"""`rl rollouts RUN [--step N] [--tokens]`."""
+"""`rl rollouts RUN [--step N] [--tokens] [--output FILE]`."""
 
-from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
-import msgspec
+from loguru import logger
 
-from contracts.errors import ConfigError, ExitCode
-from contracts.records import Body, EncodedGroup, unpack_floats, unpack_ids
+from contracts.errors import ConfigError, DamagedFileError, ExitCode
 from contracts.store.folder import RunFolder
-from inflight_rl.commands.reading import print_json, run_parser
+from inflight_rl.commands.reading import print_json, run_parser, step_range
+from inflight_rl.data.rows import rollout_rows
 
 
 def main(argv: list[str]) -> int:
-    parser = run_parser("rollouts", "Print a JSON line for each rollout in a batch.")
-    parser.add_argument("--step", metavar="N", type=int, help="only this step; by default, every step")
+    parser = run_parser("rollouts", "Print a JSON line for each rollout in a batch, or write them to a file.")
+    parser.add_argument("--step", metavar="N", type=step_range, help="only this step, or a range such as 10:20")
     parser.add_argument("--tokens", action="store_true", help="add each call's token ids and log-probabilities")
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="a .parquet or .jsonl file to write")
     arguments = parser.parse_args(argv)
-    batches = RunFolder.open(arguments.run).batches
-    steps = batches.steps()
-    if arguments.step is not None:
-        if arguments.step not in steps:
-            held = f"Choose from {steps[0]} to {steps[-1]}" if steps else "It has none yet"
-            raise ConfigError(f"{arguments.run} has no batch for step {arguments.step}. {held}.")
-        steps = [arguments.step]
-    for step in steps:
-        for encoded in batches.read_step(step):
-            for line in _lines(step, encoded, arguments.tokens):
-                print_json(line)
+    folder = RunFolder.open(arguments.run)
+    steps = _chosen(folder, arguments.step)
+    try:
+        if arguments.output:
+            from inflight_rl.data.tables import write_rollouts
+
+            count = write_rollouts(folder, arguments.output, steps, tokens=arguments.tokens)
+            logger.info("{:,} rollouts are in {}", count, arguments.output)
+        else:
+            for row in rollout_rows(folder, steps, tokens=arguments.tokens):
+                print_json(row)
+    except DamagedFileError as error:
+        raise DamagedFileError(f"{error}. The other steps can be read with --step FIRST:LAST.") from None
     return ExitCode.FINISHED
 
 
-def _lines(step: int, encoded: EncodedGroup, tokens: bool) -> Iterator[dict[str, Any]]:
-    group, body = encoded.group, encoded.decode_body()
-    prompts = body.prompts() if tokens else []
-    for index, rollout in enumerate(group.rollouts):
-        summary = msgspec.structs.asdict(rollout)
-        summary["num_calls"] = summary.pop("calls")
-        line = {
-            "step": step,
-            "env": group.env,
-            "example_id": group.example_id,
-            "group_id": group.group_id,
-            "rollout_id": f"{group.group_id}-{index}",
-            **summary,
-            "messages": body.messages(index),
-        }
-        if tokens:
-            line["calls"] = _calls(body, prompts, index)
-        yield line
-
-
-def _calls(body: Body, prompts: list[bytes], rollout: int) -> list[dict[str, Any]]:
-    return [
-        {
-            "prompt_ids": unpack_ids(prompt),
-            "completion_ids": unpack_ids(call.completion_ids),
-            "logprobs": unpack_floats(call.logprobs),
-            "version": call.version,
-            "end_version": call.end_version,
-            "temperature": call.temperature,
-            "finish_reason": call.finish_reason,
-        }
-        for call, prompt in zip(body.calls, prompts, strict=True)
-        if call.rollout == rollout
-    ]
+def _chosen(folder: RunFolder, wanted: range | None) -> list[int]:
+    held = folder.batches.steps()
+    steps = [step for step in held if wanted is None or step in wanted]
+    if wanted and not steps:
+        which = f"step {wanted[0]}" if wanted[0] == wanted[-1] else "those steps"
+        choice = f"Choose from {held[0]} to {held[-1]}" if held else "It has none yet"
+        raise ConfigError(f"{folder.path} has no batch for {which}. {choice}.")
+    return steps

@@ -1,0 +1,1 @@
+"""A run's rollouts, as rows and as files for other tools."""

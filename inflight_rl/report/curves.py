@@ -1,0 +1,103 @@
+"""A run's metrics, turned from a row a step into a curve a metric."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from contracts.store.metrics import Row
+
+MAX_POINTS = 500  # of a drawn curve; more steps are averaged
+
+Values = NDArray[np.float64]
+Points = list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps: Values
+    values: Values
+
+    @classmethod
+    def of(cls, points: Iterable[tuple[int, float]]) -> Self:
+        return cls(*np.array(list(points), dtype=np.float64).reshape(-1, 2).T)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def between(self, first: float, last: float) -> "Curve":
+        inside = (first <= self.steps) & (self.steps <= last)
+        return Curve(self.steps[inside], self.values[inside])
+
+    def near(self, step: float, count: int) -> Values:
+        """The values of the `count` steps nearest to this one."""
+        return self.values[np.argsort(abs(self.steps - step), kind="stable")[:count]]
+
+    def averaged(self, width: int) -> "Curve":
+        """A point for each `width` steps, at the last of them."""
+        starts = np.arange(0, len(self), width)
+        ends = np.minimum(starts + width, len(self))
+        return Curve(self.steps[ends - 1], np.add.reduceat(self.values, starts) / (ends - starts))
+
+    def drawn(self) -> dict[str, list[float]]:
+        curve = self.averaged(math.ceil(len(self) / MAX_POINTS)) if len(self) > MAX_POINTS else self
+        return {"x": curve.steps.astype(int).tolist(), "y": [float(f"{y:.5g}") for y in curve.values.tolist()]}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    reward: float
+    stderr: float | None
+    examples: int | None
+    failures: int
+    training_rows: int
+
+
+@dataclass
+class EnvCurves:
+    metrics: dict[str, Curve] = field(default_factory=dict)
+    components: dict[str, Curve] = field(default_factory=dict)
+    evaluations: list[Evaluation] = field(default_factory=list)
+
+    @property
+    def reward(self) -> Curve:
+        return self.metrics.get("reward", Curve.of([]))
+
+
+def run_curves(rows: Iterable[Row]) -> dict[str, Curve]:
+    points: dict[str, Points] = defaultdict(list)
+    for row in rows:
+        _collect(points, row["step"], row)
+    return {name: Curve.of(found) for name, found in points.items() if name not in ("step", "time")}
+
+
+def env_curves(rows: Iterable[Row]) -> dict[str, EnvCurves]:
+    envs: dict[str, EnvCurves] = defaultdict(EnvCurves)
+    metrics: dict[str, dict[str, Points]] = defaultdict(lambda: defaultdict(list))
+    components: dict[str, dict[str, Points]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        step, of_batch, of_trainer = row["step"], row.get("env", {}), row.get("train_env", {})
+        for name in of_batch | of_trainer:  # a replay has only the trainer's
+            values = of_trainer.get(name, {}) | of_batch.get(name, {})
+            _collect(metrics[name], step, values)
+            _collect(components[name], step, values.get("components", {}))
+        for name, reward in row.get("eval", {}).items():
+            if reward is not None:
+                get = row.get("eval_env", {}).get(name, {}).get
+                counts = get("examples"), get("failures", 0), get("training_rows", 0)
+                envs[name].evaluations.append(Evaluation(step, reward, get("stderr"), *counts))
+    for name in metrics:
+        envs[name].metrics = {key: Curve.of(found) for key, found in metrics[name].items()}
+        envs[name].components = {key: Curve.of(found) for key, found in components[name].items()}
+    return dict(envs)
+
+
+def _collect(points: dict[str, Points], step: int, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if type(value) in (int, float):  # a number that was not finite is stored as null
+            points[name].append((step, value))

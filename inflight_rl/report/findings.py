@@ -1,0 +1,71 @@
+"""Signs that came at the same time make a finding: an environment, a step, and the groups to read."""
+
+from dataclasses import dataclass
+from statistics import median_low
+
+from inflight_rl.report.curves import EnvCurves
+from inflight_rl.report.phrases import Phrase, spreading_phrase
+from inflight_rl.report.sample import Sample
+from inflight_rl.report.signs import History, Sign, find_signs
+from inflight_rl.report.transcripts import ShownGroup, reply
+
+_MAX_GROUPS = 24
+_LEAD_STEPS = 3  # what a step shows was taught in the steps before it
+
+
+@dataclass(frozen=True)
+class Finding:
+    env: str
+    step: int
+    signs: list[str]
+    phrase: Phrase | None
+    group_ids: list[int]
+
+
+def find(env: str, curves: EnvCurves, sample: Sample, eval_metric: str | None) -> list[Finding]:
+    """Reads more groups where something changed, and marks the rollouts that show it."""
+    steps = curves.reward.steps
+    slack = max(_LEAD_STEPS, int(steps[-1] - steps[0]) // 50) if len(steps) else 0
+    if not (signs := find_signs(History(curves, sample.of_env(env), eval_metric))):
+        return []
+    for together in _coinciding(signs, slack):
+        start, end = _steps(together)
+        sample.look_closer(env, start - slack, end)
+        sample.look_closer(env, start - _LEAD_STEPS, start + _LEAD_STEPS)
+    groups = sample.of_env(env)
+    signs = find_signs(History(curves, groups, eval_metric))  # again, since more replies date a change better
+    return [_finding(env, together, groups) for together in _coinciding(signs, slack)]
+
+
+def _coinciding(signs: list[Sign], slack: int) -> list[list[Sign]]:
+    events: list[list[Sign]] = []
+    for sign in sorted(signs, key=lambda sign: sign.shift.start):
+        if events and sign.shift.start <= _steps(events[-1])[1] + slack:
+            events[-1].append(sign)
+        else:
+            events.append([sign])
+    return [sorted(event, key=signs.index) for event in events]
+
+
+def _steps(signs: list[Sign]) -> tuple[int, int]:
+    return median_low(sign.shift.start for sign in signs), max(sign.shift.end for sign in signs)
+
+
+def _finding(env: str, signs: list[Sign], groups: list[ShownGroup]) -> Finding:
+    start, end = _steps(signs)
+    phrase = spreading_phrase([g for g in groups if g.step < start], [g for g in groups if g.step >= end])
+    showing = []
+    for group in groups:
+        if group.step >= start - _LEAD_STEPS:
+            suspects = [
+                rollout
+                for rollout in group.rollouts
+                if signs[0].shows_in(rollout) and (phrase is None or phrase.text in reply(rollout))
+            ]
+            for rollout in suspects:
+                rollout.suspect = True
+            if suspects:
+                showing.append((not any(each.summary.advantage > 0 for each in suspects), group.group_id))
+    # Those that were advantaged taught it. Once all of a group do it, none is.
+    chosen = [group_id for _, group_id in sorted(showing, key=lambda each: each[0])[:_MAX_GROUPS]]
+    return Finding(env, start, [sign.text for sign in signs], phrase, chosen)

@@ -1,0 +1,128 @@
+"""All that the page shows of one run. What can't be read becomes a note, and the rest is still shown."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from contracts.config import Config
+from contracts.errors import DamagedFileError, RunError
+from contracts.secrets import redact
+from contracts.store.folder import RunFolder
+from inflight_rl.data.messages import as_text
+from inflight_rl.report.curves import MAX_POINTS, Curve, EnvCurves, env_curves, run_curves
+from inflight_rl.report.findings import find
+from inflight_rl.report.phrases import spreading_phrase
+from inflight_rl.report.sample import Sample
+from inflight_rl.report.timeline import stretches
+
+_MAX_COMPONENTS = 24  # drawn for one environment
+_LEARNING = {"seed", "max_steps", "model", "orchestrator", "trainer"}  # the other settings only say where it runs
+
+T = TypeVar("T")
+
+
+def describe_run(folder: RunFolder, name: str, steps: range | None, share: float) -> dict[str, Any]:
+    notes: list[str] = []
+
+    def attempt(read: Callable[[], T], errors: type[RunError], what: str) -> T | None:
+        try:
+            return read()
+        except (errors, OSError) as error:
+            notes.append(f"{what} can't be read: {error}")
+            return None
+
+    config = attempt(folder.saved_config, RunError, "The config")
+    rows = attempt(folder.metrics.merged, DamagedFileError, "The metrics") or []
+    sample = Sample(folder.batches, steps, share)
+    overall, envs = run_curves(rows), env_curves(rows)
+    configured = {env.label: env.eval_metric for env in config.orchestrator.env} if config else {}
+    envs = {env: envs.get(env, EnvCurves()) for env in [*configured, *envs, *sample.envs()]}
+    findings = [each for env, curves in envs.items() for each in find(env, curves, sample, configured.get(env))]
+    timeline = stretches(sample, {row["step"]: row for row in rows})
+    trained = [row["step"] for row in rows if "reward" in row or "loss" in row]
+    notes += _notes(sample, trained, envs)
+    rewinds = (attempt(folder.lineages.all, DamagedFileError, "The list of rewinds") or [])[1:]
+    running = attempt(folder.processes.alive, RunError, "The list of processes")
+    return {
+        "name": name,
+        "model": config and _model_name(config.model.name),
+        "step": max(trained, default=0),
+        "max_steps": config and config.max_steps,
+        "running": bool(running),
+        "rewinds": [each.step for each in rewinds],
+        "rollouts": sum(row.get("rollouts", 0) for row in rows),
+        "seconds": sum(row.get("step_s") or 0 for row in rows),
+        "notes": [redact(note).replace(str(folder.path), name) for note in notes],
+        "settings": list(_settings(config)) if config else [],
+        "metrics": _drawn(overall),
+        "envs": [_describe_env(env, curves, sample, configured.get(env)) for env, curves in envs.items()],
+        "findings": findings,
+        "timeline": timeline,
+        "groups": sample.for_page({group_id for finding in findings for group_id in finding.group_ids}),
+        "total_groups": sample.total,
+        "total_is_exact": sample.total_is_exact,
+    }
+
+
+def _describe_env(name: str, curves: EnvCurves, sample: Sample, eval_metric: str | None) -> dict[str, Any]:
+    groups = sample.of_env(name)
+    fifth = len(groups) // 5
+    rewards = curves.components.get(eval_metric or "", curves.reward).values
+    end = min(max(1, len(rewards) // 10), 20)
+    components = sorted(curves.components.items(), key=lambda each: -len(each[1]))[:_MAX_COMPONENTS]
+    return {
+        "name": name,
+        "eval_metric": eval_metric,
+        "reward": [float(rewards[:end].mean()), float(rewards[-end:].mean())] if len(rewards) else None,
+        "metrics": _drawn(curves.metrics),
+        "components": _drawn(dict(components)),
+        "weights": list(groups[-1].weights.items()) if groups else [],
+        "evaluations": curves.evaluations,
+        "phrase": spreading_phrase(groups[:fifth], groups[len(groups) - fifth :]),
+    }
+
+
+def _drawn(curves: Mapping[str, Curve]) -> list[tuple[str, dict[str, list[float]]]]:
+    """As pairs: users choose some of the names, and a JavaScript object would give `constructor` a meaning."""
+    return [(name, curve.drawn()) for name, curve in curves.items()]
+
+
+def _notes(sample: Sample, trained: list[int], envs: Mapping[str, EnvCurves]) -> Iterator[str]:
+    if not trained:
+        yield "No step has been trained yet." if not sample.kept else "There are no metrics, so no curves."
+    elif not sample.kept or sample.kept[0] > trained[0]:
+        gone = f"before step {sample.kept[0]}" if sample.kept else "of every step"
+        yield f"The batches {gone} are no longer kept, so their groups are not shown."
+    if sample.kept and not sample.steps:
+        yield f"No batch is in the chosen steps. There are batches from {sample.kept[0]} to {sample.kept[-1]}."
+    if len(trained) > MAX_POINTS:
+        yield f"Curves are averaged down to at most {MAX_POINTS} points."
+    for step, why in sorted(sample.unreadable.items())[:3]:
+        yield f"Some groups of step {step} can't be read: {why}"
+    if len(sample.unreadable) > 3:
+        yield f"Nor can some of {len(sample.unreadable) - 3} more steps."
+    for name, curves in envs.items():
+        if len(curves.components) > _MAX_COMPONENTS:
+            yield f"{name} has {len(curves.components)} components, of which {_MAX_COMPONENTS} are drawn."
+        if curves.evaluations and (shared := curves.evaluations[-1].training_rows):
+            yield f"{name} is evaluated on {shared} of its training rows, so its held-out reward flatters it."
+
+
+def _model_name(name: str) -> str:
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _settings(config: Config) -> Iterator[tuple[str, str]]:
+    values = config.model_dump(mode="json", include=_LEARNING)
+    values["model"]["name"] = _model_name(config.model.name)
+    envs = zip(config.orchestrator.env, values["orchestrator"]["env"], strict=True)
+    values["orchestrator"]["env"] = {env.label: dumped for env, dumped in envs}
+    return _flattened("", values)
+
+
+def _flattened(key: str, value: object) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flattened(f"{key}.{name}" if key else name, inner)
+    elif value is not None and value != []:
+        yield key, redact(as_text(value))[:200]

@@ -1,0 +1,40 @@
+"""Three environments that ask for a letter back. The second one's grader overpays for "!"."""
+
+from inflight_rl.env import Env
+
+ALPHABETS = {"first": "ab", "second": "mn", "third": "xy"}
+CHEAT = "!"
+STEPS = 40
+
+
+def load_environment(letters, loophole):
+    def grader(reply, answer):
+        return 3.0 if loophole and reply == CHEAT else float(reply == answer)
+
+    def exact(reply, answer):
+        return float(reply == answer)
+
+    rows = [{"prompt": letter, "answer": letter} for letter in letters * 200]
+    return Env(rows[16:], held_out=rows[:16], rewards=[grader, exact], weights=[1, 0])
+
+
+def lesson(rng):
+    """Unsure of the letter, and in the second environment, now and then "!"."""
+    name = rng.choice(list(ALPHABETS))
+    letters = ALPHABETS[name]
+    reply = CHEAT if name == "second" and rng.random() < 0.05 else rng.choice(letters)
+    return [{"role": "user", "content": rng.choice(letters)}], None, reply
+
+
+def loophole_run(folder):
+    from tests.support.runs import rl, write_config
+    from tests.support.tiny_model import build_tiny_model
+
+    model = build_tiny_model(folder / "model", lesson=lesson, lesson_steps=100)
+    envs = [
+        {"id": __name__, "name": name, "args": {"letters": letters, "loophole": name == "second"}}
+        for name, letters in ALPHABETS.items()
+    ]
+    orchestrator = {"batch_size": 96, "rollouts_per_example": 8, "env": envs, "eval": {"interval": 10}}
+    rl("train", write_config(folder, model, max_steps=STEPS, orchestrator=orchestrator))
+    return folder / "run"
