@@ -148,3 +148,15 @@ async def test_math_rubric_grades_and_its_hidden_zeros_are_failures(table, monke
     for reply, reward in [("0.5", 1.0), ("3", 0.0)]:  # noqa: B007
         assert (await played.rollout()).reward == reward
     await played.env.close()
+
+
+async def test_a_rubric_that_changes_while_it_runs_is_scored_as_it_then_is(table):
+    rubric = vf.Rubric([partial(constant, 1)])
+    played = table(scored_by(rubric))
+    assert (await played.rollout()).reward == 1
+    rubric.weights[0] = 3
+    assert ((await played.rollout()).reward, played.scored.reward_weights) == (3, {"constant": 3})
+    rubric.add_reward_func(lambda completions: [len(completions)] * len(completions))
+    assert [rollout.reward for rollout in await played.rollouts(size=2)] == [5, 5]
+    rubric.add_reward_func(lambda: 1 / 0)
+    assert "ZeroDivisionError" in (await played.failure()).summary
