@@ -1,12 +1,26 @@
+"""The manual against the product. Its notebook runs in `inflight_rl/api`, and the README in `test_packaging`."""
+
+import importlib
 import re
-from pathlib import Path
+import runpy
+import shlex
+import tomllib
 
 import pytest
 
+from contracts.config import load_config
+from inflight_rl.cli import COMMANDS
 from scripts.write_config_reference import PAGE, page
+from tests.support.manual import PAGES, ROOT, blocks
+from tests.support.runs import rl_lines
+from tests.support.workers import Table
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+AROUND = {"output_dir": "run", "max_steps": 10, "model": {"name": "a/b"}, "orchestrator": {"env": [{"id": "qa"}]}}
+
+
+def examples(language):
+    found = [(path.name, block) for path in PAGES for block in blocks(path, language)]
+    return [pytest.param(name, block, id=f"{name}-{number}") for number, (name, block) in enumerate(found)]
 
 
 def test_the_config_reference_is_current():
@@ -17,12 +31,52 @@ def test_the_readme_lists_every_page():
     assert [path.name for path in PAGES[1:] if f"(docs/{path.name})" not in PAGES[0].read_text()] == []
 
 
+def test_every_command_is_in_the_manual():
+    assert [name for name in COMMANDS if f"`rl {name}" not in (ROOT / "docs" / "commands.md").read_text()] == []
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere(path):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", path.read_text(), flags=re.DOTALL)
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+def test_links_and_paths_lead_somewhere(path):
+    text = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", text)):
         linked = path.parent / target if target else path
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), flags=re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    ours = r"\b(?:contracts|orchestrator|trainer|inference|inflight_rl|scripts|tests|configs)/[\w/]+\.(?:py|toml)"
+    assert [name for name in re.findall(ours, path.read_text()) if not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize(("name", "block"), examples("toml"))
+def test_config_examples_load(name, block, tmp_path, monkeypatch):
+    for variable in re.findall(r"\$\{(\w+)\}", block):
+        monkeypatch.setenv(variable, "set-by-the-reader")
+    path = tmp_path / "example.toml"
+    path.write_text(block)
+    if name == "planner.md":
+        assert [line["name"] for line in rl_lines("plan", path, "--json")] == list(tomllib.loads(block))
+    else:
+        assert load_config([AROUND, path]) != load_config(AROUND)
+
+
+@pytest.mark.parametrize(("name", "block"), examples("sh"))
+def test_command_examples_use_real_flags(name, block, capsys):
+    for command, rest in re.findall(r"\brl ([a-z-]+)([^#|>&;\n]*)", block.replace("\\\n", " ")):
+        with pytest.raises(SystemExit):
+            importlib.import_module(COMMANDS[command][0]).main(["--help"])
+        flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out.partition("\n\n")[0]))
+        for flag, value in re.findall(r"(--[\w.+-]+)[= ]?((?!--)\S*)", " ".join(shlex.split(rest))):
+            if flag not in flags and value != "@":
+                load_config(AROUND, [flag, *filter(None, [value])])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("name", "block"), [each for each in examples("python") if each.values[0] != "python.md"])
+async def test_python_examples_run(name, block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "example.py").write_text(block)
+    defined = runpy.run_path("example.py")
+    if "load_environment" in defined:
+        table = Table(tmp_path, defined["load_environment"](), script=["3"] * 9)
+        assert (await table.rollout()).reward > 0
