@@ -1,14 +1,14 @@
 """One server's control routes, as vLLM defines them and the embedded server repeats them."""
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
-import httpx
 import msgspec
 
 from contracts.config.inference import InferenceConfig
 from contracts.errors import ConfigError
-from orchestrator.workers.calls.http import KEEP_ALIVE_S
+from orchestrator.workers.calls.http import Connections, TransportError
 from orchestrator.workers.calls.replies import Completion, error_message
 
 ADAPTER = "policy"
@@ -39,19 +39,18 @@ class _WeightInfo(msgspec.Struct):
     weight_version: str
 
 
-def control_client() -> httpx.AsyncClient:
-    """Each request sets its own deadline. Connections expire before the server would close them."""
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=KEEP_ALIVE_S)
-    return httpx.AsyncClient(timeout=None, limits=limits, trust_env=False, verify=httpx.create_ssl_context())
+def control_client() -> Connections:
+    """Each request brings its own key and deadline."""
+    return Connections()
 
 
 class Control:
-    def __init__(self, client: httpx.AsyncClient, url: str, key: str, config: InferenceConfig) -> None:
+    def __init__(self, client: Connections, url: str, key: str, config: InferenceConfig) -> None:
         self.url = url
         self._root = url.removesuffix("/v1")
         self._api = url.removeprefix(self._root)
         self._client = client
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._key = key
         self._config = config
 
     async def check_health(self) -> None:
@@ -74,10 +73,9 @@ class Control:
         return self._decode(await self._request("GET", "/weight_info"), _WeightInfo).weight_version
 
     async def controls_are_open(self) -> bool:
-        try:
-            return (await self._client.get(f"{self._root}/weight_info", timeout=5)).is_success
-        except httpx.TransportError:
-            return False
+        with anyio.move_on_after(5), suppress(TransportError):
+            return (await self._client.request("GET", f"{self._root}/weight_info"))[0] == 200
+        return False
 
     async def load(self, label: str, weights: str | None = None, adapter: str | None = None) -> None:
         """Swap weights under the running requests, which wait and then go on."""
@@ -104,29 +102,29 @@ class Control:
 
     async def _request(self, method: str, path: str, body: Any = None, timeout_s: float | None = None) -> bytes:
         timeout_s = timeout_s or self._config.health_timeout_s
-        route = path.partition("?")[0]
+        route, sent = path.partition("?")[0], b"" if body is None else msgspec.json.encode(body)
         try:
             with anyio.fail_after(timeout_s):
-                response = await self._client.request(method, self._root + path, json=body, headers=self._headers)
+                status, content = await self._client.request(method, self._root + path, sent, self._key)
         except TimeoutError:
             raise ServerError(f"{route} gave no answer in {timeout_s:g} s") from None
-        except httpx.TransportError as error:
-            raise ServerError(f"it can't be reached ({type(error).__name__} on {route})") from None
-        if response.status_code in (401, 403):
+        except TransportError as error:
+            raise ServerError(f"it can't be reached ({route}: {error})") from None
+        if status in (401, 403):
             raise ConfigError(
                 f"{self.url} refuses the key, so it may belong to another run. "
                 f"Export its key as {self._config.api_key_env}, or use another server or port."
             )
-        if response.status_code == 404 and route.endswith("/models"):
+        if status == 404 and route.endswith("/models"):
             raise ConfigError(f"{self.url} is not an OpenAI-compatible server. Check the address, as in host:port/v1.")
-        if response.status_code == 404 and route != "/v1/completions":
+        if status == 404 and route != "/v1/completions":
             raise ConfigError(
                 f"{self.url} has no {route}, so it can't take new weights. Start it with `inference CONFIG`, "
                 "or start vLLM with VLLM_SERVER_DEV_MODE=1 (for LoRA, also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1)."
             )
-        if not response.is_success:
-            raise ServerError(f"{route} answered HTTP {response.status_code}: {error_message(response.content)}")
-        return response.content
+        if not 200 <= status < 300:
+            raise ServerError(f"{route} answered HTTP {status}: {error_message(content)}")
+        return content
 
     @staticmethod
     def _decode(content: bytes, kind: type[T]) -> T:

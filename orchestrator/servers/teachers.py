@@ -1,7 +1,6 @@
 """Refuses a teacher to whom the student's token ids mean something else."""
 
 import anyio
-import httpx
 from loguru import logger
 
 from contracts.config import Config
@@ -9,6 +8,7 @@ from contracts.errors import ConfigError
 from contracts.waiting import Wait
 from orchestrator.servers.control import Control, ServerError
 from orchestrator.servers.fleet import Fleet
+from orchestrator.workers.calls.http import Connections
 
 # Words, digits, code, other scripts, and the markers of the common chat templates.
 _SAMPLE = (
@@ -17,7 +17,7 @@ _SAMPLE = (
 )
 
 
-async def check_teachers(client: httpx.AsyncClient, config: Config, fleet: Fleet, key: str) -> None:
+async def check_teachers(client: Connections, config: Config, fleet: Fleet, key: str) -> None:
     for env in config.orchestrator.env:
         if env.teacher is None:
             continue
