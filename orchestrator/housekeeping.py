@@ -26,7 +26,7 @@ class Housekeeping:
         await self.tidy()  # first, since [keep] may have been lowered to make room
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._trim_logs)
-            await anyio.to_thread.run_sync(check_room, self._config, self._folder, abandon_on_cancel=True)
+            tasks.start_soon(self._check_room)
             while True:
                 pruned_for = self._needs()
                 await self._prune()
@@ -50,6 +50,9 @@ class Housekeeping:
             return version >= fleet.published or version in held or bool(evals and evals.needs(version))
 
         await anyio.to_thread.run_sync(prune, folder, keep, expired_weights(folder, keep, needed), best)
+
+    async def _check_room(self) -> None:
+        await anyio.to_thread.run_sync(check_room, self._config, self._folder, abandon_on_cancel=True)
 
     async def _trim_logs(self) -> None:
         while True:
