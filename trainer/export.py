@@ -31,12 +31,8 @@ def export(run: Path, out: Path, step: int | None = None) -> None:
             if manifest.adapter:
                 _merge(weights.folder(step), staged, manifest.dtype)
             else:
-                shutil.copytree(
-                    weights.folder(step),
-                    staged,
-                    ignore=shutil.ignore_patterns(MANIFEST, checksums.NAME),
-                    dirs_exist_ok=True,
-                )
+                ours = shutil.ignore_patterns(MANIFEST, checksums.NAME)
+                shutil.copytree(weights.folder(step), staged, ignore=ours, dirs_exist_ok=True)
     except OSError as error:
         raise ConfigError(f"can't export step {step} to {out}: {error}") from None
     logger.info("step {} is in {}", step, out)
@@ -45,13 +41,17 @@ def export(run: Path, out: Path, step: int | None = None) -> None:
 def _merge(adapter: Path, out: Path, dtype: str) -> None:
     import torch
     from peft import PeftConfig, PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
     # In float32, so that the sum is rounded only once.
     base = AutoModelForCausalLM.from_pretrained(
         PeftConfig.from_pretrained(adapter).base_model_name_or_path, dtype=torch.float32
     )
-    PeftModel.from_pretrained(base, adapter).merge_and_unload().to(getattr(torch, dtype)).save_pretrained(out)
+    model = PeftModel.from_pretrained(base, adapter).merge_and_unload().to(getattr(torch, dtype))
+    # `save_pretrained` refuses settings that many models ship with, such as a temperature without sampling.
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    model.save_pretrained(out)
+    generation.to_json_file(out / "generation_config.json")
     AutoTokenizer.from_pretrained(adapter).save_pretrained(out)
 
 

@@ -72,7 +72,8 @@ class EnvCurves:
 def run_curves(rows: Iterable[Row]) -> dict[str, Curve]:
     points: dict[str, Points] = defaultdict(list)
     for row in rows:
-        _collect(points, row["step"], row)
+        idle = {f"slots_idle.{cause}": share for cause, share in row.get("slots_idle", {}).items()}
+        _collect(points, row["step"], row | idle)
     return {name: Curve.of(found) for name, found in points.items() if name not in ("step", "time")}
 
 

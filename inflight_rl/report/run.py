@@ -95,6 +95,8 @@ def _notes(sample: Sample, trained: list[int], envs: Mapping[str, EnvCurves]) ->
         yield f"The batches {gone} are no longer kept, so their groups are not shown."
     if sample.kept and not sample.steps:
         yield f"No batch is in the chosen steps. There are batches from {sample.kept[0]} to {sample.kept[-1]}."
+    elif sample.steps != sample.kept:
+        yield f"The groups and the timeline are of steps {sample.steps[0]} to {sample.steps[-1]}, as was asked."
     if len(trained) > MAX_POINTS:
         yield f"Curves are averaged down to at most {MAX_POINTS} points."
     for step, why in sorted(sample.unreadable.items())[:3]:

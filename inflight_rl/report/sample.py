@@ -16,9 +16,11 @@ from inflight_rl.report.transcripts import ShownGroup, hide_secrets, shown_group
 
 MAX_GROUPS = 1500
 MAX_BYTES = 12 * 2**20  # of the groups in a page
+_MAX_TOKENS = 20_000_000  # of the groups that are read
 _MAX_STEPS = 300  # whose summaries are read
 
 T = TypeVar("T")
+_Found = dict[int, dict[int, int]]  # by step and group id, its tokens
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
@@ -39,18 +41,14 @@ class Sample:
         self.kept = batches.steps()
         self.steps = [step for step in self.kept if wanted is None or step in wanted]
         scanned = spread(self.steps, _MAX_STEPS)
-        ids = self._scan(scanned)
-        seen = sum(len(found) for by_step in ids.values() for found in by_step.values())
+        by_env = self._scan(scanned)
+        seen = sum(len(found) for by_step in by_env.values() for found in by_step.values())
         self.total = round(seen * len(self.steps) / max(1, len(scanned)))
         self.total_is_exact = len(scanned) == len(self.steps)
         chosen: dict[int, list[int]] = defaultdict(list)
-        for by_step in ids.values():
-            room = seen if seen <= MAX_GROUPS * share else max(24, int(MAX_GROUPS * share) // len(ids))
-            # Four groups a step, where there are so many, so that a step's replies can be compared.
-            fits = sum(map(len, by_step.values())) <= room
-            steps = spread(list(by_step), room if fits else room // min(4, max(map(len, by_step.values()))))
-            for step in steps:
-                chosen[step] += _some(by_step[step], room if fits else room // len(steps))
+        for by_step in by_env.values():
+            for step, ids in _choose(by_step, share if seen <= MAX_GROUPS * share else share / len(by_env)).items():
+                chosen[step] += ids
         self._read(chosen)
 
     def of_env(self, env: str) -> list[ShownGroup]:
@@ -62,7 +60,7 @@ class Sample:
     def look_closer(self, env: str, first: int, last: int) -> None:
         """Read more of one environment's groups, from the steps in which something changed."""
         by_step = self._scan(spread([step for step in self.kept if first <= step <= last], 24))[env]
-        self._read({step: _some(ids, 12) for step, ids in by_step.items()})
+        self._read({step: _some(list(ids), 8) for step, ids in by_step.items()})
 
     def for_page(self, needed: Container[int]) -> list[ShownGroup]:
         """The needed groups, and as many of the others as there is room for."""
@@ -81,13 +79,12 @@ class Sample:
             groups.extend(self._batches.summaries(step))
         return groups
 
-    def _scan(self, steps: list[int]) -> dict[str, dict[int, list[int]]]:
-        """Group ids, by environment and step."""
-        ids: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    def _scan(self, steps: list[int]) -> dict[str, _Found]:
+        by_env: dict[str, _Found] = defaultdict(lambda: defaultdict(dict))
         for step in steps:
             for group in self.summaries(step):
-                ids[group.env][step].append(group.group_id)
-        return ids
+                by_env[group.env][step][group.group_id] = group.tokens
+        return by_env
 
     def _read(self, chosen: Mapping[int, list[int]]) -> None:
         for step, ids in chosen.items():
@@ -103,6 +100,17 @@ class Sample:
         except (RunError, OSError) as error:
             if self._batches.is_sealed(step):  # or it has just been pruned
                 self.unreadable[step] = str(error)
+
+
+def _choose(found: _Found, share: float) -> dict[int, list[int]]:
+    """Group ids by step, for one environment's share of the sample."""
+    tokens = [each for groups in found.values() for each in groups.values()]
+    room = max(24, int(share * min(MAX_GROUPS, _MAX_TOKENS * len(tokens) / max(1, sum(tokens)))))
+    if len(tokens) <= room:
+        return {step: list(groups) for step, groups in found.items()}
+    # Four groups a step, where there are so many, so that a step's replies can be compared.
+    steps = spread(list(found), room // min(4, max(map(len, found.values()))))
+    return {step: _some(list(found[step]), room // len(steps)) for step in steps}
 
 
 def _some(items: list[T], count: int) -> list[T]:
