@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scripts.benchmarks.race.judge import Judge
 from scripts.benchmarks.race.standings import Curve, Standings
-from scripts.benchmarks.race.task import Race, reward
+from scripts.benchmarks.race.task import examples, reward
 
 
 def test_a_rollout_earns_the_share_before_its_first_mistake():
@@ -15,7 +15,6 @@ def test_a_rollout_earns_the_share_before_its_first_mistake():
 
 @torch.no_grad()
 def test_the_judge_gives_the_expected_reward(tiny_model):
-    race = Race(steps=1, threshold=1, lr=0, turns=2)
     tokenizer, model = AutoTokenizer.from_pretrained(tiny_model), AutoModelForCausalLM.from_pretrained(tiny_model)
 
     def chance(messages, answer):
@@ -25,11 +24,11 @@ def test_the_judge_gives_the_expected_reward(tiny_model):
         return torch.stack([table[at - 1, ids[at]] for at in range(len(prompt), len(ids))]).prod()
 
     expected = []
-    for row in race.examples()[1]:
+    for row in examples(2)[1]:
         first, second = row["answers"]
         later = [*row["prompt"], {"role": "assistant", "content": first}, *row["later"]]
         expected.append(chance(row["prompt"], first) * (1 + chance(later, second)) / 2)
-    assert Judge(race, tokenizer)(model) == pytest.approx(float(torch.stack(expected).mean()), rel=1e-3, abs=0)
+    assert Judge(2, tokenizer)(model) == pytest.approx(float(torch.stack(expected).mean()), rel=1e-3, abs=0)
 
 
 @pytest.mark.parametrize(("threshold", "our_s", "peer_s"), [(0.7, 11, 50), (0.9, 12, 60), (0.55, 10, 35)])

@@ -48,18 +48,18 @@ def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
 def ours(race: Race, max_staleness: int) -> Curve:
     """A step counts once its weights are on disk. They are judged after the run."""
     config = {**config_for(race, max_staleness), "keep": {"weights": "all"}}
-    judge, seconds = _judge(race), [0.0]
+    (judge, base_reward), seconds = _judge(race.turns), [0.0]
     with tempfile.TemporaryDirectory() as folder:
         with Training(Path(folder), config) as training:
             weights = [training.folder.weights.folder(step + 1) for step in range(race.steps)]
             seconds += [training.seconds_until(partial(files.appeared, path)) for path in weights]
-        rewards = [judge(_load(name)) for name in [MODEL, *weights]]
+        rewards = [base_reward, *(judge(_load(path)) for path in weights)]
     return Curve(seconds, rewards).shown(f"ours with max_staleness {max_staleness}, seed {race.seed}")
 
 
 def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
     python = peer_python("trl", *(f"{name}=={version(name)}" for name in ("trl", "torch", "transformers")))
-    curve = Curve([0.0], [_judge(race)(_load(MODEL))])
+    curve = Curve([0.0], [_judge(race.turns)[1]])
     with tempfile.TemporaryDirectory() as folder:
         command = [str(python), "-m", "scripts.benchmarks.race.with_trl", json.dumps(asdict(race)), folder]
         variables = environment(**_ALLOCATOR, TRANSFORMERS_VERBOSITY="error", TRL_EXPERIMENTAL_SILENCE="1")
@@ -78,8 +78,10 @@ def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
 
 
 @cache
-def _judge(race: Race) -> Judge:
-    return Judge(race, AutoTokenizer.from_pretrained(MODEL))
+def _judge(turns: int) -> tuple[Judge, float]:
+    """With what it gives the base model."""
+    judge = Judge(turns, AutoTokenizer.from_pretrained(MODEL))
+    return judge, judge(_load(MODEL))
 
 
 def _load(name: str | Path) -> Any:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from scripts.benchmarks.race.task import Race
+from scripts.benchmarks.race.task import examples
 
 
 class Judge:
-    def __init__(self, race: Race, tokenizer: Any) -> None:
+    def __init__(self, turns: int, tokenizer: Any) -> None:
         texts, self._answers = [], []
-        for example in race.examples()[1]:
+        for example in examples(turns)[1]:
             messages, spans = [*example["prompt"][:-1]], []
             for question, answer in zip([example["prompt"][-1], *example["later"]], example["answers"], strict=True):
                 messages.append(question)

@@ -32,16 +32,17 @@ class Race:
     tool_median_s: float = 0.0
     seed: int = 0
 
-    def examples(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        """To train on, and held out. No pair of numbers is in both, either way round."""
-        rng = random.Random(0)
-        pairs = iter(rng.sample(list(combinations(range(10, 100), 2)), (_TRAIN + _HELD_OUT) * self.turns))
-        rows = []
-        for _ in range(_TRAIN + _HELD_OUT):
-            asked = [next(pairs) for _ in range(self.turns)]
-            first, *later = ({"role": "user", "content": _QUESTION.format(*rng.sample(pair, 2))} for pair in asked)
-            rows.append({"prompt": [*_OPENING, first], "later": later, "answers": [str(max(pair)) for pair in asked]})
-        return rows[_HELD_OUT:], rows[:_HELD_OUT]
+
+def examples(turns: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """To train on, and held out. No pair of numbers is in both, either way round."""
+    rng = random.Random(0)
+    pairs = iter(rng.sample(list(combinations(range(10, 100), 2)), (_TRAIN + _HELD_OUT) * turns))
+    rows = []
+    for _ in range(_TRAIN + _HELD_OUT):
+        asked = [next(pairs) for _ in range(turns)]
+        first, *later = ({"role": "user", "content": _QUESTION.format(*rng.sample(pair, 2))} for pair in asked)
+        rows.append({"prompt": [*_OPENING, first], "later": later, "answers": [str(max(pair)) for pair in asked]})
+    return rows[_HELD_OUT:], rows[:_HELD_OUT]
 
 
 class Tool:
@@ -75,4 +76,4 @@ def load_environment(**settings: Any) -> Any:
             replies.append(await policy.chat(messages))
         return {"replies": [reply.text for reply in replies]}
 
-    return Env(race.examples()[0], rollout=rollout, rewards=[reward])
+    return Env(examples(race.turns)[0], rollout=rollout, rewards=[reward])
