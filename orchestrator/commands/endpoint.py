@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
-import httpx
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
@@ -27,6 +26,7 @@ from contracts.secrets import redact, remember
 from orchestrator.servers.control import ADAPTER, Control, ServerError, control_client
 from orchestrator.servers.fleet import Fleet, Server
 from orchestrator.servers.keeper import watch_for_outage
+from orchestrator.workers.calls.http import Connections
 from orchestrator.workers.pool import Pool
 
 _STOP_TIMEOUT_S = 30
@@ -117,7 +117,7 @@ async def attending(config: Config, endpoint: Endpoint, version: int, pool: Pool
 
 
 async def _attend(
-    server: Server, endpoint: Endpoint, version: int, fleet: Fleet, client: httpx.AsyncClient, config: Config
+    server: Server, endpoint: Endpoint, version: int, fleet: Fleet, client: Connections, config: Config
 ) -> None:
     """Keeps a server in the routes for as long as it answers. It is never told to change its weights."""
     control = Control(client, server.url, endpoint.key, config.inference)
