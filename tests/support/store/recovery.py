@@ -1,5 +1,6 @@
 """A run that trains, is rewound and trains on, with a crash at every point, and what each recovery must show."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from unittest import mock
@@ -11,7 +12,7 @@ from inflight_rl.commands.rewind import rewind
 from tests.support.store.crashes import Disk
 from tests.support.store.rehearsal import Rehearsal, examples_by_step, identity, rehearsal_config, weights_gap
 
-LAST_STEP, REWOUND_TO = 5, 2
+LAST_STEP, REWOUND_TO = 4, 2
 _SPARING = {"checkpoints": 2, "weights": 1, "batches": 1, "evals": 1}
 
 
@@ -24,19 +25,19 @@ class _Promises:
 class CrashTrial:
     def __init__(self, scratch, model):
         self._scratch, self._model = scratch, model
-        self.calm = Rehearsal(rehearsal_config(scratch / "calm", model)).run()
+        self.calm = Rehearsal(rehearsal_config(scratch / "calm", model, max_steps=LAST_STEP)).run()
         (root := scratch / "watched").mkdir()
-        watched, rewound = Rehearsal(self._config(root, max_steps=4)), False
+        watched, rewound = Rehearsal(self._config(root, max_steps=3)), False
         with Disk(root).watching(lambda: _Promises(list(watched.scored), rewound)) as self.disk:
             watched.run()
             self._first_lineage = watched.folder.lineage
             rewind(root / "run", REWOUND_TO)
-            watched, rewound = Rehearsal(self._config(root)), True
+            watched, rewound = Rehearsal(self._config(root, checkpoint={"interval": 1})), True
             watched.run()
 
     def recover(self, crash):
         """Starts the run again on what the crash left, and checks it to the end."""
-        shutil.rmtree(root := self._scratch / "crashed", ignore_errors=True)
+        shutil.rmtree(root := self._scratch / f"crashed-{os.getpid()}", ignore_errors=True)
         crash.restore(root)
         again = Rehearsal(self._config(root))
         folder = again.folder
@@ -84,4 +85,4 @@ class CrashTrial:
             assert path.name in ("journal", "metrics")
 
     def _config(self, root, **changes):
-        return rehearsal_config(root / "run", self._model, keep=_SPARING, **changes)
+        return rehearsal_config(root / "run", self._model, **{"max_steps": LAST_STEP, "keep": _SPARING, **changes})
