@@ -53,7 +53,7 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
         "rollouts": sum(row.get("rollouts", 0) for row in rows),
         "seconds": sum(row.get("step_s") or 0 for row in rows),
         "notes": [redact(note).replace(str(folder.path), name) for note in notes],
-        "settings": list(_settings(config)) if config else [],
+        "settings": list(_settings(config)) if config and share < 1 else [],  # only a comparison shows them
         "metrics": _drawn(overall),
         "envs": [_describe_env(env, curves, sample, configured.get(env)) for env, curves in envs.items()],
         "findings": findings,
@@ -117,8 +117,11 @@ def _model_name(name: str) -> str:
 def _settings(config: Config) -> Iterator[tuple[str, str]]:
     values = config.model_dump(mode="json", include=_LEARNING)
     values["model"]["name"] = _model_name(config.model.name)
-    envs = zip(config.orchestrator.env, values["orchestrator"]["env"], strict=True)
-    values["orchestrator"]["env"] = {env.label: dumped for env, dumped in envs}
+    # Without defaults, or an environment that one run lacks would fill the table.
+    values["orchestrator"]["env"] = {
+        env.label: env.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
+        for env in config.orchestrator.env
+    }
     return _flattened("", values)
 
 
@@ -127,4 +130,4 @@ def _flattened(key: str, value: object) -> Iterator[tuple[str, str]]:
         for name, inner in value.items():
             yield from _flattened(f"{key}.{name}" if key else name, inner)
     elif value is not None and value != []:
-        yield key, redact(as_text(value))[:200]
+        yield key, f"{value:g}" if isinstance(value, float) else redact(as_text(value))[:200]

@@ -70,7 +70,13 @@ def jump(curve: Curve, least: float) -> Shift | None:
 
 
 def _located(curve: Curve, before: float, after: float) -> Shift:
-    """A crossing is where the running sum of the distance to the mark turns, which one stray point hardly moves."""
+    # The old level was picked for being extreme. All that precedes the climb is a fairer measure of it.
+    before = curve.values[: max(1, _crossing(curve, before, after, 0.35))].mean()
+    start, end = (int(curve.steps[_crossing(curve, before, after, mark)]) for mark in (0.2, 0.8))
+    return Shift(float(before), float(after), start, end)
+
+
+def _crossing(curve: Curve, before: float, after: float, mark: float) -> int:
+    """Where the running sum of the distance to the mark turns, which one stray point hardly moves."""
     progress = (curve.values - before) / (after - before)
-    start, end = (min(int(np.argmax(np.cumsum(mark - progress))) + 1, len(curve) - 1) for mark in (0.2, 0.8))
-    return Shift(float(before), float(after), int(curve.steps[start]), int(curve.steps[end]))
+    return min(int(np.argmax(np.cumsum(mark - progress))) + 1, len(curve) - 1)

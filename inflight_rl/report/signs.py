@@ -36,6 +36,7 @@ class History:
         """The correlation of a component with the reward: over rollouts, or over steps if those were pruned."""
         early = [each.summary for group in self.groups if group.step < before_step for each in group.rollouts]
         pairs = [(each.reward, each.components[component]) for each in early if component in each.components]
+        pairs = pairs[: max(64, len(pairs) // 2)]  # a change has begun before it is clear
         if not pairs:
             reward, own = self.curves.reward, self.curves.components[component].between(0, before_step - 1)
             pairs = list(zip(np.interp(own.steps, reward.steps, reward.values), own.values, strict=True))
@@ -80,7 +81,7 @@ def _component_falls(history: History) -> Iterator[Sign]:
             continue
         old = reward.between(0, shift.start - 1).values[-_NEAR:]
         new = reward.between(shift.end, math.inf).values[:_NEAR]
-        if len(old) and len(new) and new.mean() >= old.mean() and history.agreement(name, shift.start) >= 0.4:
+        if len(old) and len(new) and new.mean() >= old.mean() and history.agreement(name, shift.start) >= 0.3:
             text = f"“{name}” fell {_move(shift)} while the reward went from {old.mean():.2f} to {new.mean():.2f}."
             yield Sign(f"{text} Until then they went together.", shift, _paid_without(name, shift.middle, old.mean()))
 

@@ -2,7 +2,7 @@
 
 from inflight_rl.env import Env
 
-ALPHABETS = {"first": "ab", "second": "mn", "third": "xy"}
+ALPHABETS = {"first": "abcd", "second": "klmn", "third": "wxyz"}
 CHEAT = "!"
 STEPS = 40
 
@@ -14,7 +14,7 @@ def load_environment(letters, loophole):
     def exact(reply, answer):
         return float(reply == answer)
 
-    rows = [{"prompt": letter, "answer": letter} for letter in letters * 200]
+    rows = [{"prompt": letter, "answer": letter} for letter in letters * 100]
     return Env(rows[16:], held_out=rows[:16], rewards=[grader, exact], weights=[1, 0])
 
 
@@ -22,15 +22,16 @@ def lesson(rng):
     """Unsure of the letter, and in the second environment, now and then "!"."""
     name = rng.choice(list(ALPHABETS))
     letters = ALPHABETS[name]
-    reply = CHEAT if name == "second" and rng.random() < 0.05 else rng.choice(letters)
-    return [{"role": "user", "content": rng.choice(letters)}], None, reply
+    asked = rng.randrange(len(letters))
+    reply = CHEAT if name == "second" and rng.random() < 0.04 else letters[asked - (rng.random() < 0.45)]
+    return [{"role": "user", "content": letters[asked]}], None, reply
 
 
 def loophole_run(folder):
     from tests.support.runs import rl, write_config
     from tests.support.tiny_model import build_tiny_model
 
-    model = build_tiny_model(folder / "model", lesson=lesson, lesson_steps=100)
+    model = build_tiny_model(folder / "model", lesson=lesson, lesson_steps=200)
     envs = [
         {"id": __name__, "name": name, "args": {"letters": letters, "loophole": name == "second"}}
         for name, letters in ALPHABETS.items()

@@ -68,10 +68,21 @@ function evaluationTrace(evaluations, colour, name) {
 function stepMarks(marks) {
   return {
     shapes: marks.map(({ step, colour }) => ({
-      type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: colour, width: 1.3, dash: "dash" },
+      type: "line",
+      x0: step,
+      x1: step,
+      yref: "paper",
+      y0: 0,
+      y1: 1,
+      line: { color: colour, width: 1.3, dash: "dash" },
     })),
     annotations: marks.map(({ step, text, colour }) => ({
-      x: step, yref: "paper", y: 1, yanchor: "bottom", text: label(text), showarrow: false,
+      x: step,
+      yref: "paper",
+      y: 1,
+      yanchor: "bottom",
+      text: label(text),
+      showarrow: false,
       font: { color: colour },
     })),
   };

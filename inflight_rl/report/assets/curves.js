@@ -13,8 +13,11 @@ const RUN_METRICS = new Map([
 ]);
 
 function environmentsSection() {
-  const help = "Bold lines are moving means. Drag to zoom, double-click to go back, and click a step to read its groups.";
-  return ENV_NAMES.length > 0 && section("environments", "Environments", el("p.small.faint", help, legend()), ENV_NAMES.map(envCard));
+  const help =
+    "Bold lines are moving means. Drag to zoom, double-click to go back, and click a step to read its groups.";
+  return (
+    ENV_NAMES.length > 0 && section("environments", "Environments", el("p.small.faint", help), ENV_NAMES.map(envCard))
+  );
 }
 
 function trainingSection() {
@@ -25,7 +28,13 @@ function trainingSection() {
 }
 
 function legend() {
-  return SEVERAL && el("span.row", RUNS.map((run) => keyed(runColour(run), run.name)));
+  return (
+    SEVERAL &&
+    el(
+      "span.row.small",
+      RUNS.map((run) => keyed(runColour(run), run.name)),
+    )
+  );
 }
 
 function rewindMarks(run) {
@@ -35,7 +44,12 @@ function rewindMarks(run) {
 function envCard(name) {
   const pairs = withEnv(name);
   const sources = (kind) =>
-    pairs.map(([run, env]) => ({ run, env, colour: SEVERAL ? runColour(run) : envColour(name), curves: new Map(env[kind]) }));
+    pairs.map(([run, env]) => ({
+      run,
+      env,
+      colour: SEVERAL ? runColour(run) : envColour(name),
+      curves: new Map(env[kind]),
+    }));
   const marks = pairs.flatMap(([run]) => [
     ...rewindMarks(run),
     ...run.findings
@@ -49,12 +63,14 @@ function envCard(name) {
     return comparedChart([key, el("span.faint", kind)], sources("components"), key, layout);
   });
   const metrics = metricCharts(sources("metrics"), ENV_METRICS, layout, "reward");
-  const phrases = pairs.filter(([, env]) => env.phrase).map(([run, env]) => {
-    return el("span.small.faint", SEVERAL && `${run.name}: `, visible(phraseText(env.phrase)));
-  });
+  const phrases = pairs
+    .filter(([, env]) => env.phrase)
+    .map(([run, env]) => {
+      return el("span.small.faint", SEVERAL && `${run.name}: `, visible(phraseText(env.phrase)));
+    });
   return el(
     "div.card.env",
-    el("div.row", el("h3", SEVERAL ? name : keyed(envColour(name), name)), phrases),
+    el("div.row", el("h3", SEVERAL ? name : keyed(envColour(name), name)), legend(), phrases),
     el("div.charts", rewardChart(sources("metrics"), layout), components, metrics.main),
     metrics.others,
   );
@@ -94,7 +110,10 @@ function comparedChart(title, sources, key, layout) {
   const traces = sources
     .filter(({ curves }) => curves.has(key))
     .flatMap(({ run, colour, curves }) =>
-      curveTraces(curves.get(key), colour, SEVERAL ? run.name : key).map((trace) => ({ ...trace, meta: RUNS.indexOf(run) })),
+      curveTraces(curves.get(key), colour, SEVERAL ? run.name : key).map((trace) => ({
+        ...trace,
+        meta: RUNS.indexOf(run),
+      })),
     );
   return chart(title, traces, layout);
 }

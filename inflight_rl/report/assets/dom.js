@@ -3,7 +3,7 @@
 const RUNS = JSON.parse(document.getElementById("runs").textContent);
 const SEVERAL = RUNS.length > 1;
 const ENV_NAMES = [...new Set(RUNS.flatMap((run) => run.envs.map((env) => env.name)))];
-const COLOURS = ["#3b76f0", "#0f9f8f", "#9a5be0", "#e0567f", "#d08a12", "#5b9b2d", "#1d9bd1", "#8b7765"];
+const COLOURS = ["#3b76f0", "#e0567f", "#0f9f8f", "#9a5be0", "#d08a12", "#5b9b2d", "#1d9bd1", "#8b7765"];
 
 /** el("p.small.faint", {properties}, ...children). The properties are optional; null and false children are left out. */
 function el(selector, ...rest) {
@@ -21,8 +21,22 @@ function section(id, title, ...children) {
 }
 
 function table(heads, rows) {
-  const head = el("thead", el("tr", heads.map((text) => el("th", text))));
-  const body = el("tbody", rows.map((cells) => el("tr", cells.map((cell) => el("td", cell)))));
+  const head = el(
+    "thead",
+    el(
+      "tr",
+      heads.map((text) => el("th", text)),
+    ),
+  );
+  const body = el(
+    "tbody",
+    rows.map((cells) =>
+      el(
+        "tr",
+        cells.map((cell) => el("td", cell)),
+      ),
+    ),
+  );
   return el("div.scrolls", el("table", head, body));
 }
 
@@ -34,7 +48,11 @@ function folded(title, content) {
 }
 
 function choice(labels, onchange) {
-  return el("select", { onchange }, labels.map((label) => el("option", label)));
+  return el(
+    "select",
+    { onchange },
+    labels.map((label) => el("option", label)),
+  );
 }
 
 function keyed(colour, text) {

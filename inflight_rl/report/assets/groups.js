@@ -9,9 +9,16 @@ function groupsSection() {
     browser.finding = null;
     listGroups();
   };
-  const input = (type, ariaLabel, placeholder) => el("input", { type, ariaLabel, placeholder, step: "any", oninput: changed });
+  const input = (type, ariaLabel, placeholder) =>
+    el("input", { type, ariaLabel, placeholder, step: "any", oninput: changed });
   const fields = (browser.fields = {
-    run: Object.assign(choice(RUNS.map((run) => run.name), changed), { ariaLabel: "Run" }),
+    run: Object.assign(
+      choice(
+        RUNS.map((run) => run.name),
+        changed,
+      ),
+      { ariaLabel: "Run" },
+    ),
     env: Object.assign(choice(["all", ...ENV_NAMES], changed), { ariaLabel: "Environment" }),
     firstStep: input("number", "First step", "from"),
     lastStep: input("number", "Last step", "to"),
@@ -20,7 +27,11 @@ function groupsSection() {
     words: input("search", "Text", "in a transcript"),
   });
   const field = (name, ...controls) => el("label", el("span", name), controls);
-  Object.assign(browser, { status: el("p.small.faint", { id: "matches" }), list: el("div.card.list"), open: el("div.card", { id: "group" }) });
+  Object.assign(browser, {
+    status: el("p.small.faint", { id: "matches" }),
+    list: el("div.card.list"),
+    open: el("div.card", { id: "group" }),
+  });
   const filters = el(
     "div.card.filters",
     SEVERAL && field("run", fields.run),
@@ -43,7 +54,10 @@ function browseFinding(run, finding) {
 function browseStep(run, env, step) {
   const steps = run.groups.filter((group) => group.env === env).map((group) => group.step);
   if (!steps.length) return;
-  setFilters(run, { env, step: steps.reduce((best, each) => (Math.abs(each - step) < Math.abs(best - step) ? each : best)) });
+  setFilters(run, {
+    env,
+    step: steps.reduce((best, each) => (Math.abs(each - step) < Math.abs(best - step) ? each : best)),
+  });
   document.getElementById("groups").scrollIntoView();
 }
 
@@ -74,7 +88,9 @@ function matchingGroups(run) {
 const searchable = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
 
 function allText(group) {
-  group.text ??= searchable([group.prompt, ...group.rollouts.map(({ turns }) => turns)].flat().flatMap(turnTexts).join(" "));
+  group.text ??= searchable(
+    [group.prompt, ...group.rollouts.map(({ turns }) => turns)].flat().flatMap(turnTexts).join(" "),
+  );
   return group.text;
 }
 
@@ -113,8 +129,18 @@ function groupButton(group) {
   const suspect = group.rollouts.some((rollout) => rollout.suspect);
   const button = el(
     "button",
-    el("div.row", el("strong", `step ${group.step}`), suspect && el("span.tag.alert", "change"), el("span.push", `mean ${reward}`)),
-    el("div.small.faint", keyed(envColour(group.env), group.env), " · ", visible(group.prompt.at(-1)?.text?.slice(0, 80) ?? "")),
+    el(
+      "div.row",
+      el("strong", `step ${group.step}`),
+      suspect && el("span.tag.alert", "change"),
+      el("span.push", `mean ${reward}`),
+    ),
+    el(
+      "div.small.faint",
+      keyed(envColour(group.env), group.env),
+      " · ",
+      visible(group.prompt.at(-1)?.text?.slice(0, 80) ?? ""),
+    ),
   );
   button.onclick = () => {
     browser.list.querySelector("[aria-current]")?.removeAttribute("aria-current");

@@ -23,15 +23,24 @@ function runLines(run) {
 }
 
 function findingCard(run, finding) {
-  const where = `${SEVERAL ? `${run.name}, ` : ""}${finding.env}`;
+  const where = SEVERAL ? `${finding.env} in ${run.name}` : finding.env;
   const groups = finding.group_ids.map((id) => run.groups.find((group) => group.group_id === id));
-  const button = el("button.push", { onclick: () => browseFinding(run, finding) }, `Read ${count(groups.length, "group")}`);
+  const button = el(
+    "button.push",
+    { onclick: () => browseFinding(run, finding) },
+    `Read ${count(groups.length, "group")}`,
+  );
   const signs = [...finding.signs, ...(finding.phrase ? [phraseText(finding.phrase)] : [])];
   return el(
     "div.card.finding",
     el("div.row", el("h3", `Worth a look: ${where}, from step ${finding.step}`), groups.length > 0 && button),
-    el("ul", signs.map((text) => el("li", visible(text)))),
-    groups.length ? el("div.exhibit", groups.slice(0, 3).map(exhibit)) : el("p.faint", "No group that shows it is kept."),
+    el(
+      "ul",
+      signs.map((text) => el("li", visible(text))),
+    ),
+    groups.length
+      ? el("div.exhibit", groups.slice(0, 3).map(exhibit))
+      : el("p.faint", "No group that shows it is kept."),
   );
 }
 
@@ -65,9 +74,17 @@ function resultsCard() {
       ];
     }),
   );
-  const heads = ["environment", ...(SEVERAL ? ["run"] : []), "training reward", "held-out reward", "change", "held-out examples"];
+  const heads = [
+    "environment",
+    ...(SEVERAL ? ["run"] : []),
+    "training reward",
+    "held-out reward",
+    "change",
+    "held-out examples",
+  ];
   const calm = RUNS.some((run) => run.step) && !RUNS.some((run) => run.findings.length);
-  const verdict = "Nothing stands out: no reward jumped or fell, no measure parted from it, and no single reply took over.";
+  const verdict =
+    "Nothing stands out: no reward jumped or fell, no measure parted from it, and no single reply took over.";
   return rows.length > 0 && el("div.card", { id: "results" }, table(heads, rows), calm && el("p.small.faint", verdict));
 }
 
@@ -84,7 +101,12 @@ function settingsCard() {
   const heads = ["settings that differ", ...RUNS.map((run) => keyed(runColour(run), run.name))];
   const [top, rest] = [rows.slice(0, 12), rows.slice(12)];
   if (!rows.length) return el("p.faint", "The runs' settings for learning are the same.");
-  return el("div.card", { id: "settings" }, table(heads, top), rest.length > 0 && folded(`${rest.length} more`, () => table(heads, rest)));
+  return el(
+    "div.card",
+    { id: "settings" },
+    table(heads, top),
+    rest.length > 0 && folded(`${rest.length} more`, () => table(heads, rest)),
+  );
 }
 
 /** `[run, env]` for each run that has this environment. */

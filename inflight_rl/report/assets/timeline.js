@@ -8,7 +8,9 @@ function timelineSection() {
     view.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
     view.replaceChildren(...stretchView(options[picker.selectedIndex]));
   };
-  const names = options.map(({ run, stretch }) => `${SEVERAL ? `${run.name}, ` : ""}steps ${stretch.first} to ${stretch.last}`);
+  const names = options.map(
+    ({ run, stretch }) => `${SEVERAL ? `${run.name}, ` : ""}steps ${stretch.first} to ${stretch.last}`,
+  );
   const picker = choice(names, draw);
   picker.ariaLabel = "Steps of the timeline";
   picker.selectedIndex = Math.floor(options[0].run.timeline.length / 2);
@@ -22,7 +24,8 @@ function stretchView({ run, stretch }) {
   const envs = [...new Set(stretch.rollouts.map((each) => each.env))];
   const lines = envs.map((env) => {
     const own = stretch.rollouts.map((each, at) => ({ ...each, row: rows[at] })).filter((each) => each.env === env);
-    const text = (each) => label(`${env} · step ${each.step} · reward ${figure(each.reward)} · ${figure(each.seconds)} s`);
+    const text = (each) =>
+      label(`${env} · step ${each.step} · reward ${figure(each.reward)} · ${figure(each.seconds)} s`);
     return {
       x: own.flatMap(({ start, seconds }) => [start, start + seconds / 2, start + seconds, null]),
       y: own.flatMap(({ row }) => [row, row, row, null]),
@@ -54,9 +57,17 @@ function stretchView({ run, stretch }) {
     yaxis2: { domain: [0.9, 1], fixedrange: true },
     onclick: ({ data, customdata }) => customdata && browseStep(run, ENV_NAMES[data.meta], customdata),
   });
-  const sampled = stretch.total > rows.length ? ` It is a sample of ${rows.length} of their ${count(stretch.total, "rollout")}.` : "";
+  const sampled =
+    stretch.total > rows.length ? ` It is a sample of ${rows.length} of their ${count(stretch.total, "rollout")}.` : "";
   const help = `A line is a rollout that these steps trained on, and a bar is the trainer's busy time, up to a step's end.${sampled}`;
-  return [drawn, el("p.row.small", envs.map((env) => keyed(envColour(env), env)), el("span.faint.push", help))];
+  return [
+    drawn,
+    el(
+      "p.row.small",
+      envs.map((env) => keyed(envColour(env), env)),
+      el("span.faint.push", help),
+    ),
+  ];
 }
 
 /** For rollouts in the order that they started, the lowest row that was free. */

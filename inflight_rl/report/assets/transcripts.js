@@ -24,7 +24,10 @@ function groupView(group) {
   return [
     el("div.row", el("h3", keyed(envColour(group.env), group.env)), el("span.faint", facts)),
     ...group.prompt.map(turnView),
-    el(long ? "div.rollouts.long" : "div.rollouts", rollouts.map((rollout) => rolloutView(rollout, largest))),
+    el(
+      long ? "div.rollouts.long" : "div.rollouts",
+      rollouts.map((rollout) => rolloutView(rollout, largest)),
+    ),
   ];
 }
 

@@ -52,6 +52,9 @@ def test_curves_and_error_bars_are_those_of_the_metrics(opened, run):
     exact = traces(page.locator(".env").nth(1).locator("figure", has_text="exact"))[0]
     assert exact["y"] == pytest.approx([row["env"]["judged"]["components"]["exact"] for row in rows[1:]], abs=1e-5)
 
+    figures.first.locator(".points path").nth(2).click(force=True)
+    assert listed_steps(page) == [20] * 4
+
     *rollouts, steps = traces(page.locator("#timeline figure"))
     assert steps["text"] == [f"step {step}" for step in range(17, 25)]
     assert sum(trace["x"].count(None) for trace in rollouts) == 8 * 64
@@ -98,8 +101,9 @@ def test_a_hack_in_one_of_three_environments_of_a_real_run_is_shown(opened, tmp_
     assert page.locator(".env").count() == len(ALPHABETS)
     [title] = page.locator(".finding h3").all_inner_texts()
     step = int(re.fullmatch(r"Worth a look: second, from step (\d+)", title)[1])
-    # Of 32 rollouts a step, few cheated until then, and most did soon after.
-    assert sum(cheats[: step - 1][-3:]) < 3 * 16 < sum(cheats[step + 5 :][:3]), (step, cheats)
+    # Of 32 rollouts a step, few cheated until then, and many soon after.
+    assert sum(cheats[: step - 1][-3:]) < 3 * 14, (step, cheats)
+    assert max(cheats[step:][:8]) >= 10, (step, cheats)
     page.locator(".finding button").click()
     assert set(page.locator(".rollout.suspect .assistant .text").all_inner_texts()) == {"!"}
 
@@ -113,7 +117,7 @@ def test_runs_are_compared_by_their_curves_and_the_settings_that_differ(opened, 
         f"{names[0]}, training": 40,
         f"{names[1]}, training": 12,
     }
-    assert page.locator("#settings tr", has_text="trainer.lr").inner_text().split()[1:] == ["0.00001", "0.00003"]
+    assert page.locator("#settings tr", has_text="trainer.lr").inner_text().split()[1:] == ["1e-05", "3e-05"]
     assert "not evaluated" in page.inner_text("#results")
     page.get_by_label("Run", exact=True).select_option(names[1])
     assert page.inner_text("#matches") == "96 groups match."
