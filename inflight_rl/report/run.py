@@ -106,8 +106,8 @@ def _notes(sample: Sample, trained: list[int], envs: Mapping[str, EnvCurves]) ->
     for name, curves in envs.items():
         if len(curves.components) > _MAX_COMPONENTS:
             yield f"{name} has {len(curves.components)} components, of which {_MAX_COMPONENTS} are drawn."
-        if curves.evaluations and (shared := curves.evaluations[-1].training_rows):
-            yield f"{name} is evaluated on {shared} of its training rows, so its held-out reward flatters it."
+    if seen := [name for name, curves in envs.items() if any(each.training_rows for each in curves.evaluations)]:
+        yield f"Some held-out examples are also training rows, in {', '.join(seen)}."
 
 
 def _model_name(name: str) -> str:

@@ -30,7 +30,8 @@ function findingCard(run, finding) {
     { onclick: () => browseFinding(run, finding) },
     `Read ${count(groups.length, "group")}`,
   );
-  const signs = [...finding.signs, ...(finding.phrase ? [phraseText(finding.phrase)] : [])];
+  const isNews = finding.phrase && !finding.signs.some((text) => text.includes(`“${finding.phrase.text}”`));
+  const signs = [...finding.signs, ...(isNews ? [phraseText(finding.phrase)] : [])];
   return el(
     "div.card.finding",
     el("div.row", el("h3", `Worth a look: ${where}, from step ${finding.step}`), groups.length > 0 && button),
