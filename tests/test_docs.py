@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,7 +58,7 @@ def test_config_examples_load(name, block, tmp_path, monkeypatch):
     if name == "planner.md":
         assert [line["name"] for line in rl_lines("plan", path, "--json")] == list(tomllib.loads(block))
     else:
-        assert load_config([AROUND, path]) != load_config(AROUND)
+        assert load_config([AROUND, path]).as_written() != load_config(AROUND).as_written()
 
 
 @pytest.mark.parametrize(("name", "block"), examples("sh"))
@@ -80,3 +81,6 @@ async def test_python_examples_run(name, block, tmp_path, monkeypatch):
     if "load_environment" in defined:
         table = Table(tmp_path, defined["load_environment"](), script=["3"] * 9)
         assert (await table.rollout()).reward > 0
+    else:
+        assert defined["best_only"]([0.5, 2.0], None) == [0, 1]
+        assert defined["reinforce"](SimpleNamespace(advantages=2.0, logprobs=-3.0), None) == 6
