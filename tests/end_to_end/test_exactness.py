@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from contracts.store.folder import RunFolder
 from tests.support.runs import Part, rl_lines, write_config
+from tests.support.tiny_model import CHAT_TEMPLATE
 
 ECHO = "tests.support.envs.echo"
-TEMPERATURES = {"warm": 1.0, "cool": 0.6}
+TEMPERATURES = {"warm": 1.0, "cool": 0.6, "thinker": 8.0}  # the last so hot that its bytes are often no text
 
 
 @pytest.fixture(scope="module")
@@ -18,8 +19,12 @@ def folder(tmp_path_factory, echo_model):
         {"id": ECHO, "name": name, "args": {"turns": 2}, "sampling": {"temperature": temperature}}
         for name, temperature in TEMPERATURES.items()
     ]
-    orchestrator = {"batch_size": 64, "rollouts_per_example": 16, "max_staleness": 0, "env": envs}
-    config = write_config(path, echo_model, max_steps=4, orchestrator=orchestrator, keep={"weights": "all"})
+    envs[-1] |= {"id": "tests.support.envs.thinker", "args": {}}
+    stripping = CHAT_TEMPLATE.replace("message.content or ''", "(message.content or '').split('</think>')[-1]")
+    (path / "template.jinja").write_text(stripping)
+    orchestrator = {"batch_size": 96, "rollouts_per_example": 16, "max_staleness": 0, "env": envs}
+    keys = {"model": {"chat_template": str(path / "template.jinja")}, "keep": {"weights": "all"}}
+    config = write_config(path, echo_model, max_steps=4, orchestrator=orchestrator, **keys)
     folder = RunFolder(path / "run")
     with Part("orchestrator", config) as orchestrator:
         orchestrator.until(folder.journal.is_dir)
@@ -27,6 +32,21 @@ def folder(tmp_path_factory, echo_model):
             assert "Finished after 4 steps" in orchestrator.finish()
             trainer.finish()
     return folder
+
+
+@pytest.fixture(scope="module")
+def rollouts(folder):
+    return rl_lines("rollouts", folder.path, "--tokens")
+
+
+def test_the_run_holds_ids_that_no_text_encodes_to_and_turns_whose_reasoning_was_stripped(rollouts, echo_model):
+    """So the two tests below hold for these too."""
+    tokenizer = AutoTokenizer.from_pretrained(echo_model)
+    turns = [row["calls"] for row in rollouts if row["env"] == "thinker"]
+    sampled = [call["completion_ids"] for calls in turns for call in calls]
+    assert sum(tokenizer.encode(tokenizer.decode(ids)) != ids for ids in sampled) > len(sampled) / 4
+    for first, second in turns:
+        assert tokenizer.decode(second["prompt_ids"][len(first["prompt_ids"]) :]).startswith("b<|im_end|>")
 
 
 def test_the_trainers_log_probabilities_match_the_servers(folder):
@@ -39,7 +59,7 @@ def test_the_trainers_log_probabilities_match_the_servers(folder):
         assert any(row["env"][name]["constant_share"] < 1 for row in rows)
 
 
-def test_both_match_a_plain_forward_pass_of_the_published_weights(folder, echo_model):
+def test_both_match_a_plain_forward_pass_of_the_published_weights(folder, rollouts, echo_model):
     models = [AutoModelForCausalLM.from_pretrained(p) for p in (echo_model, *map(folder.weights.folder, (1, 2, 3)))]
 
     @torch.no_grad()
@@ -50,7 +70,7 @@ def test_both_match_a_plain_forward_pass_of_the_published_weights(folder, echo_m
         return (plain - torch.tensor(call["logprobs"])).abs().max().item()
 
     gaps_to_older = []
-    for row in rl_lines("rollouts", folder.path, "--tokens"):
+    for row in rollouts:
         assert len(row["calls"]) == 2
         for call in row["calls"]:
             assert call["version"] == call["end_version"] == row["step"] - 1

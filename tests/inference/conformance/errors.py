@@ -53,6 +53,12 @@ def test_broken_json_is_a_bad_request(server):
     assert response.json()["error"]["message"]
 
 
+def test_a_request_beyond_the_limits_is_refused_with_their_key(server):
+    for body, status, key in ((b"[" * 100_000, 400, "nesting"), (b" " * (64 * 2**20 + 1), 413, "request_mib")):
+        response = httpx.post(f"{server.url}/completions", content=body, headers=JSON, timeout=240)
+        assert (response.status_code, f"limits.{key}" in response.json()["error"]["message"]) == (status, True)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_overlong_chat_is_refused(chat, stream):
     with pytest.raises(openai.BadRequestError, match=OVERLONG):
