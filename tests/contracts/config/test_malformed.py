@@ -15,8 +15,14 @@ from contracts.errors import ConfigError
 
 GOOD = (Path(__file__).parents[3] / "configs" / "quickstart.toml").read_bytes()
 BASE = {"output_dir": "run", "max_steps": 9, "model": {"name": "m"}, "orchestrator": {"env": [{"id": "a"}]}}
-EXAMPLES = int(os.environ.get("CONFIG_FUZZ_EXAMPLES", "150"))
-fuzz = settings(max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+LONGER = int(os.environ.get("CONFIG_FUZZ_EXAMPLES", "0"))  # asks for this many fresh examples a test
+fuzz = settings(
+    max_examples=LONGER or 150,
+    derandomize=not LONGER,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 
 texts = st.text(st.characters(), max_size=8) | st.sampled_from(
     ["", "None", "all", "${NOPE}", "~nobody/x", "http://[", "http://h:99999", "a:²", "C:/x", "\x1b[2J", "\ud800", "\0"]
