@@ -19,7 +19,7 @@ from tests.support.sleeping_server import sleeping_servers
 from tests.support.sleeping_trainer import sleeping_trainer
 
 WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
-STEPS = 16
+STEPS = 12
 SCALE = 0.02
 SHRINK = 4  # of batches and slots, so that the workloads can run side by side on two cores
 

@@ -11,15 +11,15 @@ from scripts.benchmarks.orchestration.server import PROMPT_TOKENS
 
 FEW, MANY = 512, 8192
 TOKENS = 512
-ROLLOUTS_PER_S = 680
+ROLLOUTS_PER_S = 512  # more, and the workers need over two cores
 _LAG_S = 0.05
 
 
 def run() -> list[Figure]:
     with rig(envs=32, servers=16, tokens=TOKENS, batch_size=1024) as sides:
         # The small runs come first, since a process keeps the memory that it has once needed.
-        few = [sides.ours(FEW, 6 * FEW, FEW / ROLLOUTS_PER_S) for _ in range(REPEATS)]
-        many = [sides.ours(MANY, MANY * 3 // 2, MANY / ROLLOUTS_PER_S) for _ in range(REPEATS)]
+        few = [sides.ours(FEW, 4 * FEW, FEW / ROLLOUTS_PER_S) for _ in range(REPEATS)]
+        many = [sides.ours(MANY, MANY * 5 // 4, MANY / ROLLOUTS_PER_S) for _ in range(REPEATS)]
     pairs = list(zip(many, few, strict=True))
     costs = {
         "cpu_ms": median_ms([each.cpu_s for each in many]),
@@ -33,6 +33,7 @@ def run() -> list[Figure]:
     }
     lags_s = [percentile(each.lags_s, 0.99) for each in many]
     lags = {"p99_ms": median_ms(lags_s), "max_ms": median_ms([max(each.lags_s) for each in many])}
+    lags["p99_ms_of_own_work"] = median_ms([percentile(each.own_lags_s, 0.99) for each in many])
     growths = [_bytes_per_token(large) / _bytes_per_token(small) for large, small in pairs]
     return [
         Figure("scale/cpu: at 8,192 over at 512", [a.cpu_s / b.cpu_s for a, b in pairs], 1.3, True, costs),

@@ -27,6 +27,7 @@ class Gauges:
     def __init__(self) -> None:
         self._processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         self.lags_s: list[float] = []
+        self.own_lags_s: list[float] = []
         self.peak_bytes = 0
 
     def cpu_s(self) -> tuple[float, float]:
@@ -39,9 +40,10 @@ class Gauges:
 
     async def watch_loop(self) -> None:
         while True:
-            due = time.monotonic() + _LAG_INTERVAL_S
+            due, cpu_s = time.monotonic() + _LAG_INTERVAL_S, time.process_time()
             await anyio.sleep(_LAG_INTERVAL_S)
             self.lags_s.append(max(0.0, time.monotonic() - due))
+            self.own_lags_s.append(min(self.lags_s[-1], time.process_time() - cpu_s))
 
     async def watch_memory(self) -> None:
         while True:
@@ -66,7 +68,8 @@ async def host(path: Path) -> None:
                 tasks.cancel_scope.cancel()
             own_s, workers_s = (now - then for now, then in zip(gauges.cpu_s(), before, strict=True))
             costs = {"orchestrator_cpu_s": own_s, "workers_cpu_s": workers_s, "lags_s": gauges.lags_s}
-            print(json.dumps(costs | {"grown_bytes": gauges.peak_bytes - idle_bytes}), file=results, flush=True)
+            costs |= {"own_lags_s": gauges.own_lags_s, "grown_bytes": gauges.peak_bytes - idle_bytes}
+            print(json.dumps(costs), file=results, flush=True)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ class Measured:
     orchestrator_cpu_s: float
     workers_cpu_s: float
     lags_s: list[float]  # of the orchestrator's loop
+    own_lags_s: list[float]  # the most of each that its own work explains; for the rest it had no core, or was blocked
     grown_bytes: int  # of all its processes, at the peak, since the environments loaded
     came: list[float]  # when each call reached a server
     went: list[float]
@@ -118,13 +119,13 @@ class Rig:
             raise RuntimeError(f"{rollouts} rollouts made {len(times['came'])} calls, so some failed")
         return Measured(slots, rollouts, **costs, **times)
 
-    def peer_cpu_s(self, slots: int, rollouts: int, sleep_s: float, transport: str) -> float:
+    def peer_cpu_s(self, slots: int, rollouts: int, sleep_s: float) -> float:
         """Per rollout."""
         if self._peer is None:
             pins = [f"{name}=={version(name.partition('[')[0])}" for name in ("verifiers", "openai[aiohttp]", "uvloop")]
             self._peer = self._start("peer", [peer_python("verifiers", *pins), Path(__file__).with_name("peer.py")])
         self._next_round(sleep_s)
-        settings = {"transport": transport, "url": self._urls[0], "size": GROUP_SIZE, "tokens": self._tokens}
+        settings = {"url": self._urls[0], "size": GROUP_SIZE, "tokens": self._tokens}
         return self._peer.ask({"slots": slots, "rollouts": rollouts, **settings}) / rollouts
 
     def _start(self, name: str, command: Sequence[str | Path]) -> _Process:
