@@ -14,11 +14,13 @@ def run() -> list[Figure]:
     with rig() as sides:
         for _ in range(REPEATS):
             ours.append(sides.ours(SLOTS, ROLLOUTS, SLEEP_S))
-            peers_s.append(sides.peer_cpu_s(SLOTS, ROLLOUTS, SLEEP_S))
+            peers_s.append(sides.peer_cpu_s(SLOTS, ROLLOUTS, SLEEP_S, "aiohttp"))
+        on_httpx_s = sides.peer_cpu_s(SLOTS, SLOTS, SLEEP_S, "httpx")  # the default transport, and the slower
     costs = {
         "cpu_ms": median_ms([each.cpu_s for each in ours]),
         "orchestrator_cpu_ms": median_ms([each.orchestrator_cpu_s / ROLLOUTS for each in ours]),
         "peer_cpu_ms": median_ms(peers_s),
+        "peer_cpu_ms_on_httpx": median_ms([on_httpx_s]),
     }
     ratios = [peer_s / each.cpu_s for each, peer_s in zip(ours, peers_s, strict=True)]
     refills_s = [percentile(each.refills_s, 0.5) for each in ours]

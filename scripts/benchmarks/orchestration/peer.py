@@ -1,8 +1,7 @@
 """A plain loop over verifiers' `run_group`. It runs in a virtual environment of its own, and imports nothing of ours.
 
 For each line of settings it makes a run, and prints the CPU seconds. It has uvloop, a calmed garbage collector and
-the `openai` client's aiohttp transport, which is cheaper than its httpx one. It neither copies out the tokens that it
-asked for, nor stores anything.
+either transport of the `openai` client. It neither copies out the tokens that it asked for, nor stores anything.
 """
 
 import asyncio
@@ -19,23 +18,35 @@ import verifiers as vf
 from environment import load_environment
 
 
-async def run(env, url, slots, rollouts, size, tokens):
+def clients(transport, url, loops, size):
+    """One for each loop. httpx looks at all of a pool's connections on every request, so small pools are cheaper."""
+
+    def client(kind, connections, **options):
+        http = kind(limits=httpx.Limits(max_connections=connections, max_keepalive_connections=connections), **options)
+        return vf.OpenAIChatCompletionsClient(openai.AsyncOpenAI(base_url=url, api_key="none", http_client=http))
+
+    if transport == "httpx":
+        return [client(httpx.AsyncClient, size, verify=False, timeout=600) for _ in range(loops)]
+    return [client(openai.DefaultAioHttpClient, loops * size)] * loops
+
+
+async def run(env, transport, url, slots, rollouts, size, tokens):
     dataset, groups = env.get_dataset(), iter(range(rollouts // size))
     sampling = {"max_tokens": tokens, "logprobs": True, "extra_body": {"return_token_ids": True}}
 
-    async def loop():
+    async def loop(client):
         for number in groups:
             example = dataset[number % len(dataset)]
             for output in await env.run_group([example] * size, client, "sleeper", sampling):
                 assert not output.get("error"), output["error"]
                 assert output["token_usage"]["output_tokens"] == tokens
 
-    http = openai.DefaultAioHttpClient(limits=httpx.Limits(max_connections=slots, max_keepalive_connections=slots))
-    client = vf.OpenAIChatCompletionsClient(openai.AsyncOpenAI(base_url=url, api_key="none", http_client=http))
+    made = clients(transport, url, slots // size, size)
     started_s = time.process_time()
-    await asyncio.gather(*(loop() for _ in range(slots // size)))
+    await asyncio.gather(*map(loop, made))
     cpu_s = time.process_time() - started_s
-    await client.close()
+    for client in set(made):
+        await client.close()
     return cpu_s
 
 

@@ -110,22 +110,24 @@ class Rig:
         self._host = self._start("orchestrator", python_command(f"{_PACKAGE}.host", str(config)))
         self._peer: _Process | None = None
 
-    def ours(self, slots: int, rollouts: int, sleep_s: float) -> Measured:
+    def ours(self, slots: int, rollouts: int, sleep_s: float, *overrides: str) -> Measured:
         self._next_round(sleep_s)
         self._steps += rollouts // self._batch_size
-        costs = self._host.ask(["--max_steps", str(self._steps), "--orchestrator.max_inflight_rollouts", str(slots)])
+        costs = self._host.ask(
+            ["--max_steps", str(self._steps), "--orchestrator.max_inflight_rollouts", str(slots), *overrides]
+        )
         times = self._next_round(0)
         if len(times["came"]) != rollouts:
             raise RuntimeError(f"{rollouts} rollouts made {len(times['came'])} calls, so some failed")
         return Measured(slots, rollouts, **costs, **times)
 
-    def peer_cpu_s(self, slots: int, rollouts: int, sleep_s: float) -> float:
+    def peer_cpu_s(self, slots: int, rollouts: int, sleep_s: float, transport: str) -> float:
         """Per rollout."""
         if self._peer is None:
             pins = [f"{name}=={version(name.partition('[')[0])}" for name in ("verifiers", "openai[aiohttp]", "uvloop")]
             self._peer = self._start("peer", [peer_python("verifiers", *pins), Path(__file__).with_name("peer.py")])
         self._next_round(sleep_s)
-        settings = {"url": self._urls[0], "size": GROUP_SIZE, "tokens": self._tokens}
+        settings = {"transport": transport, "url": self._urls[0], "size": GROUP_SIZE, "tokens": self._tokens}
         return self._peer.ask({"slots": slots, "rollouts": rollouts, **settings}) / rollouts
 
     def _start(self, name: str, command: Sequence[str | Path]) -> _Process:
