@@ -10,16 +10,19 @@ from scripts.benchmarks.orchestration.rig import REPEATS, Measured, median_ms, p
 from scripts.benchmarks.orchestration.server import PROMPT_TOKENS
 
 FEW, MANY = 512, 8192
+ENVS = 32
 TOKENS = 512
 ROLLOUTS_PER_S = 512  # more, and the workers need over two cores
 _LAG_S = 0.05
+# Started all at once, 8,192 rollouts make every worker runnable, and on two cores the loop then waits for its turn.
+_PACED = [word for number in range(ENVS) for word in (f"--orchestrator.env.{number}.max_rollouts_per_s", "32")]
 
 
 def run() -> list[Figure]:
-    with rig(envs=32, servers=16, tokens=TOKENS, batch_size=1024) as sides:
+    with rig(envs=ENVS, servers=16, tokens=TOKENS, batch_size=1024) as sides:
         # The small runs come first, since a process keeps the memory that it has once needed.
         few = [sides.ours(FEW, 4 * FEW, FEW / ROLLOUTS_PER_S) for _ in range(REPEATS)]
-        many = [sides.ours(MANY, MANY * 5 // 4, MANY / ROLLOUTS_PER_S) for _ in range(REPEATS)]
+        many = [sides.ours(MANY, MANY * 5 // 4, MANY / ROLLOUTS_PER_S, *_PACED) for _ in range(REPEATS)]
     pairs = list(zip(many, few, strict=True))
     costs = {
         "cpu_ms": median_ms([each.cpu_s for each in many]),
