@@ -1,10 +1,10 @@
 """The manual against the product. Its notebook runs in `inflight_rl/api`, and the README in `test_packaging`."""
 
-import importlib
 import re
 import runpy
 import shlex
 import tomllib
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +13,7 @@ from contracts.config import load_config
 from inflight_rl.cli import COMMANDS
 from scripts.write_config_reference import PAGE, page
 from tests.support.manual import PAGES, ROOT, blocks
-from tests.support.runs import rl_lines
+from tests.support.runs import rl, rl_lines
 from tests.support.workers import Table
 
 AROUND = {"output_dir": "run", "max_steps": 10, "model": {"name": "a/b"}, "orchestrator": {"env": [{"id": "qa"}]}}
@@ -22,6 +22,11 @@ AROUND = {"output_dir": "run", "max_steps": 10, "model": {"name": "a/b"}, "orche
 def examples(language):
     found = [(path.name, block) for path in PAGES for block in blocks(path, language)]
     return [pytest.param(name, block, id=f"{name}-{number}") for number, (name, block) in enumerate(found)]
+
+
+@cache
+def flags_of(command):
+    return re.findall(r"^  (?:-\w[^,\n]*, )?(--[\w-]+)", rl(command, "--help").stdout, flags=re.MULTILINE)
 
 
 def test_the_config_reference_is_current():
@@ -62,13 +67,10 @@ def test_config_examples_load(name, block, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "block"), examples("sh"))
-def test_command_examples_use_real_flags(name, block, capsys):
+def test_command_examples_use_real_flags(name, block):
     for command, rest in re.findall(r"\brl ([a-z-]+)([^#|>&;\n]*)", block.replace("\\\n", " ")):
-        with pytest.raises(SystemExit):
-            importlib.import_module(COMMANDS[command][0]).main(["--help"])
-        flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out.partition("\n\n")[0]))
         for flag, value in re.findall(r"(--[\w.+-]+)[= ]?((?!--)\S*)", " ".join(shlex.split(rest))):
-            if flag not in flags and value != "@":
+            if flag not in flags_of(command) and value != "@":
                 load_config(AROUND, [flag, *filter(None, [value])])
 
 
