@@ -24,11 +24,13 @@ def test_the_judge_gives_the_expected_reward(tiny_model):
         return torch.stack([table[at - 1, ids[at]] for at in range(len(prompt), len(ids))]).prod()
 
     expected = []
-    for row in examples(2)[1]:
+    for row in examples("larger number", 2)[1]:
         first, second = row["answers"]
         later = [*row["prompt"], {"role": "assistant", "content": first}, *row["later"]]
         expected.append(chance(row["prompt"], first) * (1 + chance(later, second)) / 2)
-    assert Judge(2, tokenizer)(model) == pytest.approx(float(torch.stack(expected).mean()), rel=1e-3, abs=0)
+    assert Judge("larger number", 2, tokenizer)(model) == pytest.approx(
+        float(torch.stack(expected).mean()), rel=1e-3, abs=0
+    )
 
 
 @pytest.mark.parametrize(("threshold", "our_s", "peer_s"), [(0.7, 11, 50), (0.9, 12, 60), (0.55, 10, 35)])

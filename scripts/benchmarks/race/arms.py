@@ -48,7 +48,7 @@ def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
 def ours(race: Race, max_staleness: int) -> Curve:
     """A step counts once its weights are on disk. They are judged after the run."""
     config = {**config_for(race, max_staleness), "keep": {"weights": "all"}}
-    (judge, base_reward), seconds = _judge(race.turns), [0.0]
+    (judge, base_reward), seconds = _judge(race.task, race.turns), [0.0]
     with tempfile.TemporaryDirectory() as folder:
         with Training(Path(folder), config) as training:
             weights = [training.folder.weights.folder(step + 1) for step in range(race.steps)]
@@ -59,7 +59,7 @@ def ours(race: Race, max_staleness: int) -> Curve:
 
 def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
     python = peer_python("trl", *(f"{name}=={version(name)}" for name in ("trl", "torch", "transformers")))
-    curve = Curve([0.0], [_judge(race.turns)[1]])
+    curve = Curve([0.0], [_judge(race.task, race.turns)[1]])
     with tempfile.TemporaryDirectory() as folder:
         command = [str(python), "-m", "scripts.benchmarks.race.with_trl", json.dumps(asdict(race)), folder]
         variables = environment(**_ALLOCATOR, TRANSFORMERS_VERBOSITY="error", TRL_EXPERIMENTAL_SILENCE="1")
@@ -78,9 +78,9 @@ def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
 
 
 @cache
-def _judge(turns: int) -> tuple[Judge, float]:
+def _judge(task: str, turns: int) -> tuple[Judge, float]:
     """With what it gives the base model."""
-    judge = Judge(turns, AutoTokenizer.from_pretrained(MODEL))
+    judge = Judge(task, turns, AutoTokenizer.from_pretrained(MODEL))
     return judge, judge(_load(MODEL))
 
 

@@ -9,9 +9,9 @@ from scripts.benchmarks.race.task import examples
 
 
 class Judge:
-    def __init__(self, turns: int, tokenizer: Any) -> None:
+    def __init__(self, task: str, turns: int, tokenizer: Any) -> None:
         texts, self._answers = [], []
-        for example in examples(turns)[1]:
+        for example in examples(task, turns)[1]:
             messages, spans = [*example["prompt"][:-1]], []
             for question, answer in zip([example["prompt"][-1], *example["later"]], example["answers"], strict=True):
                 messages.append(question)

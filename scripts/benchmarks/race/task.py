@@ -10,22 +10,21 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 4
 Message = dict[str, str]
 
-_QUESTION = "Which is larger, {} or {}?"
-_OPENING = [
-    {"role": "system", "content": "Answer with a number."},
-    {"role": "user", "content": _QUESTION.format(3, 8)},
-    {"role": "assistant", "content": "8"},
-]
 _TRAIN, _HELD_OUT = 1000, 32
+_WORDS = (  # noqa: SIM905
+    "apple bird boat book bread chair cloud coin desk door fish flag gate gold hand horse house king lake leaf milk "
+    "moon rain ring river road rock salt ship snow star stone table tree wall wind"
+).split()
 
 
 @dataclass(frozen=True)
 class Race:
-    """Say which of two numbers is larger. With several turns, a slow tool fetches each further question."""
+    """With several turns, a slow tool fetches each further question."""
 
     steps: int
     threshold: float
     lr: float
+    task: str = "larger number"
     batch_size: int = 32
     group_size: int = 8
     turns: int = 1
@@ -33,15 +32,31 @@ class Race:
     seed: int = 0
 
 
-def examples(turns: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """To train on, and held out. No pair of numbers is in both, either way round."""
-    rng = random.Random(0)
-    pairs = iter(rng.sample(list(combinations(range(10, 100), 2)), (_TRAIN + _HELD_OUT) * turns))
+def _larger_number(rng: random.Random, count: int) -> tuple[str, list[tuple[str, str]]]:
+    pairs = [rng.sample(pair, 2) for pair in rng.sample(list(combinations(range(10, 100), 2)), count)]
+    return "Answer with a number.", [(f"Which is larger, {a} or {b}?", str(max(a, b))) for a, b in [(3, 8), *pairs]]
+
+
+def _last_word(rng: random.Random, count: int) -> tuple[str, list[tuple[str, str]]]:
+    triples = [rng.sample(each, 3) for each in rng.sample(list(combinations(_WORDS, 3)), count)]
+    triples.insert(0, ["red", "cup", "sun"])
+    return "Answer with one word.", [(f"What is the last word of: {' '.join(each)}", each[-1]) for each in triples]
+
+
+# Each gives an instruction, and questions with their answers. The first is a worked example.
+_TASKS = {"larger number": _larger_number, "last word": _last_word}
+
+
+def examples(task: str, turns: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """To train on, and held out. No question is in both, in any order of its numbers or words."""
+    instruction, (worked, *asked) = _TASKS[task](random.Random(0), (_TRAIN + _HELD_OUT) * turns)
+    roles = ("system", "user", "assistant")
+    opening = [{"role": role, "content": text} for role, text in zip(roles, (instruction, *worked), strict=True)]
     rows = []
-    for _ in range(_TRAIN + _HELD_OUT):
-        asked = [next(pairs) for _ in range(turns)]
-        first, *later = ({"role": "user", "content": _QUESTION.format(*rng.sample(pair, 2))} for pair in asked)
-        rows.append({"prompt": [*_OPENING, first], "later": later, "answers": [str(max(pair)) for pair in asked]})
+    for start in range(0, len(asked), turns):
+        questions, answers = zip(*asked[start : start + turns], strict=True)
+        first, *later = ({"role": "user", "content": question} for question in questions)
+        rows.append({"prompt": [*opening, first], "later": later, "answers": list(answers)})
     return rows[_HELD_OUT:], rows[:_HELD_OUT]
 
 
@@ -76,4 +91,4 @@ def load_environment(**settings: Any) -> Any:
             replies.append(await policy.chat(messages))
         return {"replies": [reply.text for reply in replies]}
 
-    return Env(examples(race.turns)[0], rollout=rollout, rewards=[reward])
+    return Env(examples(race.task, race.turns)[0], rollout=rollout, rewards=[reward])

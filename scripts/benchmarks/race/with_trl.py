@@ -19,7 +19,7 @@ class Reporter(TrainerCallback):
     """Judges each step's model with the clock stopped."""
 
     def __init__(self, race: Race, tokenizer: Any) -> None:
-        self._judge, self._judging_s = Judge(race.turns, tokenizer), 0.0
+        self._judge, self._judging_s = Judge(race.task, race.turns, tokenizer), 0.0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         ended = time.time()
@@ -33,7 +33,7 @@ class Rollouts:
 
     def __init__(self, race: Race) -> None:
         self._turns, self._tool = race.turns, Tool(race)
-        self._later = {row["prompt"][-1]["content"]: row["later"] for row in examples(race.turns)[0]}
+        self._later = {row["prompt"][-1]["content"]: row["later"] for row in examples(race.task, race.turns)[0]}
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         tokenizer = trainer.processing_class
@@ -89,7 +89,7 @@ def main(race: Race, folder: str) -> None:
         MODEL,
         rewards,
         settings,
-        Dataset.from_list(examples(race.turns)[0]),
+        Dataset.from_list(examples(race.task, race.turns)[0]),
         processing_class=tokenizer,
         callbacks=[Reporter(race, tokenizer)],
         rollout_func=Rollouts(race) if race.turns > 1 else None,
