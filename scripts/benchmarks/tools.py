@@ -7,9 +7,9 @@ from scripts.benchmarks.race import arms
 from scripts.benchmarks.race.standings import Standings
 from scripts.benchmarks.race.task import Race
 
-RACE = Race(steps=5, threshold=0.8, lr=2e-5, task="last word", batch_size=16, group_size=4, turns=2, tool_median_s=1.5)
+RACE = Race(steps=5, threshold=0.85, lr=2e-5, task="last word", batch_size=16, group_size=4, turns=2, tool_median_s=1.5)
 MAX_STALENESS = 4
-OUR_STEPS = 10  # stale rollouts may teach less in a step
+OUR_STEPS = 8  # stale rollouts may teach less in a step
 REPEATS = 3
 
 
