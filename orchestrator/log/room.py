@@ -108,7 +108,7 @@ def _shapes_in(folder: Path) -> Shapes:
     names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
     if not all((folder / name).exists() for name in names):  # as while it is being downloaded
         return {}
-    shapes = {}
+    shapes: dict[str, Sequence[int]] = {}
     for name in names:
         with (folder / name).open("rb") as file:
             header = json.loads(file.read(min(struct.unpack("<Q", file.read(8))[0], _MAX_HEADER_BYTES)))
