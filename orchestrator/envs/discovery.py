@@ -82,7 +82,7 @@ def explain(error: BaseException) -> str:
         return redact(str(error))
     last = error if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)[-1]
     cause = f"{type(error).__name__}: {error} (raised at {last.filename}:{last.lineno})"
-    if isinstance(error, ModuleNotFoundError) and (extra := _EXTRAS.get(error.name or "")):
+    if isinstance(error, ModuleNotFoundError) and (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
         cause += f". Run: {install_command(extra)}"
     elif isinstance(error, ModuleNotFoundError):
         cause += ". Install its package beside rl, or list it in the environment's venv.install."

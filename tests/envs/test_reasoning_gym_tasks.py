@@ -49,5 +49,6 @@ def test_refusals(args, message):
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.delitem(sys.modules, "reasoning_gym_tasks", raising=False)
     monkeypatch.setitem(sys.modules, "reasoning_gym.factory", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[reasoning-gym\]"'):
+    with pytest.raises(ImportError) as raised:
         load()
+    assert "Run: uv sync --inexact --extra reasoning-gym" in discovery.explain(raised.value)
