@@ -109,7 +109,8 @@ def test_losing_every_server_after_an_update_ends_the_run_and_names_the_cause(st
         log = training.folder.logs / "orchestrator.log"
         training.wait_for(lambda: log.exists() and re.search("serves version [1-9]", log.read_text()))
         server.process.send_signal(signal.SIGSTOP)  # it refuses no connection, and answers none
-        training.assert_ends(1, "waiting for an inference server. Start one, or raise inference.outage_timeout_s")
+        training.process.wait(100)
+    training.assert_ends(1, "waiting for an inference server. Start one, or raise inference.outage_timeout_s")
     assert inference.own_url in training.last_line
     assert "Restarting" not in training.output
 
