@@ -31,8 +31,16 @@ def test_each_command_has_help_under_its_own_name(command):
     assert done.stdout.startswith(f"usage: rl {command} ")
 
 
-@pytest.mark.parametrize("words", [[], ["trian"], ["config.toml"]])
-def test_a_missing_or_unknown_command_shows_the_choice(words):
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ([], "rollouts"),
+        (["trian"], f"Did you mean train? Choose from {', '.join(COMMANDS)}."),
+        (["resume"], "Did you mean train?"),
+        (["config.toml"], "rl train config.toml"),
+    ],
+)
+def test_a_missing_or_unknown_command_gets_advice(words, advice):
     done = subprocess.run([RL, *words], capture_output=True, text=True)
     assert done.returncode == 2
-    assert "rollouts" in done.stdout + done.stderr
+    assert advice in done.stdout + done.stderr

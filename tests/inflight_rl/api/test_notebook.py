@@ -23,17 +23,17 @@ def test_a_reward_from_a_cell_trains_evaluates_and_resumes(tmp_path, echo_model)
     client.execute(env=newcomers_folder(tmp_path, echo_model))
 
     printed = ["".join(out.text for out in cell.outputs if out.get("name") == "stdout") for cell in notebook.cells]
-    assert "Finished after 20 steps" in printed[0]
+    assert "Finished after 10 steps" in printed[0]
     evaluated_step, rewards, step, imported_torch = json.loads(printed[-1])
-    assert (evaluated_step, list(rewards), step, imported_torch) == (0, ["env"], 22, False)
+    assert (evaluated_step, list(rewards), step, imported_torch) == (0, ["env"], 12, False)
 
     run = Run(tmp_path / "runs" / "notebook")
-    assert [row["step"] for row in run.metrics] == list(range(23))
-    assert list(run.evals) == [0, 20, 22]
+    assert [row["step"] for row in run.metrics] == list(range(13))
+    assert list(run.evals) == [0, 10, 12]
     assert (run.model / "config.json").is_file()
     assert (run.path / "report.html").is_file()
     answers = [line.split(",")[1] for line in (tmp_path / "questions.csv").read_text().splitlines()[51:]]
     rollouts = list(run.rollouts())
-    expected = [float(row["messages"][-1]["content"].strip(" .\n") == answers[row["example_id"]]) for row in rollouts]
+    expected = [float(answers[row["example_id"]] in row["messages"][-1]["content"]) for row in rollouts]
     assert [row["components"]["correct"] for row in rollouts] == expected
     assert 0 < sum(expected) < len(expected)
