@@ -66,11 +66,11 @@ def test_a_failed_write_stops_the_run_and_leaves_it_resumable(config_for):
     with sleeping_servers() as servers:
         config = one_epoch(config_for, servers)
         with sleeping_trainer(config) as folder:
-            folder.batches.path.mkdir()
-            folder.batches.folder(4).symlink_to(folder.path / "missing" / "volume")
+            folder.metrics.path.mkdir()
+            folder.metrics.file("orchestrator").symlink_to(folder.path / "missing" / "volume")
             with Part("orchestrator", config) as orchestrator:
                 assert "the same command resumes the run" in orchestrator.finish(code=1)
-            folder.batches.folder(4).unlink()
+            folder.metrics.file("orchestrator").unlink()
             with Part("orchestrator", config) as orchestrator:
                 orchestrator.finish()
     assert_each_example_trained_once(folder)
