@@ -7,7 +7,7 @@ import pytest
 
 from contracts.config import load_config
 from contracts.errors import ConfigError
-from contracts.secrets import redact, redact_json, resolve, without_references
+from contracts.secrets import MOVED_PREFIX, redact, redact_json, resolve, without_references
 
 KEY = "pl4nted" * 4
 BASE = {"output_dir": "run", "model": {"name": "m"}, "orchestrator": {"env": [{"id": "a"}]}}
@@ -15,7 +15,8 @@ BASE = {"output_dir": "run", "model": {"name": "m"}, "orchestrator": {"env": [{"
 
 @pytest.fixture(autouse=True)
 def own_variables():
-    with mock.patch.dict(os.environ):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(MOVED_PREFIX)}
+    with mock.patch.dict(os.environ, kept, clear=True):
         yield
 
 
