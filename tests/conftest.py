@@ -6,6 +6,8 @@ from tests.support.tiny_model import build_tiny_model, half_sure_echo
 
 # Tiny models gain nothing from threads, and idle ones spin against the processes under test.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The tests start hundreds of processes. Without cached bytecode, each would compile torch again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 TOGETHER = {
     "one-vllm-at-a-time": ("tests/inference/conformance", "tests/inference/vllm"),

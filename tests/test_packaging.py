@@ -21,7 +21,7 @@ def commands(tmp_path_factory):
 
 
 def shell(script, commands, folder, variables):
-    variables = {**variables, "PATH": f"{commands}:{variables['PATH']}", "PYTHONDONTWRITEBYTECODE": ""}
+    variables = {**variables, "PATH": f"{commands}:{variables['PATH']}"}
     return subprocess.run(["sh", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
 
 
