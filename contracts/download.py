@@ -11,8 +11,8 @@ from typing import Any
 
 from loguru import logger
 
-from contracts.doing import doing
-from contracts.process import child_environment, end_with_parent, python_command
+from contracts.runtime.doing import doing
+from contracts.runtime.process import child_environment, end_with_parent, python_command
 
 _WANTED = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
 

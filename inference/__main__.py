@@ -7,10 +7,10 @@ import socket
 from loguru import logger
 
 from contracts.config import parse_config_arguments
-from contracts.doing import doing
-from contracts.logs import log_to_file
 from contracts.preflight import check_model, check_port
-from contracts.process import run_main
+from contracts.runtime.doing import doing
+from contracts.runtime.logs import log_to_file
+from contracts.runtime.process import run_main
 from contracts.store.folder import RunFolder
 from inference.choice import choose_backend
 from inference.lifetime import end_after_run

@@ -6,8 +6,8 @@ import time
 from loguru import logger
 
 from contracts.config.cluster import ClusterConfig
-from contracts.process import supervision
-from contracts.stopping import stop
+from contracts.runtime.process import supervision
+from contracts.runtime.stopping import stop
 from contracts.store.processes import Processes
 
 _POLL_S = 0.5

@@ -46,7 +46,7 @@ def main() -> NoReturn:
     if command not in COMMANDS:
         parser.error(_no_such_command(words[0]))
 
-    from contracts.process import run_main
+    from contracts.runtime.process import run_main
 
     run_main("rl", lambda: run(command, words[1:]))
 

@@ -3,12 +3,12 @@
 import argparse
 
 from contracts.config import parse_config_arguments
-from contracts.logs import log_to_file
 from contracts.preflight import check_model
-from contracts.process import run_main
-from contracts.stopping import stop
+from contracts.runtime.logs import log_to_file
+from contracts.runtime.process import run_main
+from contracts.runtime.stopping import stop
+from contracts.runtime.vitals import vitals
 from contracts.store.folder import RunFolder
-from contracts.vitals import vitals
 from orchestrator.loop import run_interruptibly
 from orchestrator.preflight import check_environments, warn_of_likely_mistakes
 

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from contracts.stopping import stop
-from contracts.vitals import vitals
+from contracts.runtime.stopping import stop
+from contracts.runtime.vitals import vitals
 
 _BEAT_S = 0.25
 

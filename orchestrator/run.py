@@ -7,15 +7,15 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import ConfigError, RunError
+from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from orchestrator.driver import Driver
 from orchestrator.evaluation.schedule import EvalSchedule
 from orchestrator.housekeeping import Housekeeping
 from orchestrator.log.writer import LogWriter
+from orchestrator.reporting.moment import show_moments
 from orchestrator.reporting.progress import Progress
-from orchestrator.reporting.pulse import keep_pulse
 from orchestrator.reporting.trackers.keeper import tracking
 from orchestrator.scheduling import LaneSpec, events
 from orchestrator.servers.control import Control, control_client
@@ -69,7 +69,7 @@ class Run:
             background.start_soon(
                 watch_for_outage, fleet, config.inference, lambda: self._folder.processes.is_mending("inference")
             )
-            background.start_soon(keep_pulse, self._scheduler, fleet)
+            background.start_soon(show_moments, self._scheduler, fleet)
             await check_teachers(client, config, fleet, self._folder.key(config))
             for task in (self._writer.run, driver.keep_time, driver.meter.watch_loop, housekeeping.run):
                 background.start_soon(task)

@@ -15,8 +15,8 @@ import httpx
 
 from contracts.errors import RunError
 from contracts.network import free_port
-from contracts.process import run_main
-from contracts.waiting import Wait
+from contracts.runtime.process import run_main
+from contracts.runtime.waiting import Wait
 from tests.support.reference import Reference
 from tests.support.servers import cpu_vllm
 

@@ -22,8 +22,8 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from tests.support.runs import Part, write_config
 from tests.support.tiny_model import build_tiny_model
 

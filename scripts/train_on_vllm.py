@@ -18,7 +18,7 @@ from typing import Any
 
 from contracts.config import load_config
 from contracts.errors import RunError
-from contracts.process import run_main
+from contracts.runtime.process import run_main
 from contracts.store.folder import RunFolder
 from tests.support.reference import Reference
 from tests.support.runs import command, rl_lines

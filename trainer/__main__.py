@@ -5,10 +5,10 @@ import os
 
 from contracts.config import parse_config_arguments
 from contracts.errors import ConfigError
-from contracts.logs import log_to_file
 from contracts.preflight import check_model
-from contracts.process import run_main
-from contracts.stopping import stop
+from contracts.runtime.logs import log_to_file
+from contracts.runtime.process import run_main
+from contracts.runtime.stopping import stop
 from contracts.store.folder import RunFolder
 
 # Libraries read these as they are imported. The user's own values win.

@@ -8,7 +8,7 @@ from pathlib import Path
 from loguru import logger
 
 from contracts.errors import ConfigError
-from contracts.process import run_main
+from contracts.runtime.process import run_main
 from contracts.store import checksums, files
 from contracts.store.folder import RunFolder
 from contracts.store.weights import MANIFEST

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 
-from contracts.doing import doing
 from contracts.records import EncodedGroup
-from contracts.stopping import stop
+from contracts.runtime.doing import doing
+from contracts.runtime.stopping import stop
+from contracts.runtime.waiting import Wait
 from contracts.store.batches import Batches
-from contracts.waiting import Wait
 from trainer.world import World
 
 

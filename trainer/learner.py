@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from contracts.allocator import keep_freed_memory
 from contracts.config import Config
 from contracts.records import EncodedGroup
+from contracts.runtime.allocator import keep_freed_memory
 from trainer.layout.packing import plan
 from trainer.layout.paths import Array, Path, TrainedCall, check_group, group_paths, trained_tokens
 from trainer.layout.tree import Tree, joined

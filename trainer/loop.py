@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 
 from contracts.config import Config
-from contracts.doing import doing
+from contracts.runtime.doing import doing
 from contracts.store.folder import RunFolder
 from trainer.feed import Feed, StopRequestedError, unless_stopping
 from trainer.learner import Learner

@@ -16,11 +16,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from contracts.doing import Doing, current
 from contracts.errors import ConfigError
-from contracts.process import supervision
+from contracts.runtime.doing import Doing, current
+from contracts.runtime.process import supervision
+from contracts.runtime.vitals import State, vitals
 from contracts.store import files
-from contracts.vitals import State, vitals
 
 _BEAT_S = 0.5
 _LEAVING_S = 35.0  # a killed process keeps its lock until its memory is freed, and a stopping one saves its work

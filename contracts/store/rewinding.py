@@ -11,11 +11,11 @@ import msgspec
 from loguru import logger
 
 from contracts.errors import CrashError, DamagedFileError
+from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.aside import next_place
 from contracts.store.lineages import Lineage
 from contracts.store.metrics import WRITERS
-from contracts.waiting import Wait
 
 if TYPE_CHECKING:
     from contracts.store.folder import RunFolder

@@ -10,11 +10,11 @@ import uvicorn
 from loguru import logger
 from transformers.utils import logging as transformers_logging
 
-from contracts.allocator import keep_freed_memory
 from contracts.config import Config
-from contracts.doing import doing
 from contracts.errors import ConfigError, RunError
-from contracts.vitals import vitals
+from contracts.runtime.allocator import keep_freed_memory
+from contracts.runtime.doing import doing
+from contracts.runtime.vitals import vitals
 from inference.embedded.api.app import build_app
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.service import Service

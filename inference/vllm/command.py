@@ -9,7 +9,7 @@ from pathlib import Path
 from contracts.config import Config
 from contracts.errors import ConfigError
 from contracts.gpus import visible_gpus
-from contracts.process import python_command
+from contracts.runtime.process import python_command
 from inference import guard
 from inference.vllm.flags import check_flags
 from inference.vllm.installation import Installation

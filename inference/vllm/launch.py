@@ -16,12 +16,12 @@ import httpx
 from loguru import logger
 
 from contracts.config import Config
-from contracts.doing import doing
 from contracts.errors import CrashError
-from contracts.logs import output_to
-from contracts.process import python_command
-from contracts.vitals import vitals
-from contracts.waiting import Wait
+from contracts.runtime.doing import doing
+from contracts.runtime.logs import output_to
+from contracts.runtime.process import python_command
+from contracts.runtime.vitals import vitals
+from contracts.runtime.waiting import Wait
 from inference import guard
 from inference.vllm.command import EXTENSIONS, Command
 from inference.vllm.failure import explain_exit

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from contracts.errors import RunError, error_of, leaf_errors
-from contracts.process import child_environment, python_command, run_main
+from contracts.runtime.process import child_environment, python_command, run_main
 from contracts.secrets import redact
 from inflight_rl import cli
 from orchestrator.envs.handed_over import FOLDER_VARIABLE

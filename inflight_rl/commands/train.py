@@ -11,8 +11,8 @@ from contracts.config.cluster import SlurmConfig
 from contracts.download import download_model
 from contracts.errors import ExitCode
 from contracts.gpus import visible_gpus
-from contracts.logs import log_to_file
 from contracts.preflight import check_model, check_port
+from contracts.runtime.logs import log_to_file
 from contracts.secrets import redact
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing

@@ -12,9 +12,9 @@ from loguru import logger
 from contracts.config import Config
 from contracts.config.cluster import SlurmConfig
 from contracts.errors import ConfigError, ExitCode, RunError
+from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from inflight_rl.slurm.client import ask_slurm
 from inflight_rl.slurm.job import node_count
 from inflight_rl.supervisor.child import Part

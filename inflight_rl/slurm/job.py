@@ -10,7 +10,7 @@ from pathlib import Path
 from contracts.config import Config
 from contracts.config.cluster import SlurmConfig
 from contracts.errors import ConfigError, RunError
-from contracts.process import python_command
+from contracts.runtime.process import python_command
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_rl.launch.local import local_parts

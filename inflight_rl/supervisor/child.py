@@ -13,12 +13,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from contracts.errors import ExitCode
-from contracts.logs import plain, whole_lines
-from contracts.process import LIFE_VARIABLE, RESTARTS_VARIABLE, python_command
-from contracts.pulse import Pulse, is_stopped
+from contracts.runtime.logs import plain, whole_lines
+from contracts.runtime.process import LIFE_VARIABLE, RESTARTS_VARIABLE, python_command
+from contracts.runtime.pulse import Pulse, is_stopped
+from contracts.runtime.vitals import State
 from contracts.secrets import redact
 from contracts.store.processes import Process
-from contracts.vitals import State
 
 KILL_PATIENCE_S = 30.0  # freeing a GPU's memory can take seconds
 _TAIL_LINES = 200

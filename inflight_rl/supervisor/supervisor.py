@@ -9,11 +9,11 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import ExitCode
-from contracts.stopping import stop_signals
+from contracts.runtime.stopping import stop_signals
+from contracts.runtime.vitals import vitals
+from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing, Process
-from contracts.vitals import vitals
-from contracts.waiting import Wait
 from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
 from inflight_rl.supervisor.team import Team
 

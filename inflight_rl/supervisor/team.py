@@ -7,9 +7,9 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import ExitCode, RunError, error_of
+from contracts.runtime.vitals import State
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Process
-from contracts.vitals import State
 from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
 
 _LONGEST_BACKOFF_S = 60.0

@@ -9,13 +9,13 @@ import msgspec
 
 from contracts.config import Config
 from contracts.errors import RunError
-from contracts.logs import Entry, parse_line
+from contracts.runtime.logs import Entry, parse_line
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from contracts.store.processes import Process
 from inflight_rl.view.curve import Curve
+from orchestrator.reporting.moment import Moment
 from orchestrator.reporting.progress import shown_reward
-from orchestrator.reporting.pulse import Pulse
 from orchestrator.reporting.tail import Tail
 
 _RECENT_STEPS = 64
@@ -36,7 +36,7 @@ class Look:
     curves: dict[str, Curve]  # by environment
     evaluations: dict[str, tuple[float, float]]  # the first and the latest held-out reward
     processes: list[Process]
-    pulse: Pulse | None
+    moment: Moment | None
     warnings: list[Entry]  # the latest, oldest first
     finished: bool
 
@@ -83,7 +83,7 @@ class Follower:
             curves=self._curves,
             evaluations=self._evaluations,
             processes=processes,
-            pulse=msgspec.convert(figures, Pulse) if figures else None,
+            moment=msgspec.convert(figures, Moment) if figures else None,
             warnings=list(self._warnings.values()),
             finished=not working and ((most is not None and step >= most) or self._ran_out_of_data(step)),
         )

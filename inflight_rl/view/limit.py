@@ -60,24 +60,24 @@ def _hitch(look: Look) -> Limit | None:
             name = "trainer" if process.role == "rank" else process.role
             state = "does not respond" if process.state == "silent" else "is being restarted"
             return Limit("down", f"the {name} {state}.", f"Its log is in {look.path / 'logs'}.")
-    pulse, last = look.pulse, look.config.max_steps
+    moment, last = look.moment, look.config.max_steps
     if not look.of("supervisor"):
         for role in ("orchestrator", "trainer"):
             if not look.of(role) and (last is None or look.step < last):
                 return Limit("down", f"no {role} is running.", f"Start `{role}` with the run's config.")
-    if pulse is None:
+    if moment is None:
         downloads = any(each.doing.unit == "B" for each in look.processes)
         return Limit("start", "the model is downloading." if downloads else "the environments are loading.")
-    if all(server.trouble for server in pulse.servers):
+    if all(server.trouble for server in moment.servers):
         if any(each.state == "starting" for each in look.of("inference")):
             return Limit("start", "the server is loading the model.")
-        return Limit("no_server", f"no server takes calls: {str(pulse.servers[0].trouble).rstrip('.')}.")
-    if pulse.sealed > pulse.published and any(each.state == "starting" for each in look.of("trainer", "rank")):
+        return Limit("no_server", f"no server takes calls: {str(moment.servers[0].trouble).rstrip('.')}.")
+    if moment.sealed > moment.published and any(each.state == "starting" for each in look.of("trainer", "rank")):
         return Limit("start", "the trainer is loading the model.")
-    if pulse.evaluating is not None and pulse.sealed == pulse.published:
-        if pulse.held_back:
+    if moment.evaluating is not None and moment.sealed == moment.published:
+        if moment.held_back:
             return _HELD
-        if 2 * pulse.evaluating > pulse.inflight or pulse.published == last:
+        if 2 * moment.evaluating > moment.inflight or moment.published == last:
             return Limit("evaluation", "an evaluation is using the slots.", f"{_FEWER}.")
     return None
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from contracts.config import Config
-from contracts.doing import logging_progress
-from contracts.logs import plain, whole_lines
+from contracts.runtime.doing import logging_progress
+from contracts.runtime.logs import plain, whole_lines
 from contracts.store.folder import RunFolder
 
 if TYPE_CHECKING:

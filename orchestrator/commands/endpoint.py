@@ -16,12 +16,12 @@ from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from contracts.config import Config
-from contracts.doing import doing
 from contracts.download import download_model
 from contracts.errors import ConfigError, RunError
-from contracts.logs import plain
 from contracts.network import free_port
-from contracts.process import child_environment, python_command
+from contracts.runtime.doing import doing
+from contracts.runtime.logs import plain
+from contracts.runtime.process import child_environment, python_command
 from contracts.secrets import redact, remember
 from orchestrator.servers.control import ADAPTER, Control, ServerError, control_client
 from orchestrator.servers.fleet import Fleet, Server

@@ -8,7 +8,7 @@ import msgspec
 
 from contracts.config import parse_config_arguments
 from contracts.errors import RunError
-from contracts.process import child_environment, python_command
+from contracts.runtime.process import child_environment, python_command
 from orchestrator.preflight import check_environments
 from orchestrator.workers import venvs
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from contracts.config.orchestrator import EvalConfig
-from contracts.doing import doing
 from contracts.records import EncodedGroup
+from contracts.runtime.doing import doing
 from contracts.store import checked_json
 from orchestrator.evaluation.statistics import summarise
 from orchestrator.wakeup import Wakeup

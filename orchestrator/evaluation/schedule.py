@@ -7,10 +7,10 @@ import anyio
 from loguru import logger
 
 from contracts.config.orchestrator import EvalConfig
+from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from contracts.store.retention import best_versions
-from contracts.waiting import Wait
 from orchestrator.driver import Driver
 from orchestrator.evaluation.evaluation import Evaluation
 from orchestrator.reporting.progress import describe_evaluation, say

@@ -10,10 +10,10 @@ import anyio
 
 from contracts.config import Config
 from contracts.errors import CrashError, DamagedFileError, RunError
+from contracts.runtime.waiting import Wait
 from contracts.store import files, rewinding
 from contracts.store.batches import Seal, write_position
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from orchestrator.advantages import assign_advantages
 from orchestrator.log.journal import Closing, Journal, Transaction
 from orchestrator.log.recovery import recover

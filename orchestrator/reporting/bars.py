@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from contracts.doing import Doing, current, logging_progress
+from contracts.runtime.doing import Doing, current, logging_progress
 from contracts.text import printable
 
 

@@ -11,8 +11,8 @@ from contracts.config import Config
 from contracts.config.inference import InferenceConfig
 from contracts.errors import RunError, leaf_errors
 from contracts.records import weights_label
+from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from orchestrator.servers.control import ADAPTER, BASE_LABEL, Control, ServerError
 from orchestrator.servers.fleet import Fleet, Server
 from orchestrator.servers.verify import ProbeCheck

@@ -5,7 +5,7 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import ConfigError
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from orchestrator.servers.control import Control, ServerError
 from orchestrator.servers.fleet import Fleet
 from orchestrator.workers.calls.http import Connections

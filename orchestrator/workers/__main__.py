@@ -21,8 +21,8 @@ import uvloop
 from loguru import logger
 
 from contracts import limits
-from contracts.logs import log_to_file
-from contracts.process import end_with_parent
+from contracts.runtime.logs import log_to_file
+from contracts.runtime.process import end_with_parent
 from contracts.secrets import redact, remember
 from orchestrator.envs import blocking, discovery
 from orchestrator.envs.interface import Environment, Examples, RunFacts

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from contracts.errors import ConfigError
-from contracts.process import run_main
+from contracts.runtime.process import run_main
 from orchestrator.envs import discovery
 
 

@@ -10,10 +10,10 @@ import anyio
 
 from contracts.config import Config
 from contracts.config.env import EnvConfig, SamplingConfig
-from contracts.doing import doing
+from contracts.runtime.doing import doing
+from contracts.runtime.vitals import vitals
+from contracts.runtime.waiting import Wait
 from contracts.store.processes import Processes
-from contracts.vitals import vitals
-from contracts.waiting import Wait
 from orchestrator.envs.interface import Sampling
 from orchestrator.workers.messages import Load, Loaded, SetRoutes, Teacher
 from orchestrator.workers.process import Listener, Worker

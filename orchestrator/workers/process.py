@@ -18,9 +18,9 @@ from loguru import logger
 
 from contracts.config.venv import VenvConfig
 from contracts.errors import ConfigError, CrashError, RunError
-from contracts.logs import output_to
-from contracts.process import child_environment, python_command
-from contracts.pulse import Pulse, is_stopped
+from contracts.runtime.logs import output_to
+from contracts.runtime.process import child_environment, python_command
+from contracts.runtime.pulse import Pulse, is_stopped
 from contracts.store.processes import Listing, Processes
 from orchestrator.workers import activity, channel, venvs
 from orchestrator.workers.messages import Command, Heartbeat, Load, Loaded, LoadFailed, Notice, Report, SetRoutes

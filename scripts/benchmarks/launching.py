@@ -13,10 +13,10 @@ import psutil
 import tomli_w
 
 from contracts.network import free_port
-from contracts.process import child_environment
 from contracts.records import Rollout
+from contracts.runtime.process import child_environment
+from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from tests.support.servers import wait_until_gone
 
 ROOT = Path(__file__).absolute().parents[2]

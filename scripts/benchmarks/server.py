@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 from transformers.utils import logging
 
-from contracts.allocator import keep_freed_memory
+from contracts.runtime.allocator import keep_freed_memory
 from scripts.benchmarks.figure import Figure
 from tests.support.servers import running_server
 

@@ -22,9 +22,9 @@ from loguru import logger
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
-from contracts.allocator import keep_freed_memory
 from contracts.config import Config
 from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
+from contracts.runtime.allocator import keep_freed_memory
 from scripts.benchmarks.figure import Figure
 from trainer.learner import Learner
 from trainer.model.load import load_tokenizer, sample_ids

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from contracts.config import load_config
 from contracts.errors import RunError
-from contracts.process import python_command
+from contracts.runtime.process import python_command
+from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from scripts.clusters.hosts import make_hosts, run_isolated
 from scripts.clusters.trial import STEPS, check_result, prepare, require
 

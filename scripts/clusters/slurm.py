@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 
 from contracts.errors import RunError
-from contracts.process import python_command
+from contracts.runtime.process import python_command
+from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from inflight_rl.slurm.job import output_file
 from scripts.clusters.hosts import make_hosts, run, run_isolated
 from scripts.clusters.slurm_daemons import PROGRAMS, start_slurm

@@ -4,10 +4,10 @@ import time
 import pytest
 
 from contracts.errors import ConfigError, RunError
-from contracts.pulse import Pulse
+from contracts.runtime.pulse import Pulse
+from contracts.runtime.waiting import Wait
 from contracts.store import processes as listings
 from contracts.store.processes import Processes
-from contracts.waiting import Wait
 
 
 @pytest.fixture

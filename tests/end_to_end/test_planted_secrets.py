@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import psutil
 
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from tests.support.runs import Part, rl, write_config
 
 MARK = "pl4nted-secret"

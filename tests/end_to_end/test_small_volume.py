@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from contracts.errors import ExitCode
-from contracts.process import child_environment
+from contracts.runtime.process import child_environment
+from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from tests.support.runs import command, write_config
 
 VOLUME_BYTES = 10 * 2**20  # a step writes about 2 MiB

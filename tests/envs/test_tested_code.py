@@ -8,7 +8,7 @@ import pytest
 from tested_code.exercises import RESULTS, STEPS
 from tested_code.sandbox import Sandbox, SandboxError
 
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from orchestrator.envs import discovery
 from tests.envs.support import play
 from tests.support.servers import wait_until_gone

@@ -14,8 +14,8 @@ import uvicorn
 
 from contracts.config import load_config
 from contracts.network import free_port
+from contracts.runtime.waiting import Wait
 from contracts.store.batches import Batches
-from contracts.waiting import Wait
 from orchestrator.envs.agents.http import Response, handling
 from orchestrator.run import orchestrate
 from tests.support.runs import Part, trained_groups

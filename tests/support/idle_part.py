@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from contracts import errors
-from contracts.process import python_command, run_main, supervision
+from contracts.runtime.process import python_command, run_main, supervision
+from contracts.runtime.vitals import vitals
 from contracts.store.folder import RunFolder
-from contracts.vitals import vitals
 from inflight_rl.supervisor.child import Part
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import tomli_w
 
-from contracts.process import child_environment
-from contracts.waiting import Wait
+from contracts.runtime.process import child_environment
+from contracts.runtime.waiting import Wait
 from tests.support.servers import free_port
 
 SCRIPTS = Path(sys.executable).parent

@@ -13,8 +13,8 @@ import httpx
 import psutil
 
 from contracts.network import free_port
-from contracts.process import child_environment, python_command
-from contracts.waiting import Wait
+from contracts.runtime.process import child_environment, python_command
+from contracts.runtime.waiting import Wait
 
 ROOT = Path(__file__).parents[2]
 KEY = "key-of-the-tests"

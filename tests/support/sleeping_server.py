@@ -13,8 +13,8 @@ import msgspec
 import uvicorn
 
 from contracts.network import free_port
-from contracts.process import child_environment, end_with_parent, python_command
-from contracts.waiting import Wait
+from contracts.runtime.process import child_environment, end_with_parent, python_command
+from contracts.runtime.waiting import Wait
 
 
 class App:

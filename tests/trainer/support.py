@@ -10,7 +10,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from contracts.config import Config
-from contracts.process import python_command
 from contracts.records import (
     Body,
     Call,
@@ -23,6 +22,7 @@ from contracts.records import (
     unpack_floats,
     unpack_ids,
 )
+from contracts.runtime.process import python_command
 from contracts.store.batches import Batches, Seal
 from tests.support.tiny_model import build_tokenizer
 from trainer.learner import Learner

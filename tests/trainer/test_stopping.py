@@ -1,4 +1,4 @@
-from contracts.stopping import stop
+from contracts.runtime.stopping import stop
 from contracts.store import files
 from tests.trainer.test_loop import run_trainer, write_steps
 from trainer.learner import Learner

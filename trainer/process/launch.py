@@ -16,12 +16,12 @@ import torch
 
 from contracts.config import Config
 from contracts.errors import ConfigError, CrashError, ExitCode, RunError
-from contracts.pulse import Pulse, is_stopped
-from contracts.stopping import stop, stop_signals
+from contracts.runtime.pulse import Pulse, is_stopped
+from contracts.runtime.stopping import stop, stop_signals
+from contracts.runtime.vitals import vitals
+from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Processes
-from contracts.vitals import vitals
-from contracts.waiting import Wait
 from trainer.model.resources import LESS_MEMORY
 from trainer.process.meeting import meet
 from trainer.process.rank import Report, listed_name, reported_failure, run_rank

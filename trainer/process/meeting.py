@@ -10,7 +10,7 @@ from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
 from contracts.config import Config
 from contracts.errors import ConfigError, CrashError, RunError
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 
 _CONNECT_TIMEOUT_S = 5
 

@@ -17,11 +17,17 @@ from loguru import logger
 from contracts.config import Config
 from contracts.disk import full_disk
 from contracts.errors import ExitCode, RunError, error_of
-from contracts.logs import log_to_file, log_to_terminal
-from contracts.process import PARENT_VARIABLE, end_with_parent, part_exit_code, signal_on_parents_death, supervision
-from contracts.stopping import stop, stop_signals
+from contracts.runtime.logs import log_to_file, log_to_terminal
+from contracts.runtime.process import (
+    PARENT_VARIABLE,
+    end_with_parent,
+    part_exit_code,
+    signal_on_parents_death,
+    supervision,
+)
+from contracts.runtime.stopping import stop, stop_signals
+from contracts.runtime.vitals import vitals
 from contracts.store.folder import RunFolder
-from contracts.vitals import vitals
 from trainer.model.resources import LESS_MEMORY
 from trainer.world import World
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from contracts.config import Config
+from contracts.runtime.waiting import Wait
 from contracts.store import checksums, files
-from contracts.waiting import Wait
 from trainer.world import World
 
 

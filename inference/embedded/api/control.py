@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from contracts.errors import RunError
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from inference.embedded.api.protocol import ApiError, json_response, parse, read_fields
 from inference.embedded.api.service import Service
 from inference.embedded.model.lora import read_adapter

@@ -12,7 +12,7 @@ import anyio
 import httpx
 
 from contracts.errors import ConfigError
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from orchestrator.envs.agents.harness import tied_process
 
 _START_TIMEOUT_S = 600

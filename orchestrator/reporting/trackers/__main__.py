@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from contracts.config import Config
-from contracts.process import run_main
+from contracts.runtime.process import run_main
 from contracts.secrets import remember
 from contracts.store.folder import RunFolder
 from orchestrator.reporting.trackers.sending import send_metrics

@@ -15,8 +15,8 @@ from loguru import logger
 from contracts.config import Config
 from contracts.errors import RunError
 from contracts.extras import require
-from contracts.logs import output_to
-from contracts.process import child_environment, python_command
+from contracts.runtime.logs import output_to
+from contracts.runtime.process import child_environment, python_command
 from contracts.store.folder import RunFolder
 
 _FIRST_RETRY_S = 1.0

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from contracts.config import Config
 from contracts.errors import RunError
+from contracts.runtime.vitals import vitals
 from contracts.store.folder import RunFolder
-from contracts.vitals import vitals
 from orchestrator.reporting.tail import Tail
 from orchestrator.reporting.trackers.tracker import Point, Tracker
 

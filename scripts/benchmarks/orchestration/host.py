@@ -14,7 +14,7 @@ import anyio
 import psutil
 
 from contracts.config import load_config
-from contracts.process import run_main
+from contracts.runtime.process import run_main
 from contracts.store.folder import RunFolder
 from orchestrator.loop import run_interruptibly
 from orchestrator.run import Run, pool_for

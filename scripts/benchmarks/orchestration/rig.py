@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from contracts.process import child_environment, python_command
+from contracts.runtime.process import child_environment, python_command
 from contracts.store.folder import RunFolder
 from scripts.benchmarks.orchestration.server import PROMPT_TOKENS
 from scripts.benchmarks.peers import peer_python

@@ -14,7 +14,7 @@ import httptools
 import msgspec
 import uvloop
 
-from contracts.process import end_with_parent
+from contracts.runtime.process import end_with_parent
 from orchestrator.workers.__main__ import raise_open_file_limit
 from tests.support.sleeping_server import App
 

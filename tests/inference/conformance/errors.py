@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from tests.inference.conformance.harness import CONTEXT
 
 OVERLONG = "maximum context length|maximum model length"

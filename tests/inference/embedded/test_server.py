@@ -16,7 +16,7 @@ from starlette.testclient import TestClient
 
 from contracts.config import Config
 from contracts.errors import ConfigError, ExitCode
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from inference.embedded.api.app import build_app
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.protocol import MAX_CHOICES, ChatRequest, CompletionRequest

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from tests.support.servers import start_server, wait_until_gone
 
 # Answers /health, holds shared memory, has a child, and like that child ignores SIGTERM.

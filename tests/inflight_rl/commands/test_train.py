@@ -12,9 +12,9 @@ import pytest
 
 from contracts.config import load_config
 from contracts.preflight import check_port
+from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from tests.support.chaos.launch import Launch
 from tests.support.runs import Part, rl, rl_lines, write_config
 

@@ -5,8 +5,8 @@ import sys
 import psutil
 import pytest
 
-from contracts.process import python_command
-from contracts.waiting import Wait
+from contracts.runtime.process import python_command
+from contracts.runtime.waiting import Wait
 
 pytestmark = pytest.mark.timeout(60)
 

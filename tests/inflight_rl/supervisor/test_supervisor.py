@@ -8,9 +8,9 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import RunError
+from contracts.runtime.vitals import vitals
+from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
-from contracts.vitals import vitals
-from contracts.waiting import Wait
 from inflight_rl.slurm import allocation
 from inflight_rl.supervisor.supervisor import Supervisor
 from tests.support.idle_part import IdlePart

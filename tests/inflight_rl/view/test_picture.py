@@ -6,7 +6,7 @@ from loguru import logger
 from rich.cells import cell_len
 from rich.console import Console
 
-from contracts.logs import log_to_file
+from contracts.runtime.logs import log_to_file
 from inflight_rl.view.curve import Curve
 from inflight_rl.view.follower import Follower
 from inflight_rl.view.picture import picture

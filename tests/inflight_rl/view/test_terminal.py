@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from tests.support.runs import command, rl_lines
 from tests.support.sleeping_server import sleeping_servers
 from tests.support.watched import add_step, config_without_a_model, new_run

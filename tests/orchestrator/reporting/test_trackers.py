@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from contracts.errors import ConfigError
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from orchestrator.reporting.trackers.keeper import check_trackers
 from tests.support.runs import Part, rl
 from tests.support.sleeping_server import sleeping_servers

@@ -14,7 +14,7 @@ import psutil
 from contracts.config import load_config
 from contracts.errors import ConfigError
 from contracts.preflight import check_port
-from contracts.process import ORPHAN_GRACE_S
+from contracts.runtime.process import ORPHAN_GRACE_S
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from tests.support.chaos.audit import Witness

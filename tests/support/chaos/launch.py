@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from contracts.process import child_environment
+from contracts.runtime.process import child_environment
 from tests.support.runs import command
 
 _MARK = "TEST_LAUNCH"

@@ -4,7 +4,7 @@ import os
 import socket
 from contextlib import contextmanager
 
-from contracts.waiting import Wait
+from contracts.runtime.waiting import Wait
 from orchestrator.envs.agents.harness import tied_process
 
 

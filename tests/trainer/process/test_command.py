@@ -7,10 +7,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
-from contracts.waiting import Wait
 from tests.support.servers import free_port
 from tests.trainer.support import assert_probe_holds, default_gradient, random_groups, start_trainer, write_step
 

@@ -8,8 +8,8 @@ pytestmark = pytest.mark.timeout(60)
 
 PROGRAM = """
 import importlib, sys, time
-from contracts.process import run_main
-from contracts.stopping import stop
+from contracts.runtime.process import run_main
+from contracts.runtime.stopping import stop
 
 class Deaf:
     def __del__(self):

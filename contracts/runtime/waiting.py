@@ -7,7 +7,7 @@ import anyio
 from loguru import logger
 
 from contracts.errors import RunError
-from contracts.vitals import vitals
+from contracts.runtime.vitals import vitals
 
 _FIRST_NOTICE_S = 60.0
 POLL_S = 0.02

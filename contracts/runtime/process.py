@@ -16,9 +16,9 @@ from loguru import logger
 
 from contracts.disk import full_disk
 from contracts.errors import DamagedFileError, ExitCode, RunError, leaf_errors
-from contracts.logs import log_to_terminal
-from contracts.stopping import stop
-from contracts.vitals import vitals
+from contracts.runtime.logs import log_to_terminal
+from contracts.runtime.stopping import stop
+from contracts.runtime.vitals import vitals
 
 PARENT_VARIABLE = "INFLIGHT_PARENT_PID"
 LIFE_VARIABLE = "INFLIGHT_LIFE"

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from contracts.errors import ExitCode
-from contracts.vitals import vitals
+from contracts.runtime.vitals import vitals
 
 
 def stop_signals() -> list[int]:

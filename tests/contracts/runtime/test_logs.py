@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from contracts.logs import output_to, parse_line
+from contracts.runtime.logs import output_to, parse_line
 
 SECRET = "correct-horse-battery"
 PROGRAM = """
 import logging, os, sys, warnings
 from pathlib import Path
 from loguru import logger
-from contracts.logs import log_to_file, log_to_terminal
+from contracts.runtime.logs import log_to_file, log_to_terminal
 
 secret = os.environ["JUDGE_API_KEY"]
 log_to_terminal("part")
