@@ -35,6 +35,7 @@ _IN_CONTEXT = re.compile(
 )
 _NAME = re.compile(r"""(?<![\w-])(?:(--[\w-]++) ++|([\w-]++)(?:["']: ?|["']? ?= ?))["']?""")  # --a b, "a": "b", a=b
 _VALUE = re.compile(r"""[^\s"'&,;)}]{7,512}""")
+_CODE = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?$|[a-z_]+(\.[a-z_]+)+[\[(]")  # unquoted: a figure, or os.environ[...]
 
 _remembered: set[str] = set()
 
@@ -141,5 +142,6 @@ def _candidates(text: str) -> Iterator[tuple[int, int]]:
     yield from (found.span(found.lastindex or 0) for found in _IN_CONTEXT.finditer(text))
     for found in _NAME.finditer(text):
         name = found[1] or found[2]
-        if _shortest_secret(name[-100:]) and (value := _VALUE.match(text, found.end())) and is_secret(name, value[0]):
+        value = _VALUE.match(text, found.end()) if _shortest_secret(name[-100:]) else None
+        if value and is_secret(name, value[0]) and (found[0][-1] in "\"'" or not _CODE.match(value[0])):
             yield value.span()

@@ -26,7 +26,7 @@ def end_after_run(config: ClusterConfig, processes: Processes) -> None:
             time.sleep(_POLL_S)
             latest = processes.last("orchestrator")
             idle_s = idle_s + _POLL_S if latest and latest != earlier and latest.state == "finished" else 0.0
-        logger.info("the run has finished, so the server ends. To keep one, set cluster.server_linger_s to null.")
+        logger.info('the run has finished, so the server ends. To keep one, set cluster.server_linger_s = "None".')
         stop.finish()
 
     threading.Thread(target=watch, name="linger", daemon=True).start()

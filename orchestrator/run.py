@@ -115,7 +115,8 @@ class Run:
         while (last := self._last_step()) is None or fleet.published < last:
             step = fleet.published + 1
             await self._collect(step)
-            training = Wait(f"the trainer to publish step {step}", self._config.stall_timeout_s, advice)
+            what = f"the trainer to publish step {step}"
+            training = Wait(what, self._config.stall_timeout_s, advice, folder.processes.trainer_step)
             await training.until(lambda: files.appeared(folder.weights.folder(step)))  # noqa: B023
             fleet.publish(step)
             self._driver.handle(events.VersionPublished(step))

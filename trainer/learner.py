@@ -83,6 +83,8 @@ class Learner:
         later = [[self.policy.score(Tree(paths))[0] for paths in work.micro_batches] for work in works[1:]]
         for index, work in enumerate(works):
             for number, paths in enumerate(work.micro_batches):
+                if not index:  # after an update, the weights are no longer those of the step before
+                    self.between_passes()
                 self._backward(Tree(paths), tally, later[index - 1][number] if index else None)
             tally.add_update(work.normaliser, self.optimizer.update(tally.step, work.normaliser))
 

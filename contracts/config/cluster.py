@@ -55,6 +55,6 @@ class ClusterConfig(Section):
     heartbeat_timeout_s: PositiveFloat = 300
     """A process that gives no heartbeat for this long is killed. One that the system shows as stopped gets a tenth."""
     server_linger_s: PositiveFloat | None = 300
-    """How long a server that was started by hand serves on after its run has finished. null: until it is stopped."""
+    """How long a server that was started by hand serves on after its run has finished. "None": for good."""
     slurm: SlurmConfig | None = None
     """With this table, `rl train` submits a Slurm job."""

@@ -43,6 +43,12 @@ def supervision() -> tuple[str, int]:
     return os.environ.get(LIFE_VARIABLE, ""), int(os.environ.get(RESTARTS_VARIABLE, "0"))
 
 
+def signal_group(leader: int, number: int) -> None:
+    """It may be gone already. macOS calls that a lack of permission."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
 def signal_on_parents_death(number: int) -> None:
     """Only Linux can. It reaches a frozen process too, which no thread of its own could end."""
     if sys.platform == "linux":

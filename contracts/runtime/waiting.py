@@ -10,20 +10,33 @@ from contracts.errors import RunError
 from contracts.runtime.vitals import vitals
 
 _FIRST_NOTICE_S = 60.0
+_ASK_EVERY_S = 1.0
 POLL_S = 0.02
 
 
 class Wait:
-    """One wait. `check` says now and then that it goes on, and raises once it has lasted too long."""
+    """One wait. `check` says now and then that it goes on, and raises once it has lasted too long.
 
-    def __init__(self, what: str, deadline_s: float, advice: str) -> None:
+    With `progress`, it starts anew whenever that gives another value than the last one. None is no news.
+    """
+
+    def __init__(
+        self, what: str, deadline_s: float, advice: str, progress: Callable[[], object] = lambda: None
+    ) -> None:
         self.what = what
         self._deadline_s = deadline_s
         self._advice = advice
         self._started = time.monotonic()
         self._notice_s = _FIRST_NOTICE_S
+        self._progress, self._asked = progress, self._started
+        self._reached: object = None
 
     def check(self) -> None:
+        if (now := time.monotonic()) - self._asked >= _ASK_EVERY_S:
+            self._asked = now
+            if (reached := self._progress()) not in (None, self._reached):
+                self._started = self._started if self._reached is None else now
+                self._reached = reached
         waited_s = time.monotonic() - self._started
         vitals.note_wait(self.what, self._started)
         if waited_s > self._deadline_s:

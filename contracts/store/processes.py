@@ -6,6 +6,7 @@ heartbeat. That is a count, so a reader needs only its own clock. Nothing here o
 
 import fcntl
 import os
+import re
 import socket
 import threading
 import time
@@ -127,6 +128,12 @@ class Processes:
     def last(self, name: str) -> Process | None:
         """What the latest process of this name wrote, be it alive or not."""
         return _read(self.path / f"{name}.json")
+
+    def trainer_step(self) -> int | None:
+        """The step that the trainer is at. In a replay it publishes nothing, so only this shows that it gets on."""
+        rank = self.last("rank-0")
+        found = re.search(r"step (\d+)$", rank.doing.what) if rank else None
+        return int(found[1]) if found else None
 
     def await_vacancy(self, unwelcome: Callable[[Process], bool]) -> None:
         """For a supervisor. The parts of the one before it are on their way out, since it has the lock."""

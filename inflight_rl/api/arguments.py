@@ -36,6 +36,8 @@ def build_config(layers: Layers, envs: Envs, keys: Mapping[str, Any], scratch: P
 
 
 def _named(envs: Envs) -> list[tuple[str | None, object]]:
+    if envs is None:
+        return []
     if isinstance(envs, Mapping) and "id" not in envs:
         return list(envs.items())
     listed = list(envs) if isinstance(envs, list | tuple) else [envs]

@@ -86,7 +86,7 @@ def _run(
     words: Sequence[str], config: Config, scratch: Path, stop: threading.Event, show: Callable[[str], object]
 ) -> None:
     path = scratch / "config.json"
-    path.write_text(json.dumps(config.as_written()))
+    path.write_text(config.as_json())
     run_command([*words, str(path)], scratch, stop, config.cluster.stop_timeout_s + _EXIT_S, show)
 
 

@@ -35,7 +35,7 @@ def rewind(run: Path, step: int) -> int:
         for replayed in range(base + 1, step + 1):
             folder.batches.verify(replayed)
     except DamagedFileError as error:
-        choices = ", ".join(map(str, sorted({folder.origin, *checkpoints} - {step})))
+        choices = ", ".join(map(str, sorted({*checkpoints, *([] if folder.origin else [0])} - {step})))
         raise ConfigError(f"step {step} can't be restored: {error}. Go back to a checkpoint: {choices}.") from None
     rewinding.decide(folder, step, "rl rewind")
     rewinding.finish(folder)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import median_low
 
+from contracts.secrets import redact
 from inflight_rl.report.curves import EnvCurves
 from inflight_rl.report.phrases import Phrase, spreading_phrase
 from inflight_rl.report.sample import Sample
@@ -60,7 +61,7 @@ def _finding(env: str, signs: list[Sign], groups: list[ShownGroup]) -> Finding:
             suspects = [
                 rollout
                 for rollout in group.rollouts
-                if signs[0].shows_in(rollout) and (phrase is None or phrase.text in reply(rollout))
+                if signs[0].shows_in(rollout) and (phrase is None or phrase.text in redact(reply(rollout)))
             ]
             for rollout in suspects:
                 rollout.suspect = True

@@ -103,7 +103,8 @@ def _named_like(usual: Sequence[str], names: list[str]) -> str | None:
 def _prepare_grader(questions: list[Question]) -> str:
     """The most lenient grader that takes every answer. The questions are completed as it will ask them."""
     row, answers = questions[0].row, [answer for question in questions for answer in question.answers]
-    if row.has("choices") or all(map(row.has, "AB")) or all(re.fullmatch(r"[A-E]", answer) for answer in answers):
+    lettered = {"A", "B"} <= {name.strip() for name, _ in row.cells}  # a and b are more often operands
+    if row.has("choices") or lettered or all(re.fullmatch(r"[A-E]", answer) for answer in answers):
         GRADERS["choice"]().prepare(questions)
         return "choice"
     if not any(re.fullmatch(r"0\d+", answer) for answer in answers):  # 007 is a code, and not the number 7

@@ -61,7 +61,8 @@ class Supervisor:
                 return True
             if not last_wait and any(team.finished for team in self._teams):
                 advice = f"Its log is in {self._folder.logs}. For a longer last evaluation, raise stall_timeout_s."
-                last_wait = Wait(f"the {working[0].role} to finish", self._config.stall_timeout_s, advice)
+                what = f"the {working[0].role} to finish"
+                last_wait = Wait(what, self._config.stall_timeout_s, advice, self._folder.processes.trainer_step)
             if last_wait:
                 last_wait.check()
             time.sleep(_POLL_S)

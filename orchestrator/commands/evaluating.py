@@ -41,8 +41,10 @@ def run(config: Config, arguments: argparse.Namespace) -> int:
         files.commit_file(path.absolute(), evaluation.transcript_lines())
         figures = evaluation.figures()
         for name, result in figures.items():
-            row = {"env": name, "step": version, **result}
-            say(json.dumps(row) if arguments.json else describe_evaluation(name, result))
+            if arguments.json:  # programs read these names, so nothing may rewrite them
+                print(json.dumps({"env": name, "step": version, **result}))
+            else:
+                say(describe_evaluation(name, result))
         logger.info("the transcripts are in {}", path)
         if failed := [name for name, result in figures.items() if result["reward"] is None]:
             raise RunError(f'every example of "{failed[0]}" failed. The causes are in {path}.')

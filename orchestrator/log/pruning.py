@@ -53,7 +53,7 @@ def _prune_batches(folder: RunFolder, keep: KeepConfig) -> None:
 def trim_logs(logs: Path, keep: KeepConfig) -> None:
     """Empties files in place: their writers are other processes, vLLM and Slurm among them, which only ever append."""
     most = int(keep.log_mib * MIB)
-    for path in logs.iterdir():
+    for path in logs.glob("*"):  # a user may have deleted the folder, to make room
         # A log is worth no failure. A disk that is full will be reported by a write that matters.
         with suppress(OSError):
             if path.suffix != _OLDER and path.is_file() and (size := path.stat().st_size) > most:

@@ -61,7 +61,8 @@ class LogWriter:
             rewinding.make_way(self._folder)
             return weights.newest() >= needed
 
-        wait = Wait(f"the trainer to publish step {needed} again", self._config.stall_timeout_s, "Is it running?")
+        what = f"the trainer to publish step {needed} again"
+        wait = Wait(what, self._config.stall_timeout_s, "Is it running?", self._folder.processes.trainer_step)
         await wait.until(published)
         return weights.newest()
 

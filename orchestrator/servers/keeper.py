@@ -94,7 +94,7 @@ class Keeper:
             await self._swap_weights(version, untouched)
         except* (ServerError, RunError):
             if version:  # the files may be at fault, and not the server
-                await anyio.to_thread.run_sync(self._folder.weights.check, version)
+                await anyio.to_thread.run_sync(self._folder.weights.check, version, abandon_on_cancel=True)
             raise
 
     async def _swap_weights(self, version: int, untouched: bool) -> None:

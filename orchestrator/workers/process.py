@@ -19,7 +19,7 @@ from loguru import logger
 from contracts.config.venv import VenvConfig
 from contracts.errors import ConfigError, CrashError, RunError
 from contracts.runtime.logs import output_to
-from contracts.runtime.process import child_environment, python_command
+from contracts.runtime.process import child_environment, python_command, signal_group
 from contracts.runtime.pulse import Pulse, is_stopped
 from contracts.store.processes import Listing, Processes
 from orchestrator.workers import activity, channel, venvs
@@ -125,15 +125,15 @@ class Worker:
                 return death
             exit_timeout_s = 0
             suspects = activity.suspects(os.pread(board.fileno(), activity.BOARD_BYTES, 0))
-            _signal_group(process, signal.SIGKILL)
+            signal_group(process.pid, signal.SIGKILL)
             return Death(death.kind, death.cause, suspects, await anyio.to_thread.run_sync(output.last_words))
         finally:
             with anyio.CancelScope(shield=True):
                 await stream.aclose()  # its cue to clean up and exit
-                _signal_group(process, signal.SIGCONT)
+                signal_group(process.pid, signal.SIGCONT)
                 with anyio.move_on_after(exit_timeout_s if self.loaded else 0):
                     await process.wait()
-                _signal_group(process, signal.SIGKILL)
+                signal_group(process.pid, signal.SIGKILL)
                 with anyio.move_on_after(_EXIT_TIMEOUT_S):  # one that hangs in the kernel is left behind
                     await process.wait()
 
@@ -152,7 +152,7 @@ class Worker:
             pulse.look(self._heard)
         self._froze = process.returncode is None
         # A child that the worker forked would keep the socket open after the worker's death.
-        _signal_group(process, signal.SIGKILL)
+        signal_group(process.pid, signal.SIGKILL)
 
     async def _listen(self, stream: channel.Stream, process: Process) -> Death:
         patience_s, ready = self._settings.patience_s, False
@@ -176,7 +176,7 @@ class Worker:
                 if ready and abs(deadline - silence.deadline) > _DEADLINE_STEP_S:
                     silence.deadline = deadline
         if self._froze or (silence.cancelled_caught and is_stopped(process.pid)):
-            _signal_group(process, signal.SIGKILL)
+            signal_group(process.pid, signal.SIGKILL)
             death = Death("blameless", "it was stopped from outside")
         elif silence.cancelled_caught:
             with suppress(ProcessLookupError):
@@ -207,11 +207,6 @@ class Worker:
         self.loaded = loaded
         if self._listing:
             self._listing.update(state="running")
-
-
-def _signal_group(process: Process, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, number)
 
 
 def _how(code: int | None) -> str:

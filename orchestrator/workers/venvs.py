@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -18,6 +17,7 @@ from loguru import logger
 
 from contracts.config.venv import VenvConfig
 from contracts.errors import ConfigError, RunError
+from contracts.runtime.process import signal_group
 from contracts.secrets import redact, resolve
 
 # All that a worker and its adapters import. The bounds are loose, so that the environment's own pins decide.
@@ -128,8 +128,7 @@ class _Build:
         try:
             await process.wait()
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            signal_group(process.pid, signal.SIGKILL)
             with anyio.CancelScope(shield=True):
                 await process.wait()
         if process.returncode:

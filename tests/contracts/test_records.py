@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contracts.records import Body, Call, label_version, link_calls, pack_floats, pack_ids, unpack_ids, weights_label
+from tests.support.malformed import examples
 
 IDS = st.lists(st.sampled_from([0, 1, 256, 70_000]), min_size=1, max_size=8)
 
@@ -18,6 +19,7 @@ def call(rollout, prompt, completion):
     )
 
 
+@examples(100)
 @given(st.lists(st.lists(st.tuples(IDS, IDS), min_size=1, max_size=4), min_size=1, max_size=4))
 def test_linked_prompts_come_back_whole(rollouts):
     calls = [call(index, *pair) for index, pairs in enumerate(rollouts) for pair in pairs]

@@ -50,6 +50,7 @@ def test_a_secret_is_known_by_its_shape_or_place(text):
     [
         "max_tokens=1000000000 answer_key=ground_truth_solution eos_token=<|endoftext|> api_key_env=OPENAI_API_KEY",
         "ssh://git@host/x.git http://localhost:8000/v1 me@example.com http://h:80?to=me@example.com",
+        '{"kept_secret": 0.8333333333333334} Client(api_key=os.environ["K"], password=os.getenv("P"))',
         "export HF_TOKEN=$(cat token) TOKENIZERS_PARALLELISM=false",
         "runs/task-with-a-rather-long-name, Basic arithmetic, Bearer instruments, Basic step-by-step sums",
     ],

@@ -1,7 +1,6 @@
 """Keeps each tracker's process alive beside a run."""
 
 import json
-import os
 import shlex
 import signal
 import subprocess
@@ -16,7 +15,7 @@ from contracts.config import Config
 from contracts.errors import RunError
 from contracts.extras import require
 from contracts.runtime.logs import output_to
-from contracts.runtime.process import child_environment, python_command
+from contracts.runtime.process import child_environment, python_command, signal_group
 from contracts.store.folder import RunFolder
 
 _FIRST_RETRY_S = 1.0
@@ -121,6 +120,5 @@ async def _end(process: Process) -> None:
         with anyio.move_on_after(_STOP_S), suppress(ProcessLookupError):
             process.terminate()
             await process.wait()
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+    signal_group(process.pid, signal.SIGKILL)
     await process.aclose()

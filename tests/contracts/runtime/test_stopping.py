@@ -7,7 +7,7 @@ import pytest
 pytestmark = pytest.mark.timeout(60)
 
 PROGRAM = """
-import importlib, sys, time
+import importlib, os, sys, time
 from contracts.runtime.process import run_main
 from contracts.runtime.stopping import stop
 
@@ -31,7 +31,8 @@ try:
 except BaseException:
     pass
 """
-SLOW_TO_STOP = "with stop.deferred(lambda: print('asked', flush=True)): print('ready', flush=True); time.sleep(1000)"
+# A signal handler can't print: it may have interrupted a print.
+SLOW_TO_STOP = r"with stop.deferred(lambda: os.write(1, b'asked\n')): print('ready', flush=True); time.sleep(1000)"
 
 
 @pytest.fixture

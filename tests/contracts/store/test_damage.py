@@ -7,9 +7,9 @@ import pytest
 
 from contracts.errors import CrashError, DamagedFileError, RunError
 from contracts.store import files
-from contracts.store.audit import damaged_files
 from contracts.store.batches import Batches
 from contracts.store.folder import RunFolder
+from tests.support.store.damage_search import damaged_files
 from tests.support.store.rehearsal import Rehearsal, assert_ends_as, identity, rehearsal_config
 
 

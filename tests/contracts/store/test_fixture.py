@@ -9,10 +9,10 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from contracts.store import checked_json
-from contracts.store.audit import damaged_files
 from contracts.store.folder import RunFolder
 from tests.support.runs import Part, rl, rl_lines, trained_groups
 from tests.support.servers import free_port
+from tests.support.store.damage_search import damaged_files
 from tests.support.store.rehearsal import identity
 from tests.trainer.support import plain_logprobs
 from trainer.export import export

@@ -6,9 +6,9 @@ from itertools import chain
 import pytest
 
 from contracts.errors import ConfigError
-from contracts.store.audit import damaged_files
 from contracts.store.folder import RunFolder
 from inflight_rl.commands import fork, rewind
+from tests.support.store.damage_search import damaged_files
 from tests.support.store.rehearsal import (
     EXAMPLES,
     Rehearsal,

@@ -100,6 +100,7 @@ def test_mistakes_name_their_fix(call, message):
 @pytest.mark.parametrize(
     ("envs", "labels"),
     [
+        (None, ["qa"]),
         (ENV, ["qa", "env"]),
         ([ENV, "word-recall", {"id": ENV, "weight": 2}], ["qa", "env", "word-recall", "env_2"]),
         ({"mine": ENV, "theirs": "word-recall"}, ["qa", "mine", "theirs"]),

@@ -45,6 +45,7 @@ def test_no_file_is_overwritten():
         ("q.tsv", "Frage\tAntwort", "Wer ist #?\tZoë", ("Frage", "Antwort"), "exact"),
         ("q.csv", "question_id,question_text,A,B,C,label", "#,Pick #,x,y,z,B", ("question_text", "label"), "choice"),
         ("q.csv", "question,A,B,correct", "Pick #,x,y,B", ("question", "correct"), "choice"),
+        ("q.csv", "a,b,question,answer", "#,1,What is # + 1?,#", ("question", "answer"), "number"),
         ("q.jsonl", "", r'{"prompt": "Root of #?", "target": "\\sqrt{#}"}', ("prompt", "target"), "math"),
     ],
 )

@@ -50,9 +50,16 @@ RUNS = {
 
 @pytest.fixture(scope="module")
 def looks(tmp_path_factory):
+    """Three at a time, or the first would be measured while the last still take the cores to start."""
+    names = list(RUNS)
+    return {name: look for at in (0, 1, 2) for name, look in side_by_side(names[at::3], tmp_path_factory).items()}
+
+
+def side_by_side(names, tmp_path_factory):
     with ExitStack() as stack:
         runs = {}
-        for name, (_, _, server_s, train_s, keys) in RUNS.items():
+        for name in names:
+            _, _, server_s, train_s, keys = RUNS[name]
             (server,) = stack.enter_context(sleeping_servers(sleep_s=server_s))
             orchestrator = {"batch_size": 4, "rollouts_per_example": 2, **keys}
             changes = {"max_steps": 1000, "orchestrator": orchestrator, "inference": {"urls": [server.url]}}

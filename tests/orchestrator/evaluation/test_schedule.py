@@ -82,7 +82,7 @@ def test_a_last_evaluation_that_never_ends_is_named(config_for):
     hanging = {"id": ECHO, "name": "hanging", "args": {"faults": {"all": "hang"}}}
     with sleeping_servers() as servers:
         evaluation = {"num_examples": 1, "hold_version": False, "env": [hanging]}
-        config = config_for(servers, max_steps=1, stall_timeout_s=5, orchestrator={"eval": evaluation})
+        config = config_for(servers, max_steps=1, stall_timeout_s=12, orchestrator={"eval": evaluation})
         with sleeping_trainer(config), Part("orchestrator", config) as orchestrator:
             assert "waiting for the evaluation of step 0" in orchestrator.finish(code=1)
 

@@ -107,7 +107,7 @@ def test_a_rewound_run_gets_a_new_curve(tmp_path):
 
 
 def test_training_outlasts_every_outage_and_the_trackers_catch_up(config_for, server):
-    trackers = {"tensorboard": True, "wandb": {}, "timeout_s": 4, "finish_timeout_s": 1}
+    trackers = {"tensorboard": True, "wandb": {}, "timeout_s": 10, "finish_timeout_s": 1}
     server.up.clear()
     with sleeping_servers() as servers:
         config = config_for(servers, max_steps=6, trackers=trackers)

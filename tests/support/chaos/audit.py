@@ -11,11 +11,11 @@ import psutil
 
 from contracts.errors import DamagedFileError
 from contracts.store import files
-from contracts.store.audit import damaged_files
 from contracts.store.frames import FrameReader
 from orchestrator.log.journal import Transaction
 from orchestrator.scheduling.examples import shuffled
 from tests.support.chaos.env import is_slow, pool_of
+from tests.support.store.damage_search import damaged_files
 
 
 class Witness:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from unittest import mock
 
 from contracts.store import files
-from contracts.store.audit import damaged_files
 from contracts.store.metrics import WRITERS
 from inflight_rl.commands.rewind import rewind
 from tests.support.store.crashes import Disk
+from tests.support.store.damage_search import damaged_files
 from tests.support.store.rehearsal import Rehearsal, examples_by_step, identity, rehearsal_config, weights_gap
 
 LAST_STEP, REWOUND_TO = 4, 2
