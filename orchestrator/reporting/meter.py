@@ -8,11 +8,13 @@ from typing import Any
 import anyio
 
 from contracts.records import Rollout
+from contracts.secrets import redact
 from orchestrator.scheduling import Scheduler
 from orchestrator.servers.fleet import Fleet
 
 _LAG_INTERVAL_S = 0.05
 _MAX_LAG_SAMPLES = 100_000
+_CAUSE_CHARACTERS = 300
 _COUNTED = (
     "rollouts_scored",
     "failures",
@@ -34,10 +36,17 @@ class Meter:
         self._slots = slots
         self._booked_until = time.monotonic()
         self._held_back = False
+        self._set_aside: set[str] = set()
         self._reset()
 
     def count(self, env: str, what: str, amount: int = 1) -> None:
         self._counts[env][what] += amount
+
+    def note_failure(self, env: str, cause: str) -> None:
+        self._last_failures[env] = cause
+
+    def note_set_aside(self, env: str) -> None:
+        self._set_aside.add(env)
 
     def note_scored(self, env: str, rollouts: Sequence[Rollout]) -> None:
         self._counts[env]["rollouts_scored"] += len(rollouts)
@@ -64,6 +73,9 @@ class Meter:
             envs[name] = {**gauges, **{key: counts[key] for key in _COUNTED}, "tokens_per_s": counts["tokens"] / step_s}
             envs[name]["slot_use"] = self._rollout_s[name] / (step_s * self._slots)
             envs[name]["server_wait_share"] = _share(self._server_s[name], self._rollout_s[name])
+            envs[name]["set_aside"] = int(name in self._set_aside)
+            if name in self._last_failures:
+                envs[name]["last_failure"] = redact(self._last_failures[name])[:_CAUSE_CHARACTERS]
         shares = {reason: seconds / (step_s * self._slots) for reason, seconds in self._slot_s.items()}
         lags = sorted(self._lags_s) or [0.0]
         servers = self._fleet.servers.values()
@@ -94,6 +106,7 @@ class Meter:
     def _reset(self) -> None:
         self._started = self._booked_until
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
+        self._last_failures: dict[str, str] = {}
         self._slot_s: dict[str, float] = defaultdict(float)
         self._server_s: dict[str, float] = defaultdict(float)
         self._rollout_s: dict[str, float] = defaultdict(float)
