@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+from contracts.runtime.event_loop import EventLoop
 from contracts.runtime.stopping import stop
 from contracts.runtime.vitals import vitals
 
@@ -24,7 +25,7 @@ def run_interruptibly(work: Callable[[], Awaitable[None]]) -> None:
                 tasks.cancel_scope.cancel()
         return finished
 
-    if not anyio.run(until_signal, backend_options={"use_uvloop": True}):
+    if not anyio.run(until_signal, backend_options={"loop_factory": EventLoop}):
         raise KeyboardInterrupt
 
 

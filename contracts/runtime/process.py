@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -16,6 +17,7 @@ from loguru import logger
 
 from contracts.disk import full_disk
 from contracts.errors import DamagedFileError, ExitCode, RunError, leaf_errors
+from contracts.runtime import clock
 from contracts.runtime.logs import log_to_terminal
 from contracts.runtime.stopping import stop
 from contracts.runtime.vitals import vitals
@@ -25,6 +27,7 @@ LIFE_VARIABLE = "INFLIGHT_LIFE"
 RESTARTS_VARIABLE = "INFLIGHT_RESTARTS"
 ORPHAN_GRACE_S = 5.0
 _PR_SET_PDEATHSIG = 1
+_CAUSE_CHARACTERS = 800
 _PARTS = ("orchestrator", "trainer", "inference")
 
 
@@ -67,7 +70,7 @@ def end_with_parent() -> None:
             time.sleep(0.2)
         kill = os.killpg if os.getpgrp() == os.getpid() else os.kill
         kill(os.getpid(), signal.SIGTERM)
-        time.sleep(ORPHAN_GRACE_S)
+        clock.sleep(ORPHAN_GRACE_S)
         kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
@@ -113,4 +116,12 @@ def _report(error: BaseException, is_part: bool) -> ExitCode:
     if any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves):
         return stop.code
     logger.opt(exception=error).error("stopped by an unexpected error")
+    # The last line is the one that is quoted, and a traceback may end in a group's frame or in a message's tail.
+    logger.error("error: {}", _in_one_line(leaves[0]))
     return part_exit_code(error) if is_part else ExitCode.FAILED
+
+
+def _in_one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())[:_CAUSE_CHARACTERS]
+    place = [f" (at {each.filename}:{each.lineno})" for each in traceback.extract_tb(error.__traceback__, limit=-1)]
+    return f"{type(error).__name__}{': ' if text else ''}{text}{''.join(place)}"

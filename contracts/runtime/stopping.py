@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from contracts.errors import ExitCode
+from contracts.runtime import clock
 from contracts.runtime.vitals import vitals
 
 
@@ -59,9 +60,7 @@ class Stop:
     def exit_within_grace(self, code: int) -> None:
         """A thread that is stuck must not keep the process, or its lock on the run folder."""
         if self.grace_s is not None:
-            timer = threading.Timer(self.grace_s, self._give_up, [code])
-            timer.daemon = True
-            timer.start()
+            threading.Thread(target=self._give_up, args=[self.grace_s, code], name="grace", daemon=True).start()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._interrupts += number == signal.SIGINT
@@ -78,9 +77,10 @@ class Stop:
         else:
             raise KeyboardInterrupt
 
-    def _give_up(self, code: int) -> None:
+    def _give_up(self, grace_s: float, code: int) -> None:
+        clock.sleep(grace_s)
         with suppress(OSError):
-            os.write(2, f"did not end within cluster.stop_timeout_s, {self.grace_s:g} s, so exiting now.\n".encode())
+            os.write(2, f"did not end within cluster.stop_timeout_s, {grace_s:g} s, so exiting now.\n".encode())
         os._exit(code)
 
     def _exit(self) -> NoReturn:

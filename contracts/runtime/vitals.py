@@ -1,7 +1,8 @@
 """How this process is doing. Its listing in the run folder repeats it for others to read."""
 
-import time
 from typing import Literal
+
+from contracts.runtime import clock
 
 State = Literal["starting", "running", "stopping", "finished", "restarting", "silent"]
 
@@ -23,7 +24,7 @@ class Vitals:
         self.beats += 1
 
     def note_wait(self, what: str, since: float) -> None:
-        now = time.monotonic()
+        now = clock.now()
         if what not in self._waits:
             self._waits = {name: times for name, times in self._waits.copy().items() if now - times[1] < _WAIT_ENDED_S}
         self._waits[what] = (since, now)
@@ -33,7 +34,7 @@ class Vitals:
 
     def waiting(self) -> dict[str, float]:
         """What is awaited now, and for how many seconds so far."""
-        now, waits = time.monotonic(), self._waits.copy()
+        now, waits = clock.now(), self._waits.copy()
         return {what: round(now - since, 1) for what, (since, seen) in waits.items() if now - seen < _WAIT_ENDED_S}
 
 

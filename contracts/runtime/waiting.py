@@ -7,6 +7,7 @@ import anyio
 from loguru import logger
 
 from contracts.errors import RunError
+from contracts.runtime import clock
 from contracts.runtime.vitals import vitals
 
 _FIRST_NOTICE_S = 60.0
@@ -26,18 +27,18 @@ class Wait:
         self.what = what
         self._deadline_s = deadline_s
         self._advice = advice
-        self._started = time.monotonic()
+        self._started = clock.now()
         self._notice_s = _FIRST_NOTICE_S
         self._progress, self._asked = progress, self._started
         self._reached: object = None
 
     def check(self) -> None:
-        if (now := time.monotonic()) - self._asked >= _ASK_EVERY_S:
+        if (now := clock.now()) - self._asked >= _ASK_EVERY_S:
             self._asked = now
             if (reached := self._progress()) not in (None, self._reached):
                 self._started = self._started if self._reached is None else now
                 self._reached = reached
-        waited_s = time.monotonic() - self._started
+        waited_s = clock.now() - self._started
         vitals.note_wait(self.what, self._started)
         if waited_s > self._deadline_s:
             raise RunError(f"gave up after {waited_s:.0f} s of waiting for {self.what}. {self._advice}")

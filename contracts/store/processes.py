@@ -18,6 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from contracts.errors import ConfigError
+from contracts.runtime import clock
 from contracts.runtime.doing import Doing, current
 from contracts.runtime.process import supervision
 from contracts.runtime.vitals import State, vitals
@@ -141,9 +142,9 @@ class Processes:
 
     def _outwait(self, holders: Callable[[], Sequence[Process | None]], orphans_leave: bool = False) -> None:
         """Wait for those that are leaving. One that shows by its heartbeat that it works on is refused at once."""
-        deadline, first = time.monotonic() + _LEAVING_S, dict[tuple[str, int], int]()
+        deadline, first = clock.now() + _LEAVING_S, dict[tuple[str, int], int]()
         while found := holders():
-            late = time.monotonic() > deadline
+            late = clock.now() > deadline
             for each in filter(None, found):
                 beating = first.setdefault((each.name, each.pid), each.beat) != each.beat
                 if late or (beating and each.state != "stopping" and not (orphans_leave and each.life)):

@@ -24,7 +24,7 @@ KILL_PATIENCE_S = 30.0  # freeing a GPU's memory can take seconds
 _TAIL_LINES = 200
 _DRAIN_S = 10.0
 _CAUSE_CHARACTERS = 1000
-# What `run_main` prints for a failure that it knows, and the last line of a traceback.
+# What `run_main` prints for a failure, and a traceback's last line for one before that, as in an import.
 _OUR_ERROR = re.compile(r"\d\d:\d\d:\d\d [^:]+: error: (.+)")
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception): .+)")
 

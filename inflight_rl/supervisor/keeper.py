@@ -18,6 +18,7 @@ from contextlib import suppress
 
 import psutil
 
+from contracts.runtime import clock
 from contracts.runtime.process import ORPHAN_GRACE_S, child_environment, signal_on_parents_death
 
 _POLL_S = 0.05
@@ -42,7 +43,7 @@ class Keeper:
         while self._part.poll() is None:
             self._take_orders()
             self._reap_orphans()
-            if time.monotonic() >= self._kill_at:
+            if clock.now() >= self._kill_at:
                 self._part.kill()
         self._end_leftovers()
         if self._kill_at < math.inf:
@@ -58,7 +59,7 @@ class Keeper:
         if self._kill_at == math.inf:
             self._part.terminate()
             self._signal_all(signal.SIGCONT)  # a frozen process would never hear of it
-        self._kill_at = min(self._kill_at, time.monotonic() + min(map(float, orders), default=ORPHAN_GRACE_S))
+        self._kill_at = min(self._kill_at, clock.now() + min(map(float, orders), default=ORPHAN_GRACE_S))
 
     def _reap_orphans(self) -> None:
         """Collect the adopted processes that have ended, or a long run would fill the process table with them."""
@@ -70,11 +71,11 @@ class Keeper:
                     os.waitpid(ended.si_pid, 0)
 
     def _end_leftovers(self) -> None:
-        kill_at = min(self._kill_at, time.monotonic() + _LEFTOVER_GRACE_S)
-        give_up_at = time.monotonic() + _KILL_PATIENCE_S
+        kill_at = min(self._kill_at, clock.now() + _LEFTOVER_GRACE_S)
+        give_up_at = clock.now() + _KILL_PATIENCE_S
         self._signal_all(signal.SIGTERM)
-        while (left := psutil.Process().children(recursive=True)) and time.monotonic() < give_up_at:
-            if time.monotonic() >= kill_at:
+        while (left := psutil.Process().children(recursive=True)) and clock.now() < give_up_at:
+            if clock.now() >= kill_at:
                 self._signal_all(signal.SIGKILL)
             time.sleep(_POLL_S)
             self._reap_orphans()

@@ -9,6 +9,7 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import ExitCode
+from contracts.runtime import clock
 from contracts.runtime.stopping import stop_signals
 from contracts.runtime.vitals import vitals
 from contracts.runtime.waiting import Wait
@@ -50,8 +51,8 @@ class Supervisor:
         last_wait: Wait | None = None
         look_at, listed, shown = 0.0, list[Process](), list[Process]()
         while not self.signals:
-            if time.monotonic() >= look_at:
-                look_at, listed = time.monotonic() + _LOOK_S, self._folder.processes.alive()
+            if clock.now() >= look_at:
+                look_at, listed = clock.now() + _LOOK_S, self._folder.processes.alive()
             for team in self._teams:
                 team.tend(listed)
             if (parts := [part for team in self._teams for part in team.as_listed()]) != shown:
@@ -72,15 +73,15 @@ class Supervisor:
     def _stop(self) -> None:
         vitals.state = "stopping"
         self._listing.update(parts=[])
-        kill_at = time.monotonic() + self._config.cluster.stop_timeout_s
+        kill_at = clock.now() + self._config.cluster.stop_timeout_s
         everyone = [child for team in self._teams for child in team.children]
         servers = [child for child in everyone if child.part.role == "inference"]
         # Servers go last, so that their clients don't take the stop for an outage.
         for children in ([child for child in everyone if child not in servers], servers):
             _order(children, kill_at)
-            while any(child.code is None for child in children) and time.monotonic() < kill_at + KILL_PATIENCE_S:
-                if signal.SIGINT in self.signals[1:] and time.monotonic() < kill_at:
-                    _order(everyone, kill_at := time.monotonic())
+            while any(child.code is None for child in children) and clock.now() < kill_at + KILL_PATIENCE_S:
+                if signal.SIGINT in self.signals[1:] and clock.now() < kill_at:
+                    _order(everyone, kill_at := clock.now())
                 time.sleep(_POLL_S)
         for child in everyone:
             if child.code is None:
@@ -90,7 +91,7 @@ class Supervisor:
 
 def _order(children: Sequence[Child], kill_at: float) -> None:
     for child in children:
-        child.end_within(max(0.0, kill_at - time.monotonic()))
+        child.end_within(max(0.0, kill_at - clock.now()))
 
 
 def _in_teams(parts: Sequence[Part]) -> list[list[Part]]:

@@ -1,12 +1,12 @@
 """Parts that are started, and started again, together: the trainer's nodes, or any other part alone."""
 
-import time
 from collections.abc import Callable, Sequence
 
 from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import ExitCode, RunError, error_of
+from contracts.runtime import clock
 from contracts.runtime.vitals import State
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Process
@@ -79,12 +79,12 @@ class Team:
         pause_s = min(self._config.restart_backoff_s * 2 ** min(self._in_a_row, 32), _LONGEST_BACKOFF_S)
         self._restarts += 1
         self._in_a_row += 1
-        self._restart_at = time.monotonic() + pause_s
+        self._restart_at = clock.now() + pause_s
         logger.warning("{}. Restarting it in {:g} s ({} of {}).", cause, pause_s, self._in_a_row, most)
 
     def _restart_when_clear(self, restart_at: float, listed: Sequence[Process]) -> None:
         """What is left of its last life may hold a port, a lock or a GPU."""
-        lives, overdue_s = {each.life for each in listed}, time.monotonic() - restart_at
+        lives, overdue_s = {each.life for each in listed}, clock.now() - restart_at
         left = any(child.code is None or child.life in lives for child in self.children)
         if overdue_s >= (KILL_PATIENCE_S if left else 0):
             self.start()

@@ -10,12 +10,13 @@ import ctypes
 import inspect
 import signal
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+
+from contracts.runtime import clock
 
 MAX_THREADS = 4096
 _INTERRUPT_AFTER_S = 1.0  # a call that is about to end by itself is left to
@@ -61,7 +62,7 @@ class Threads(ThreadPoolExecutor):
 
         def abandon() -> bool:
             if not (cancelled := Future.cancel(future)) and not future.done():
-                self._abandoned[call] = time.monotonic()
+                self._abandoned[call] = clock.now()
             return cancelled
 
         future = super().submit(contextvars.copy_context().run, run)
@@ -73,7 +74,7 @@ class Threads(ThreadPoolExecutor):
 
         A call that is stuck in native code ends only with the process.
         """
-        now = time.monotonic()
+        now = clock.now()
         self._abandoned = {call: since for call, since in self._abandoned.items() if call.thread}
         for call, since in self._abandoned.items():
             if now - since > _INTERRUPT_AFTER_S and not call.interrupted and (thread := call.thread):

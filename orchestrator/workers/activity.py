@@ -8,13 +8,13 @@ import itertools
 import mmap
 import struct
 import threading
-import time
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from contracts.runtime import clock
 from orchestrator.envs.blocking import MAX_THREADS
 
 Owner = tuple[int, int]  # a group's id, and a rollout's index in it
@@ -75,14 +75,14 @@ class _Stepped(Coroutine[Any, Any, Any]):
 
     def send(self, value: Any, error: tuple[Any, ...] = ()) -> Any:
         _SLOT.pack_into(self._board, 0, True, *self._whose)
-        started = time.monotonic()
+        started = clock.now()
         try:
             return self._work.throw(*error) if error else self._work.send(value)
         except SystemExit as exiting:  # it would end the loop, and every other rollout
             raise RuntimeError(f"the environment raised {exiting!r}") from exiting
         finally:
             self._board[0] = False
-            if (length_s := time.monotonic() - started) > _STALL_S:
+            if (length_s := clock.now() - started) > _STALL_S:
                 self._stalls.append((started, length_s, self._whose))
 
     def throw(self, *error: Any) -> Any:

@@ -6,10 +6,10 @@ environments free their sandboxes.
 
 import asyncio
 import contextvars
-import time
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
+from contracts.runtime import clock
 from orchestrator.envs.interface import DeadlineError
 from orchestrator.workers.activity import Activity, Owner, owner
 
@@ -55,7 +55,7 @@ class _Deadline(Generic[T]):
         self, task: asyncio.Task[T], timeout_s: float, key: str, activity: Activity, whose: Owner | None
     ) -> None:
         self._task, self._timeout_s, self._key = task, timeout_s, key
-        self._activity, self._whose, self._started = activity, whose, time.monotonic()
+        self._activity, self._whose, self._started = activity, whose, clock.now()
         self._timer = task.get_loop().call_later(timeout_s, self._check)
         self.outcome: asyncio.Future[T] = task.get_loop().create_future()
         task.add_done_callback(self._pass_on)
@@ -64,7 +64,7 @@ class _Deadline(Generic[T]):
     def _check(self) -> None:
         stalled_s = self._activity.stalled_by_others_s(self._started, self._whose)
         allowed_s = self._timeout_s + min(stalled_s, _MOST_EXTENSION * self._timeout_s)
-        if (left_s := self._started + allowed_s - time.monotonic()) > 0:
+        if (left_s := self._started + allowed_s - clock.now()) > 0:
             self._timer = self._task.get_loop().call_later(left_s, self._check)
         elif not (self._task.done() or self.outcome.done()):
             late = DeadlineError(f"it outlasted {self._key} = {self._timeout_s:g}", _waiting_at(self._task))

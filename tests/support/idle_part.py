@@ -42,6 +42,8 @@ def live(role, run, *fates):
             time.sleep(1000)
         if fate == "raise":
             raise KeyError("a bug")
+        if fate == "raise-in-task":
+            raise ExceptionGroup("tasks", [ExceptionGroup("inner tasks", [AssertionError("two\nlines")])])
         if fate.endswith("Error"):
             raise getattr(errors, fate)("its own words")
         if (number := fate.removeprefix("step-")).startswith("SIG"):

@@ -11,7 +11,7 @@ from contracts.store.processes import Processes
 
 def test_a_replay_may_outlast_the_deadline_as_long_as_each_of_its_steps_keeps_it(tmp_path, monkeypatch):
     clock, processes = SimpleNamespace(now=0.0), Processes(tmp_path)
-    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(waiting, "clock", SimpleNamespace(now=lambda: clock.now))
     wait = waiting.Wait("the trainer to publish step 20", 100, "", processes.trainer_step)
     with processes.hold_for(os.getpid(), "rank", "rank-0") as listing:
 

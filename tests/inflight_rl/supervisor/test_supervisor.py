@@ -1,5 +1,6 @@
 """Restarts, with real keepers and parts that do no work."""
 
+import re
 import threading
 from collections import Counter
 
@@ -47,14 +48,15 @@ def bench(tmp_path):
 
 
 def test_a_part_that_dies_is_restarted_ever_later_while_the_others_go_on(bench):
-    trainer = bench.part("trainer", "SIGKILL", "SIGTERM", "raise", "DamagedFileError", "finish")
+    trainer = bench.part("trainer", "SIGKILL", "SIGTERM", "raise", "raise-in-task", "DamagedFileError", "finish")
     assert bench.run(bench.part("inference", "idle"), trainer, bench.part("orchestrator", "idle")) == 0
-    assert bench.lives == {"trainer": 5, "inference": 1, "orchestrator": 1}
-    assert [line.removeprefix("the trainer ") for line in bench.warnings] == [
+    assert bench.lives == {"trainer": 6, "inference": 1, "orchestrator": 1}
+    assert [re.sub(r"^the trainer |/\S*/(?=idle_part.py)|:\d+", "", line) for line in bench.warnings] == [
         "was killed by SIGKILL (by hand, or for lack of memory). Restarting it in 0.01 s (1 of 5).",
         "was stopped by a signal from outside. Restarting it in 0.02 s (2 of 5).",
-        "failed: KeyError: 'a bug'. Restarting it in 0.04 s (3 of 5).",
-        "failed: its own words. Restarting it in 0.08 s (4 of 5).",
+        "failed: KeyError: 'a bug' (at idle_part.py). Restarting it in 0.04 s (3 of 5).",
+        "failed: AssertionError: two lines. Restarting it in 0.08 s (4 of 5).",
+        "failed: its own words. Restarting it in 0.16 s (5 of 5).",
     ]
 
 
