@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from contracts.config.section import Section
 
@@ -35,6 +35,8 @@ class SlurmConfig(Section):
     """The account to charge."""
     time: str | None = Field(default=None, pattern=r"^([0-9]+-)?[0-9]+(:[0-9]+){0,2}$")
     """The time limit, as "24:00:00". Shortly before it, the job requeues itself, and then resumes."""
+    checkpoint_time_s: NonNegativeFloat | None = None
+    """Time set aside for the last checkpoint before the limit. By default a tenth of `time`, and at most 600."""
     options: list[Annotated[Line, AfterValidator(_one_option)]] = []
     """More options of sbatch, such as ["--qos=high"]."""
     setup: list[str] = []
@@ -47,7 +49,7 @@ class ClusterConfig(Section):
     inference_gpus: PositiveInt | None = None
     """GPUs for the server, where it is on the trainer's host. By default those that `trainer.ranks` leaves, or half."""
     stop_timeout_s: PositiveFloat = 30
-    """The grace period: how long the parts get to checkpoint and end, after Ctrl-C, SIGTERM or a failure."""
+    """The grace period: how long the parts get to end after a signal or a failure. It starts anew as a save gets on."""
     max_restarts: NonNegativeInt = 5
     """How often a part that died or froze is started again with no step published in between. Then the run fails."""
     restart_backoff_s: PositiveFloat = 1

@@ -16,15 +16,41 @@ from contracts.errors import ExitCode
 from contracts.runtime import clock
 from contracts.runtime.vitals import vitals
 
+_ASK_EVERY_S = 1.0
+
 
 def stop_signals() -> list[int]:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
 
 
+class Grace:
+    """A grace period. It starts anew whenever `progress` gives another value, so a large save has time to finish."""
+
+    def __init__(self, seconds: float, progress: Callable[[], object] = lambda: None) -> None:
+        self.ends_at = clock.now() + seconds
+        self._closed = threading.Event()
+        # On a thread of its own, since a file system that hangs must not prolong it.
+        threading.Thread(target=self._renew, args=[seconds, progress], name="grace", daemon=True).start()
+
+    @property
+    def left_s(self) -> float:
+        return max(0.0, self.ends_at - clock.now())
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _renew(self, seconds: float, progress: Callable[[], object]) -> None:
+        reached = progress()
+        while not self._closed.wait(min(_ASK_EVERY_S, seconds / 4)) and self.left_s:
+            if reached != (reached := progress()):
+                self.ends_at = clock.now() + seconds
+
+
 class Stop:
     def __init__(self) -> None:
         self.grace_s: float | None = None  # None: the command's own cleaning up is not timed
+        self.progress: Callable[[], object] = lambda: None  # see `Grace`
         self.requested = False
         self.code = ExitCode.INTERRUPTED
         self._interrupts = 0
@@ -60,7 +86,7 @@ class Stop:
     def exit_within_grace(self, code: int) -> None:
         """A thread that is stuck must not keep the process, or its lock on the run folder."""
         if self.grace_s is not None:
-            threading.Thread(target=self._give_up, args=[self.grace_s, code], name="grace", daemon=True).start()
+            threading.Thread(target=self._give_up, args=[self.grace_s, code], name="give up", daemon=True).start()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._interrupts += number == signal.SIGINT
@@ -78,7 +104,9 @@ class Stop:
             raise KeyboardInterrupt
 
     def _give_up(self, grace_s: float, code: int) -> None:
-        clock.sleep(grace_s)
+        grace = Grace(grace_s, self.progress)
+        while left_s := grace.left_s:
+            clock.sleep(left_s)
         with suppress(OSError):
             os.write(2, f"did not end within cluster.stop_timeout_s, {grace_s:g} s, so exiting now.\n".encode())
         os._exit(code)

@@ -16,7 +16,7 @@ from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_rl.slurm.client import ask_slurm
-from inflight_rl.slurm.job import node_count
+from inflight_rl.slurm.job import longest_stop_s, node_count
 from inflight_rl.supervisor.child import Part
 from inflight_rl.supervisor.supervisor import Supervisor
 
@@ -81,10 +81,11 @@ def wait_for_earlier_attempt(folder: RunFolder) -> None:
 
 def supervise_job(supervisor: Supervisor, folder: RunFolder, parts: Sequence[Part]) -> ExitCode:
     """Slurm requeues a job that it kills. One that ends by itself on Slurm's warning has to ask for that."""
-    checkpoints = files.numbered(folder.checkpoints)
+    checkpoints, config = files.numbered(folder.checkpoints), supervisor.config
+    left_s = longest_stop_s(config, config.cluster.slurm or SlurmConfig())
     try:
         # In the grace time Slurm signals the parts, and not this process.
-        code = supervisor.run(parts, [_TIME_IS_UP], may_restart=lambda: not _in_grace_time())
+        code = supervisor.run(parts, {_TIME_IS_UP: left_s}, may_restart=lambda: not _in_grace_time())
     except RunError:
         if not _in_grace_time():
             raise

@@ -18,10 +18,27 @@ from inflight_rl.launch.snapshot import Snapshot
 from inflight_rl.slurm.client import ask_slurm
 
 _REQUEUE_MARGIN_S = 60
+_CHECKPOINT_TIME_S = 600
 
 
 def node_count(config: Config, slurm: SlurmConfig) -> int:
     return config.trainer.nodes + slurm.inference_nodes
+
+
+def longest_stop_s(config: Config, slurm: SlurmConfig) -> int:
+    """The time limit does not wait for a save, so the stop before it has to start early enough."""
+    saving_s = slurm.checkpoint_time_s
+    if saving_s is None:
+        saving_s = min(_CHECKPOINT_TIME_S, _seconds(slurm.time or "0") / 10)
+    return math.ceil(config.cluster.stop_timeout_s + saving_s)
+
+
+def _seconds(time: str) -> int:
+    """Slurm reads M, M:S and H:M:S, and after days D-H, D-H:M and D-H:M:S."""
+    days, _, rest = time.rpartition("-")
+    numbers = [int(number) for number in rest.split(":")]
+    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(number * unit for number, unit in zip(numbers, units, strict=False))
 
 
 def job_script(config: Config, slurm: SlurmConfig, arguments: Sequence[str]) -> str:
@@ -83,7 +100,7 @@ def _options(config: Config, slurm: SlurmConfig) -> Iterator[str]:
         if value := getattr(slurm, name):
             yield f"--{name}={value}"
     yield "--requeue"
-    yield f"--signal=B:USR1@{math.ceil(config.cluster.stop_timeout_s) + _REQUEUE_MARGIN_S}"
+    yield f"--signal=B:USR1@{longest_stop_s(config, slurm) + _REQUEUE_MARGIN_S}"
     yield f"--output={output.replace('%', '%%')}"
     yield "--open-mode=append"
     yield from slurm.options

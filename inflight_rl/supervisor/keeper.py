@@ -1,7 +1,8 @@
 """`python -m inflight_rl.supervisor.keeper COMMAND...`: runs one part, and leaves none of its descendants behind.
 
 The keeper takes its orders on standard input, which reaches it through `srun` too. A line with a number means "end the
-part within that many seconds". The end of the input means that the supervisor is gone, killed perhaps.
+part within that many seconds", and replaces the order before it, unless that was 0. The end of the input means that the
+supervisor is gone, killed perhaps.
 
 It exits with 0 after an order. Otherwise it exits with the part's code, or 128 plus the signal that killed the part.
 """
@@ -53,13 +54,15 @@ class Keeper:
     def _take_orders(self) -> None:
         if not select.select(self._hearing, [], [], _POLL_S)[0]:
             return
-        orders = os.read(sys.stdin.fileno(), 4096).split()
-        if not orders:
-            self._hearing = []
+        orders = [float(order) for order in os.read(sys.stdin.fileno(), 4096).split()]
         if self._kill_at == math.inf:
             self._part.terminate()
             self._signal_all(signal.SIGCONT)  # a frozen process would never hear of it
-        self._kill_at = min(self._kill_at, clock.now() + min(map(float, orders), default=ORPHAN_GRACE_S))
+        if orders and all(orders):
+            self._kill_at = clock.now() + orders[-1]
+        else:
+            self._kill_at = min(self._kill_at, clock.now() + min(orders, default=ORPHAN_GRACE_S))
+            self._hearing = []
 
     def _reap_orphans(self) -> None:
         """Collect the adopted processes that have ended, or a long run would fill the process table with them."""

@@ -1,20 +1,23 @@
 """Starts the parts and keeps them going, until one fails for good, a signal comes, or the work is done."""
 
+import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 
 from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import ExitCode
 from contracts.runtime import clock
-from contracts.runtime.stopping import stop_signals
+from contracts.runtime.stopping import Grace, stop_signals
 from contracts.runtime.vitals import vitals
 from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing, Process
+from contracts.store.saving import unfinished_bytes
 from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
 from inflight_rl.supervisor.team import Team
 
@@ -24,18 +27,28 @@ _LOOK_S = 0.25
 
 class Supervisor:
     def __init__(self, config: Config, folder: RunFolder, listing: Listing) -> None:
-        self._config, self._folder, self._listing = config, folder, listing
+        self.config, self._folder, self._listing = config, folder, listing
         self._teams: list[Team] = []
         self.signals: list[int] = []  # those received, in order
+        self._stop_by = math.inf  # however far a save has got
 
     def run(
-        self, parts: Sequence[Part], more_signals: Sequence[int] = (), may_restart: Callable[[], bool] = lambda: True
+        self, parts: Sequence[Part], warnings: Mapping[int, float] = {}, may_restart: Callable[[], bool] = lambda: True
     ) -> ExitCode:
-        """Returns, or raises the failure that ended the run, only once no process of the run is left."""
-        with _handled([*stop_signals(), *more_signals], self.signals.append):
+        """Returns, or raises the failure that ended the run, only once no process of the run is left.
+
+        `warnings` are more signals to stop on, each with the seconds that are left after it.
+        """
+
+        def on_signal(number: int) -> None:
+            left_s = 0 if number == signal.SIGINT and self.signals else warnings.get(number, math.inf)
+            self._stop_by = min(self._stop_by, clock.now() + left_s)
+            self.signals.append(number)
+
+        with _handled([*stop_signals(), *warnings], on_signal):
             try:
                 for team in _in_teams(parts):
-                    self._teams.append(Team(team, self._config, self._folder, may_restart))
+                    self._teams.append(Team(team, self.config, self._folder, may_restart))
                     self._teams[-1].start()
                 vitals.running()
                 finished = self._watch()
@@ -63,35 +76,39 @@ class Supervisor:
             if not last_wait and any(team.finished for team in self._teams):
                 advice = f"Its log is in {self._folder.logs}. For a longer last evaluation, raise stall_timeout_s."
                 what = f"the {working[0].role} to finish"
-                last_wait = Wait(what, self._config.stall_timeout_s, advice, self._folder.processes.trainer_step)
+                last_wait = Wait(what, self.config.stall_timeout_s, advice, self._folder.processes.trainer_step)
             if last_wait:
                 last_wait.check()
             time.sleep(_POLL_S)
-        logger.info("stopping, within {:g} s. Another Ctrl-C stops at once.", self._config.cluster.stop_timeout_s)
+        logger.info("stopping, within {:g} s. Another Ctrl-C stops at once.", self.config.cluster.stop_timeout_s)
         return False
 
     def _stop(self) -> None:
         vitals.state = "stopping"
         self._listing.update(parts=[])
-        kill_at = clock.now() + self._config.cluster.stop_timeout_s
         everyone = [child for team in self._teams for child in team.children]
         servers = [child for child in everyone if child.part.role == "inference"]
-        # Servers go last, so that their clients don't take the stop for an outage.
-        for children in ([child for child in everyone if child not in servers], servers):
-            _order(children, kill_at)
-            while any(child.code is None for child in children) and clock.now() < kill_at + KILL_PATIENCE_S:
-                if signal.SIGINT in self.signals[1:] and clock.now() < kill_at:
-                    _order(everyone, kill_at := clock.now())
-                time.sleep(_POLL_S)
+        grace_s = self.config.cluster.stop_timeout_s
+        with closing(Grace(grace_s, partial(unfinished_bytes, self._folder.path))) as grace:
+            # Servers go last, so that their clients don't take the stop for an outage.
+            self._end([child for child in everyone if child not in servers], grace)
+            self._end(servers, grace)
         for child in everyone:
             if child.code is None:
                 logger.warning("{} does not end. Look for its processes by hand.", child.part.name)
             child.close()
 
-
-def _order(children: Sequence[Child], kill_at: float) -> None:
-    for child in children:
-        child.end_within(max(0.0, kill_at - clock.now()))
+    def _end(self, children: Sequence[Child], grace: Grace) -> None:
+        ordered, usual_end = math.inf, grace.ends_at
+        while any(child.code is None for child in children) and clock.now() < ordered + KILL_PATIENCE_S:
+            if (kill_at := min(grace.ends_at, self._stop_by)) != ordered:
+                for child in children:
+                    child.end_within(max(0.0, kill_at - clock.now()))
+                ordered = kill_at
+            if usual_end < clock.now() < kill_at:
+                logger.info("the trainer is still saving, so the stop waits for it. Another Ctrl-C stops at once.")
+                usual_end = math.inf
+            time.sleep(_POLL_S)
 
 
 def _in_teams(parts: Sequence[Part]) -> list[list[Part]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from contracts import errors
 from contracts.runtime.process import python_command, run_main, supervision
+from contracts.runtime.stopping import stop
 from contracts.runtime.vitals import vitals
 from contracts.store.folder import RunFolder
 from inflight_rl.supervisor.child import Part
@@ -48,11 +49,25 @@ def live(role, run, *fates):
             raise getattr(errors, fate)("its own words")
         if (number := fate.removeprefix("step-")).startswith("SIG"):
             signal.raise_signal(signal.Signals[number])
+        if fate.startswith("save"):
+            _save_on_a_stop(folder, int(fate.removeprefix("save-")))
         if fate == "finish":
             (folder.path / "done").touch()
         while role == "inference" or not (folder.path / "done").exists():
             vitals.beat()
             time.sleep(0.02)
+
+
+def _save_on_a_stop(folder, pieces):
+    """Ten pieces a second, and then it hangs."""
+    staged = folder.checkpoints / ".staging-1"
+    staged.mkdir(parents=True)
+    with stop.deferred():
+        os.kill(int(os.environ["SUPERVISOR"]), int(os.environ["SIGNAL"]))
+        for piece in range(pieces):
+            (staged / str(piece)).write_text("piece")
+            time.sleep(0.1)
+        time.sleep(1000)
 
 
 if __name__ == "__main__":

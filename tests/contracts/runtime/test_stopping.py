@@ -66,6 +66,14 @@ def test_the_grace_period_ends_a_stop_that_hangs(start):
     assert b"cluster.stop_timeout_s, 0.2 s" in process.stderr.read()
 
 
+def test_the_grace_period_lasts_while_a_save_gets_on(start):
+    saving = r"stop.progress = lambda steps=iter(range(12)): next(steps, None) and os.write(1, b'.') and time.time()"
+    process = start(f"{saving}\n    {SLOW_TO_STOP}", grace_s=0.5)
+    process.terminate()
+    assert process.wait() == 130
+    assert process.stdout.read().count(b".") == 11  # at 8 a second
+
+
 def test_only_a_second_ctrl_c_cuts_the_grace_period_short(start):
     process = start(SLOW_TO_STOP)
     process.send_signal(signal.SIGINT)

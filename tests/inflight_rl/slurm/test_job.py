@@ -48,6 +48,23 @@ def test_a_dry_run_prints_the_job_and_writes_nothing(dry_run, config_file):
     assert list(config_file.parent.iterdir()) == [config_file]
 
 
+@pytest.mark.parametrize(
+    ("slurm", "saving_s"),
+    [
+        ("", 0),
+        ('time="20"', 120),
+        ('time="20:30"', 123),
+        ('time="1:00:00"', 360),
+        ('time="0-1"', 360),
+        ('time="2-00:00:00"', 600),
+        ('time="20", checkpoint_time_s=7', 7),
+    ],
+)
+def test_slurms_warning_leaves_time_for_a_large_checkpoint(dry_run, slurm, saving_s):
+    script = dry_run("--cluster.slurm", f"{{{', '.join(filter(None, ['inference_nodes=2', slurm]))}}}")
+    assert f"--signal=B:USR1@{30 + saving_s + 60}" in directives(script)
+
+
 def test_bash_takes_paths_and_values_as_text(dry_run, config_file, tmp_path):
     python = tmp_path / "python"
     python.write_text(f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([os.getcwd(), *sys.argv]))")

@@ -1,6 +1,8 @@
 """Restarts, with real keepers and parts that do no work."""
 
+import os
 import re
+import signal
 import threading
 from collections import Counter
 
@@ -98,6 +100,16 @@ def test_a_slurm_job_restarts_a_part_unless_it_is_being_preempted(bench, monkeyp
     assert bench.run(bench.part("trainer", "SIGTERM", "finish"), supervise=supervise) == code
     assert bench.lives == {"trainer": lives}
     assert (("scontrol", "requeue", "7") in asked) == (code == 130)
+
+
+@pytest.mark.parametrize(("number", "whole"), [(signal.SIGTERM, True), (signal.SIGUSR1, False)])
+def test_a_stop_waits_for_a_save_that_gets_on_but_not_beyond_a_time_limit(bench, number, whole):
+    def supervise(supervisor, parts):
+        return supervisor.run(parts, {signal.SIGUSR1: 0.5})
+
+    trainer = bench.part("trainer", "save-25", SUPERVISOR=str(os.getpid()), SIGNAL=str(int(number)))
+    assert bench.run(trainer, supervise=supervise, stop_timeout_s=1.5) == 130
+    assert (len(list(bench.folder.checkpoints.glob("*/*"))) == 25) == whole
 
 
 def test_a_stopped_part_and_a_hung_loop_are_found_by_their_silence(bench):
