@@ -122,6 +122,7 @@ class Rollout(Struct, kw_only=True):
     prompt_tokens: int = 0  # summed over its calls
     completion_tokens: int = 0
     truncated: bool = False
+    timed_out: bool = False  # its reward is the penalty for that, and not a score
     tool_errors: int = 0
     started_at: float = 0.0  # seconds since the epoch, on the orchestrator's host
     duration_s: float = 0.0
@@ -140,6 +141,7 @@ class Group(Struct, kw_only=True):
     reward_weights: dict[str, float] = {}  # of the components that make up the reward
     distill_weight: float = 0.0  # of log teacher - log student, added to each token's advantage
     tokens: int = 0  # prompt and completion tokens, shared prefixes counted once
+    answer: str | None = None  # the example's reference answer, for reading: cut short if long, and JSON if not text
 
 
 class EncodedGroup(Struct):
@@ -157,6 +159,7 @@ class Route(Struct, frozen=True):
     model: str  # the name to ask it for
     version: int  # it serves this version or a newer one
     newest: int  # and none newer than this, which differs while it loads
+    copies: int = 1  # of the model behind this address, under data parallelism
 
     def serves(self, min_version: int, max_version: int | None) -> bool:
         return self.version >= min_version and (max_version is None or self.newest <= max_version)

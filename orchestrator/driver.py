@@ -172,11 +172,12 @@ class Driver:
             reward_weights=report.reward_weights,
             distill_weight=report.distill_weight,
             tokens=report.tokens,
+            answer=report.answer,
         )
         encoded = EncodedGroup(summary, report.body)
         event = events.GroupScored(ticket.group_id, tuple(each.reward for each in report.rollouts), report.tokens)
         if ticket.evaluation is None:
-            self.meter.count(ticket.env, "timeouts", report.timeouts)
+            self.meter.count(ticket.env, "timeouts", sum(each.timed_out for each in report.rollouts))
             self.meter.note_scored(ticket.env, report.rollouts)
             self.handle(event, encoded)
         else:

@@ -57,7 +57,9 @@ async def evaluate(config: Config, endpoint: Endpoint, version: int, logs: Path)
     written, config = config, _with_evaluation(config)  # only the config as written says what training held out
     settings, envs = config.orchestrator.eval, config.orchestrator.evaluated_envs
     assert settings is not None
-    pool = Pool(written, [], envs, key=endpoint.key, lineage=None, logs=logs, registry=None)
+    pool = Pool(
+        written, [], envs, key=endpoint.key, lineage=None, logs=logs, registry=None, seeded=not endpoint.is_running
+    )
     async with attending(config, endpoint, version, pool) as fleet, anyio.create_task_group() as background:
         scheduler = Scheduler(config.orchestrator, [], seed=config.seed, max_steps=None)
         driver = Driver(config, "", scheduler, pool, fleet, write=lambda *_: None)

@@ -63,7 +63,8 @@ class Evaluation:
             for _, encoded in sorted(results.groups.items()):
                 for rollout, messages in zip(encoded.group.rollouts, encoded.decode_body().transcripts, strict=True):
                     kept = ("reward", "components", "start_version", "end_version", "completion_tokens", "truncated")
-                    row = {**head, "example_id": encoded.group.example_id, **{k: getattr(rollout, k) for k in kept}}
+                    example = {"example_id": encoded.group.example_id, "answer": encoded.group.answer}
+                    row = {**head, **example, **{key: getattr(rollout, key) for key in kept}}
                     yield checked_json.line({**row, "messages": msgspec.Raw(messages)})
             for _, failure in sorted(results.failures.items()):
                 yield checked_json.line({**head, "failure": failure})

@@ -21,6 +21,7 @@ import uvloop
 from loguru import logger
 
 from contracts import limits
+from contracts.runtime.event_loop import EventLoop
 from contracts.runtime.logs import log_to_file
 from contracts.runtime.process import end_with_parent
 from contracts.secrets import redact, remember
@@ -84,7 +85,7 @@ def main() -> None:
     with suppress(ValueError):  # the environment may have reset the logger
         logger.remove(with_user)
     gc.freeze()  # what is loaded by now lives for good, and scanning it would stall every rollout
-    uvloop.run(_serve(connection, settings, ready, activity, outbox))
+    uvloop.run(_serve(connection, settings, ready, activity, outbox), loop_factory=EventLoop)
 
 
 def raise_open_file_limit() -> None:

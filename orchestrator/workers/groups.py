@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from contracts.errors import leaf_errors
+from contracts.runtime import clock
 from contracts.secrets import redact
 from orchestrator.envs.interface import (
     DeadlineError,
@@ -141,7 +142,7 @@ class Groups:
         return self._failure(group, indices, error) if error else None
 
     async def _play(self, example: Example, job: Run, policy: RecordingPolicy) -> tuple[Played, Exception | None]:
-        started_at, clock, failure = time.time(), time.monotonic(), None
+        started_at, began, failure = time.time(), clock.now(), None
         try:
             rollout = self._env.rollout(example, policy)
             episode = await self._user_tasks.within(self._settings.rollout_timeout_s, "rollout_timeout_s", rollout)
@@ -149,7 +150,7 @@ class Groups:
             episode, failure = Episode(policy.transcript, truncated=True), error
         finally:
             policy.close()
-        return Played(job, episode, policy, started_at, time.monotonic() - clock, released=bool(failure)), failure
+        return Played(job, episode, policy, started_at, clock.now() - began, released=bool(failure)), failure
 
     async def _finish(self, group: _Group) -> Report:
         assert group.example is not None
@@ -163,7 +164,8 @@ class Groups:
         if failures := [outcome for outcome in outcomes if outcome]:
             failures[0].indices = sorted(index for failure in failures for index in failure.indices)
             return failures[0]
-        scored = encode_group(group.group_id, group.example_id, played, self._env.weights_of(group.example))
+        answer, weights = group.example.get("answer"), self._env.weights_of(group.example)
+        scored = encode_group(group.group_id, group.example_id, answer, played, weights)
         scored.distill_weight = self._settings.teacher.weight if self._settings.teacher else 0.0
         self._release(self._open.pop(group.group_id).played.values())
         return scored

@@ -47,6 +47,7 @@ class Load(Struct, kw_only=True):
     threads: bool
     score: bool
     teacher: Teacher | None
+    seed: int | None = None  # of evaluations' calls; None sends the servers none
     limits: Limits = Limits()
     log: str = ""  # its own file
     json_logs: bool = False
@@ -120,7 +121,8 @@ class Scored(Struct, tag=True, kw_only=True):
     rollouts: list[Rollout]
     reward_weights: dict[str, float]
     distill_weight: float = 0.0
-    timeouts: int = 0  # rollouts that got `timeout_reward`
+    answer: str | None = None
+    left_out: list[str] = []  # in an evaluation: why each rollout that is missing from `rollouts` has no score
     tokens: int
     body: bytes
 

@@ -30,18 +30,21 @@ class Pool:
         lineage: str | None,
         logs: Path,
         registry: Processes | None,
+        seeded: bool = True,
     ) -> None:
+        """Someone else's API may refuse calls that are `seeded`."""
         self.logs = logs.absolute()
         self._routes = SetRoutes([], [])
         self._workers: dict[tuple[str, bool], list[Worker]] = {}  # by label, and whether for evaluation
         self._all: list[Worker] = []
         heartbeat_s = config.cluster.heartbeat_timeout_s
+        seed = config.seed if seeded else None
         logs.mkdir(parents=True, exist_ok=True)
         for env in [*trained, *(env for env in evaluated if env not in trained)]:
             workers = []
             for index in range(env.workers):
                 name = f"env-{len(self._all) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
-                settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs)
+                settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs, seed)
                 workers.append(Worker(name, settings, env.venv, registry, lambda: self._routes, heartbeat_s))
             self._all += workers
             for evaluation, envs in ((False, trained), (True, evaluated)):
@@ -85,7 +88,14 @@ class Pool:
 
 
 def worker_settings(
-    config: Config, env: EnvConfig, index: int, evaluated: bool, key: str, lineage: str | None, logs: Path
+    config: Config,
+    env: EnvConfig,
+    index: int,
+    evaluated: bool,
+    key: str,
+    lineage: str | None,
+    logs: Path,
+    seed: int | None = None,
 ) -> Load:
     orchestrator, evaluation = config.orchestrator, config.orchestrator.eval
     sampling = orchestrator.sampling_of(env)
@@ -102,6 +112,7 @@ def worker_settings(
         max_steps=config.max_steps,
         max_seq_len=config.model.max_seq_len,
         max_turns=env.max_turns or config.limits.turns,
+        seed=seed,
         limits=config.limits.for_workers,
         json_logs=config.log.json_lines,
         sampling=_sampling(sampling),

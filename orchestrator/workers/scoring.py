@@ -1,6 +1,7 @@
 """From ended rollouts to what the orchestrator gets: finite rewards, summaries, and a body of bytes."""
 
 import asyncio
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from orchestrator.workers.messages import Load, Run, Scored
 from orchestrator.workers.tasks import Tasks
 
 _FIRST_BACKOFF_S = 0.25
+_ANSWER_CHARACTERS = 1000
 
 
 @dataclass(slots=True)
@@ -92,20 +94,37 @@ class Scorer:
 
 
 def encode_group(
-    group_id: int, example_id: int | str, played: Sequence[Played], reward_weights: Mapping[str, float]
+    group_id: int, example_id: int | str, answer: object, played: Sequence[Played], reward_weights: Mapping[str, float]
 ) -> Scored:
     calls = link_calls([call for each in played for call in _masked_calls(each)])
-    timeouts = sum(each.timed_out for each in played)
+    penalised = any(each.timed_out for each in played)
     transcripts = redact_json([msgspec.json.encode(each.episode.messages, enc_hook=repr) for each in played])
     return Scored(
         group_id=group_id,
         example_id=example_id,
         rollouts=[_summary(each) for each in played],
-        reward_weights={} if timeouts else dict(reward_weights),  # a penalty is no sum of components
-        timeouts=timeouts,
+        reward_weights={} if penalised else dict(reward_weights),  # a penalty is no sum of components
+        answer=_answer_text(answer),
         tokens=sum(len(call.prompt_tail) + len(call.completion_ids) for call in calls) // ID_BYTES,
         body=msgspec.msgpack.encode(Body(calls=calls, transcripts=transcripts)),
     )
+
+
+def _answer_text(answer: object) -> str | None:
+    """An environment may keep anything as its answer, and showing it must never fail the group."""
+    if answer is None:
+        return None
+    try:
+        text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=_plain)
+    except (TypeError, ValueError):  # keys that are not text, or a cycle
+        text = repr(answer)
+    [document] = redact_json([json.dumps(text, ensure_ascii=False).encode(errors="replace")])
+    text = json.loads(document)
+    return (text if len(text) <= _ANSWER_CHARACTERS else text[: _ANSWER_CHARACTERS - 1] + "…") or None
+
+
+def _plain(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _masked_calls(played: Played) -> list[Call]:
@@ -129,6 +148,7 @@ def _summary(played: Played) -> Rollout:
         prompt_tokens=policy.usage.prompt_tokens,
         completion_tokens=policy.usage.completion_tokens,
         truncated=played.episode.truncated or cut_short,
+        timed_out=played.timed_out,
         tool_errors=played.episode.tool_errors,
         started_at=played.started_at,
         duration_s=played.duration_s,
