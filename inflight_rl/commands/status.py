@@ -9,7 +9,7 @@ from inflight_rl.commands.reading import print_json, run_parser
 
 
 def main(argv: list[str]) -> int:
-    parser = run_parser("status", "Show a run's progress, its processes, and what limits it.")
+    parser = run_parser("status", "Show a run's progress, its processes, its problems, and what limits it.")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--json", action="store_true", help="print one JSON object")
     mode.add_argument("--watch", action="store_true", help="follow the run until it finishes; Ctrl-C leaves it running")
@@ -34,9 +34,11 @@ def _print_json(folder: RunFolder) -> None:
     keys = ("role", "pid", "host", "name", "state", "restarts", "waiting")
     processes = [{key: getattr(process, key) for key in keys} for process in folder.processes.alive()]
     status: dict[str, object] = {"step": folder.weights.newest(), "processes": processes}
-    if processes:
+    if processes or folder.starts.newest():  # a folder of batches alone has no config
         look = Follower(folder).look(time.monotonic())
-        status |= {"seconds_left": seconds_left(look), "limit": find_limit(look)}
+        status["problems"] = look.problems
+        if processes:
+            status |= {"seconds_left": seconds_left(look), "limit": find_limit(look)}
     print_json(status)
 
 

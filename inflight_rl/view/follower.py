@@ -14,8 +14,10 @@ from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from contracts.store.processes import Process
 from inflight_rl.view.curve import Curve
+from orchestrator.reporting.batch import shown_reward
+from orchestrator.reporting.health import Health, Problem
+from orchestrator.reporting.left_out import left_out_of_evaluation
 from orchestrator.reporting.moment import Moment
-from orchestrator.reporting.progress import shown_reward
 from orchestrator.reporting.tail import Tail
 
 _RECENT_STEPS = 64
@@ -23,6 +25,13 @@ _KEPT_WARNINGS = 8
 _LOG_TAIL_BYTES = 2**16
 _SILENT_S = 10.0
 _ECHOED_LOGS = ("env-", "tracker-")  # the orchestrator repeats what matters of these
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    step: int
+    reward: float | None  # None if every example failed
+    left_out: float
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,9 @@ class Look:
     step: int
     recent: list[Row]  # the latest trained steps, oldest first
     curves: dict[str, Curve]  # by environment
-    evaluations: dict[str, tuple[float, float]]  # the first and the latest held-out reward
+    evaluations: dict[str, list[HeldOut]]  # the first and, if there is another, the latest
+    problems: list[Problem]  # those that are not over
+    is_stalled: bool  # the run learns nothing
     processes: list[Process]
     moment: Moment | None
     warnings: list[Entry]  # the latest, oldest first
@@ -51,10 +62,12 @@ class Follower:
         self._config = config or folder.saved_config()
         self._orchestrators: list[int] = []
         self._lineage: str | None = None
+        self._read_for: tuple[str | None, Config] | None = None
+        self._health = Health(self._config)
         self._tail = Tail(folder)
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
         self._curves: dict[str, Curve] = {}
-        self._evaluations: dict[str, tuple[float, float]] = {}
+        self._evaluations: dict[str, list[HeldOut]] = {}
         self._warnings: dict[str, Entry] = {}
         self._beats: dict[tuple[str, int], tuple[int, float]] = {}
         # `rl train` shows no warning of an earlier start.
@@ -75,6 +88,9 @@ class Follower:
         self._read_warnings()
         step, most = self._tail.published, self._config.max_steps
         working = any(each.role in ("supervisor", "orchestrator", "trainer") for each in processes)
+        if not working:
+            self._health.end(self._folder.metrics)
+        moment = msgspec.convert(figures, Moment) if figures else None
         return Look(
             path=self._folder.path,
             config=self._config,
@@ -82,8 +98,10 @@ class Follower:
             recent=list(self._recent),
             curves=self._curves,
             evaluations=self._evaluations,
+            problems=[each for each in self._health.problems(moment.collecting if moment else {}) if not each.over],
+            is_stalled=self._health.is_stalled,
             processes=processes,
-            moment=msgspec.convert(figures, Moment) if figures else None,
+            moment=moment,
             warnings=list(self._warnings.values()),
             finished=not working and ((most is not None and step >= most) or self._ran_out_of_data(step)),
         )
@@ -104,11 +122,12 @@ class Follower:
         return processes
 
     def _read_metrics(self) -> None:
-        before = self._lineage
         with suppress(OSError, RunError):  # a folder of batches alone has none
             self._lineage = self._folder.lineages.newest().name
-        if self._lineage != before:  # the run went back, and what was read may no longer be true
-            self._tail = Tail(self._folder)
+        # After a rewind, what was read may no longer be true. Under another config, it may mean something else.
+        if self._read_for != (self._lineage, self._config):
+            self._read_for = (self._lineage, self._config)
+            self._tail, self._health = Tail(self._folder), Health(self._config)
             self._recent.clear()
             self._curves, self._evaluations = {}, {}
         for steps, evaluations in self._tail.read():
@@ -116,14 +135,19 @@ class Follower:
 
     def _note(self, steps: list[Row], evaluations: list[Row]) -> None:
         envs = {env.label: env for env in self._config.orchestrator.env}
+        for row in (*steps, *evaluations):
+            self._health.add(row)
         for row in steps:
             self._recent.append(row)
             for name, figures in row.get("env", {}).items():
                 if name in envs and "reward" in figures:
                     self._curves.setdefault(name, Curve()).add(row["step"], shown_reward(envs[name], figures)[1])
         for row in evaluations:
-            for name, reward in row["eval"].items():
-                self._evaluations[name] = (self._evaluations.get(name, (reward,))[0], reward)
+            results = row.get("eval_env", {})
+            for name in row["eval"] | results:
+                latest = HeldOut(row["step"], row["eval"].get(name), left_out_of_evaluation(results.get(name, {})))
+                first = [each for each in self._evaluations.get(name, [])[:1] if each.step < latest.step]
+                self._evaluations[name] = [*first, latest]
 
     def _read_warnings(self) -> None:
         entries = []

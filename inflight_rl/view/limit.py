@@ -38,6 +38,10 @@ def find_limit(look: Look) -> Limit | None:
         return None
     if hitch := _hitch(look):
         return hitch
+    if look.is_stalled or any(problem.name == "all_filtered" for problem in look.problems):
+        return Limit("no_signal", "the lack of a learning signal. More speed would not help.")
+    if evaluating := _evaluation(look):
+        return evaluating
     if rows := steady_steps(look):
         return usual_limit(look.config, rows)
     return Limit("start", "too early to tell, until two steps are done.")
@@ -74,10 +78,14 @@ def _hitch(look: Look) -> Limit | None:
         return Limit("no_server", f"no server takes calls: {str(moment.servers[0].trouble).rstrip('.')}.")
     if moment.sealed > moment.published and any(each.state == "starting" for each in look.of("trainer", "rank")):
         return Limit("start", "the trainer is loading the model.")
-    if moment.evaluating is not None and moment.sealed == moment.published:
+    return None
+
+
+def _evaluation(look: Look) -> Limit | None:
+    if (moment := look.moment) and moment.evaluating is not None and moment.sealed == moment.published:
         if moment.held_back:
             return _HELD
-        if 2 * moment.evaluating > moment.inflight or moment.published == last:
+        if 2 * moment.evaluating > moment.inflight or moment.published == look.config.max_steps:
             return Limit("evaluation", "an evaluation is using the slots.", f"{_FEWER}.")
     return None
 

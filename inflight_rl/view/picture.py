@@ -12,9 +12,11 @@ from contracts.runtime.doing import Doing, duration
 from contracts.secrets import redact
 from contracts.store.processes import Process
 from contracts.text import printable
-from inflight_rl.view.follower import Look
+from inflight_rl.view.follower import HeldOut, Look
 from inflight_rl.view.limit import find_limit, steady_steps
 from orchestrator.reporting.bars import bar, describe_doing
+from orchestrator.reporting.health.monitor import LOG_PREFIX
+from orchestrator.reporting.left_out import left_out_of_batches, percent
 
 _LABEL = 13
 _MOST_WIDTH = 120
@@ -53,14 +55,16 @@ def picture(look: Look, console: Console, height: int) -> list[Text]:
     use = _Block(_use(look, ascii_only), 2)
     processes = _Block(_processes(look, ascii_only), 4, "processes")
     limit = _Block(_limit(look, console, width), min(4, max(height - 2, 1)))
+    health = _Block(_health(look, console, width), min(6, height // 4), "lines, which `rl status` shows")
     warnings = _Block(_warnings(look), 1, newest_last=True)
-    by_need, counts, free = [progress, limit, warnings, rewards, use, processes], Counter[int](), height
+    by_need, counts, free = [progress, health, limit, warnings, rewards, use, processes], Counter[int](), height
     for least_only in (True, False):
-        for block in by_need if least_only else [limit, processes, rewards, warnings]:
+        for block in by_need if least_only else [health, limit, processes, rewards, warnings]:
             more = min(free, min(block.least if least_only else height, len(block.lines)) - counts[id(block)])
             counts[id(block)] += more
             free -= more
-    shown = [b.cut(counts[id(b)]) for b in (progress, rewards, use, processes, limit, warnings) if counts[id(b)]]
+    in_order = (progress, rewards, use, processes, health, limit, warnings)
+    shown = [block.cut(counts[id(block)]) for block in in_order if counts[id(block)]]
     gap = [Text()] if free >= len(shown) else []
     lines = [line for block in shown for line in (*gap, *block)]
     return [_fit(line, console.width, ascii_only) for line in lines]
@@ -112,26 +116,43 @@ def _rewards(look: Look, width: int, ascii_only: bool) -> list[Text]:
     if not (look.curves or look.evaluations):
         return []
     name_width = max(_LABEL - 1, min(max(map(cell_len, titles.values())), width // 4))
-    held_out = 18 if look.evaluations and width >= 60 else 0
-    ranged = 14 if width >= 76 else 0
-    room = max(width - name_width - 9 - ranged - held_out - 1, 4)
+    evaluated = {name: " -> ".join(map(_held_out, each)) for name, each in look.evaluations.items()}
+    held_out = max(16, *map(len, evaluated.values())) + 2 if evaluated and width >= 60 else 0
+    left_out = {name: _without(_left_out(look, name)) for name in titles}
+    note_width = max(map(len, left_out.values()))
+    ranged = 14 if width >= 76 + note_width + max(held_out - 18, 0) else 0
+    room = max(width - name_width - 9 - note_width - ranged - held_out - 1, 4)
     columns = min(room, max(last_step(look) or room, look.step, 8))
-    head = f"{'reward':<{name_width}} {'latest':>7} {'':<{columns}}"
+    head = f"{'reward':<{name_width}} {'latest':>7} {'':<{note_width + columns}}"
     head += "  range".ljust(ranged)[:ranged] + "  held out"[:held_out]
     lines = [Text(head, "dim")]
     for name, title in titles.items():
         line = _fit(_safe(title), name_width, ascii_only, pad=True)
         means = curve.means(look.step, columns) if (curve := look.curves.get(name)) else []
         known = [mean for mean in means if mean is not None]
-        line.append(f" {_number(curve.latest) if curve else '':>7} ", "bold")
+        line.append(f" {_number(curve.latest) if curve else '':>7}", "bold")
+        line.append(f"{left_out[name]:<{note_width}} ", "yellow")
         line.append(_sparkline(means, ascii_only).ljust(columns), "cyan")
         extent = f"  {_number(min(known), 2)}..{_number(max(known), 2)}" if known else ""
         line.append(f"{extent:<14}" if ranged else "", "dim")
-        if held_out and name in look.evaluations:
-            first, latest = map(_number, look.evaluations[name])
-            line.append(f"  {first}" if first == latest else f"  {first} -> {latest}")
+        if held_out and name in evaluated:
+            line.append(f"  {evaluated[name]}")
         lines.append(line)
     return lines
+
+
+def _left_out(look: Look, env: str) -> float:
+    """Of the groups behind the environment's latest mean."""
+    steps = (row.get("env", {}).get(env, {}) for row in reversed(look.recent))
+    return left_out_of_batches(next((figures for figures in steps if "reward" in figures), {}))
+
+
+def _held_out(result: HeldOut) -> str:
+    return "failed" if result.reward is None else _number(result.reward) + _without(result.left_out)
+
+
+def _without(share: float) -> str:
+    return f" ({percent(share)} left out)" if share else ""
 
 
 def _sparkline(means: list[float | None], ascii_only: bool) -> str:
@@ -211,23 +232,32 @@ def _serving(look: Look) -> Text:
 def _limit(look: Look, console: Console, width: int) -> list[Text]:
     if (limit := find_limit(look)) is None:
         return []
+    cause = _paragraph("limit now", limit.cause, "bold", console, width)
+    return cause + _paragraph("would help", limit.help, "", console, width)
+
+
+def _health(look: Look, console: Console, width: int) -> list[Text]:
     lines: list[Text] = []
-    for label, text, style in (("limit now", limit.cause, "bold"), ("would help", limit.help, "")):
-        if not text:
-            continue
-        text = text[0].upper() + text[1:]
-        if width < _NARROW:  # the first sentence, with no room lost to the label
-            lines += Text.assemble((f"{label}: ", "dim"), _safe(text.split(". ")[0])).wrap(console, width)
-        else:
-            for number, line in enumerate(_safe(text).wrap(console, width - _LABEL)):
-                lines.append(_labelled("" if number else label, Text(line.plain, style)))
+    for problem in look.problems:
+        lines += _paragraph("problem", problem.cause, "bold red", console, width)
+        lines += _paragraph("what to do", problem.help, "", console, width)
     return lines
 
 
+def _paragraph(label: str, text: str, style: str, console: Console, width: int) -> list[Text]:
+    if not text:
+        return []
+    text = text[0].upper() + text[1:]
+    if width < _NARROW:  # the first sentence, with no room lost to the label
+        return list(Text.assemble((f"{label}: ", "dim"), _safe(text.split(". ")[0])).wrap(console, width))
+    lines = _safe(text).wrap(console, width - _LABEL)
+    return [_labelled("" if number else label, Text(line.plain, style)) for number, line in enumerate(lines)]
+
+
 def _warnings(look: Look) -> list[Text]:
+    others = [entry for entry in look.warnings if not entry.message.startswith(LOG_PREFIX)]  # those have their lines
     return [
-        _labelled(entry.level.lower(), _safe(f"{entry.time[11:19]} {entry.message}"), "yellow")
-        for entry in look.warnings[-3:]
+        _labelled(entry.level.lower(), _safe(f"{entry.time[11:19]} {entry.message}"), "yellow") for entry in others[-3:]
     ]
 
 

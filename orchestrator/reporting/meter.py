@@ -19,9 +19,12 @@ _COUNTED = (
     "rollouts_scored",
     "failures",
     "timeouts",
+    "timeout_penalties",
     "scoring_retries",
+    "outage_retries",
     "skipped",
     "replaced",
+    "requeued",
     "filtered",
     "evictions",
     "worker_restarts",
@@ -64,6 +67,10 @@ class Meter:
             if self._held_back and reason in ("staleness", "just_in_time"):
                 reason = "evaluation"
             self._slot_s[reason if self._fleet.routes else "start"] += elapsed_s * (self._slots - busy)
+
+    def collecting(self) -> dict[str, dict[str, int]]:
+        """Each environment's counts for the step that is not yet sealed."""
+        return {env: dict(counts) for env, counts in self._counts.items()}
 
     def close_step(self) -> dict[str, Any]:
         step_s = max(self._booked_until - self._started, 1e-9)

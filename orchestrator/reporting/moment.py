@@ -5,7 +5,7 @@ import msgspec
 
 from contracts.runtime import doing
 from contracts.secrets import redact
-from orchestrator.reporting.meter import held_back
+from orchestrator.reporting.meter import Meter, held_back
 from orchestrator.scheduling import Scheduler
 from orchestrator.servers.fleet import Fleet
 
@@ -27,9 +27,10 @@ class Moment(msgspec.Struct):
     evaluating: int | None  # of those in flight, while an evaluation runs
     held_back: bool  # an evaluation keeps every server from the newest weights
     servers: list[ServerMoment]
+    collecting: dict[str, dict[str, int]] = {}  # by environment, the counts of the step that is not yet sealed
 
 
-async def show_moments(scheduler: Scheduler, fleet: Fleet) -> None:
+async def show_moments(scheduler: Scheduler, fleet: Fleet, meter: Meter | None = None) -> None:
     while True:
         servers = [
             ServerMoment(s.url, s.version, s.loading, s.rollouts, None if s.route else redact(s.trouble))
@@ -38,8 +39,9 @@ async def show_moments(scheduler: Scheduler, fleet: Fleet) -> None:
         evaluating = None
         if doing.current().what.startswith("evaluating"):
             evaluating = scheduler.inflight - sum(env["rollouts_inflight"] for env in scheduler.gauges().values())
+        steps = scheduler.sealed_step, fleet.published
         moment = Moment(
-            scheduler.sealed_step, fleet.published, scheduler.inflight, evaluating, held_back(fleet), servers
+            *steps, scheduler.inflight, evaluating, held_back(fleet), servers, meter.collecting() if meter else {}
         )
         doing.show(msgspec.to_builtins(moment))
         await anyio.sleep(_INTERVAL_S)

@@ -6,17 +6,24 @@ import shlex
 import sys
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from contracts.config import Config
-from contracts.config.env import EnvConfig
 from contracts.secrets import redact
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row, Writer
 from contracts.store.retention import best_versions
 from contracts.text import printable
+from orchestrator.reporting.batch import shown_reward
+from orchestrator.reporting.health import Problem
+from orchestrator.reporting.health.monitor import Monitor
+from orchestrator.reporting.left_out import DROPPED, left_out_of_batches, left_out_of_evaluation, percent
+
+if TYPE_CHECKING:
+    from orchestrator.reporting.meter import Meter
 
 _FINISHED = "Finished after "
+_EVALUATION_COUNTS = {"failures": "failed", "timeouts": "timed out"}
 _STEP_LINE = re.compile(r"step \d+(/\d+)?(  |$)")
 
 
@@ -30,6 +37,7 @@ def say(line: str) -> None:
 class Progress:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder, self._config = folder, config
+        self._monitor = Monitor(folder, config)
         self._offsets: dict[Writer, int] = {}
         self._rows: dict[int, Row] = {}
         for writer in ("trainer", "orchestrator"):  # a resume reads no history
@@ -44,26 +52,48 @@ class Progress:
                 self._rows.setdefault(each, {}).update(row)
         say(step_line(self._config, self._rows.get(step, {"step": step})))
         self._rows = {each: row for each, row in self._rows.items() if each > step}
+        self._monitor.log_changes()
+
+    async def watch_health(self, meter: "Meter") -> None:
+        await self._monitor.watch(meter.collecting)
 
     def show_summary(self, step: int) -> None:
         evaluations = self._folder.metrics.read("eval")[0]
         say(f"\n{_FINISHED}{step} steps.")
         if len(evaluations) > 1:
-            first, last = min(evaluations), max(evaluations)
-            before, after = evaluations[first]["eval"], evaluations[last]["eval"]
-            pairs = {name: (before[name], after[name]) for name in after if name in before}
-            if len(pairs) > 1:
-                pairs["(mean)"] = (fmean(pair[0] for pair in pairs.values()), fmean(pair[1] for pair in pairs.values()))
-            width = max(map(len, [*pairs, "held-out reward"]))
-            say(f"{'held-out reward':<{width}}  before   after")
-            for name, (old, new) in pairs.items():
-                say(f"{name:<{width}}  {old:6.3f}  {new:6.3f}")
+            _show_held_out(evaluations[min(evaluations)], evaluations[max(evaluations)])
+        _show_problems(self._monitor.at_end())
         rewards = {version: row["eval"] for version, row in evaluations.items()}
         for best in best_versions(self._config.keep.best_weights, rewards)[:1]:
             if best != step and self._folder.weights.folder(best).exists():
                 say(f"The best evaluated weights are in {self._folder.weights.folder(best)}")
         say(f"For curves and transcripts: rl report {shlex.quote(str(self._folder.path))}")
         say(f"The model is in {self._folder.weights.folder(step)}")
+
+
+def show_health(folder: RunFolder, config: Config) -> None:
+    """The last lines of a run that ends without a summary."""
+    _show_problems(Monitor(folder, config).at_end())
+
+
+def _show_problems(problems: list[Problem]) -> None:
+    for problem in problems:
+        say(f"Warning: {problem.text}")
+
+
+def _show_held_out(before: Row, after: Row) -> None:
+    """An evaluation in which every example failed has no mean."""
+    both = (before, after)
+    names = [name for name in after.get("eval_env", after["eval"]) if name in before.get("eval_env", before["eval"])]
+    means = {name: [row["eval"].get(name) for row in both] for name in names}
+    if len(means) > 1:
+        means["(mean)"] = [None if None in column else fmean(column) for column in zip(*means.values(), strict=True)]
+    width = max(map(len, [*means, "held-out reward"]))
+    say(f"{'held-out reward':<{width}}  before   after")
+    for name, pair in means.items():
+        shares = [left_out_of_evaluation(row.get("eval_env", {}).get(name, {})) for row in both]
+        note = "  leaving out {} and {} of the rollouts".format(*map(percent, shares)) if any(shares) else ""
+        say(f"{name:<{width}}" + "".join("       -" if mean is None else f"  {mean:6.3f}" for mean in pair) + note)
 
 
 def step_line(config: Config, row: Row) -> str:
@@ -75,11 +105,12 @@ def step_line(config: Config, row: Row) -> str:
     parts = [
         f"step {row['step']}" + (f"/{config.max_steps}" if config.max_steps else ""),
         _shown(row, "reward", "reward {:.3f}") + (f" ({', '.join(rewards)})" if len(rewards) > 1 else ""),
+        f"without {percent(left_out)} of groups" if (left_out := left_out_of_batches(row)) else "",
         _shown(row, "loss", "loss {:+.4f}"),
         _shown(row, "grad_norm", "grad {:.2f}"),
         _shown(row, "staleness", "staleness {:.1f}"),
         _shown(row, "step_s", "{:.1f} s"),
-        *(f"{key} {row[key]}" for key in ("failures", "timeouts", "skipped", "evictions") if row.get(key)),
+        *(f"{key} {row[key]}" for key in ("failures", "timeouts", *DROPPED) if row.get(key)),
     ]
     return "  ".join(part for part in parts if part).replace("\n", " ")
 
@@ -92,21 +123,19 @@ def starts_summary(line: str) -> bool:
     return line.startswith(_FINISHED)
 
 
-def shown_reward(env: EnvConfig, figures: Row) -> tuple[str, float]:
-    """A reward that is relative to its group has the same mean at every step, so its metric is shown instead."""
-    if env.eval_metric in figures["components"]:
-        return f"{env.label} {env.eval_metric}", figures["components"][env.eval_metric]
-    return env.label, figures["reward"]
-
-
 def describe_evaluation(name: str, result: Mapping[str, Any]) -> str:
     if result["reward"] is None:
-        return f"{name}: all {result['failures']} examples failed"
+        timeouts = f" ({result['timeouts']} timed out)" if result.get("timeouts") else ""
+        return f"{name}: all {result['failures']} examples failed{timeouts}"
     error = "" if result["stderr"] is None else f" ± {result['stderr']:.3f}"
     k, passed = list(result["pass_at"].items())[-1]
+    left_out = left_out_of_evaluation(result)
     notes = [
         *([f"pass@{k} {passed:.3f}"] if k != "1" else []),
-        *([f"{result['failures']} failed"] if result["failures"] else []),
+        *([f"{percent(left_out)} left out"] if left_out else []),
+        *(f"{result[key]} {what}" for key, what in _EVALUATION_COUNTS.items() if result.get(key)),
+        *([f"{result['reward_floor']:.3f} if those count as wrong"] if left_out and "reward_floor" in result else []),
+        *([f"{result['reruns']} run again"] if result.get("reruns") else []),
         *([f"{result['training_rows']} of its examples are training rows"] if result["training_rows"] else []),
         *(["versions {} to {}".format(*result["versions"])] if len(set(result["versions"])) > 1 else []),
     ]

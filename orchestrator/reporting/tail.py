@@ -1,4 +1,7 @@
-"""A lineage's metrics as they become final: each step once, in order, with all its writers' keys."""
+"""A lineage's metrics as they become final: each step once, in order, with all its writers' keys.
+
+An evaluation that was run again comes again, and the later one counts.
+"""
 
 from collections.abc import Iterator
 
@@ -33,7 +36,6 @@ class Tail:
             steps = [trained.get(step, {}) | collected.get(step, {}) for step in sorted({*trained, *collected})]
             if steps:
                 self._given["trainer"] = self._given["orchestrator"] = steps[-1]["step"]
-            self._given["eval"] = max([self._given["eval"], *evaluated])
             yield steps, [evaluated[step] for step in sorted(evaluated)]
 
     def _take(self, writer: Writer, last: int) -> dict[int, Row]:
