@@ -17,6 +17,7 @@ _LEAST_FAILURES = 10
 _FAILING_SHARE = 0.1
 _MASKED_SHARE = 0.5
 _ACTIVITY = ("rollouts_scored", "rollouts_inflight", "rollouts_waiting", "groups_scoring")
+_POOLS = ("pool_failing", "pool_unusable")
 _FAILURES = "logs/failures.jsonl"
 
 
@@ -26,7 +27,8 @@ class Dropped:
         self._config, self._env = config, env
         self._recent: deque[tuple[int, Row]] = deque(maxlen=_RECENT_STEPS)
         self._trained_groups = self._lost_groups = 0
-        self._first_loss = self._last_loss = self._first_skip = 0
+        self._first_loss = self._last_loss = 0
+        self._filled_since: dict[str, int] = {}  # by pool
         self._failures_since_scored = self._lost_since_scored = 0
         self._last_failure = ""
 
@@ -38,9 +40,9 @@ class Dropped:
         if (own := row.get("env", {}).get(self._env.label)) is None:
             return
         step = row["step"]
-        self._recent.append((step, own))
         self._last_failure = own.get("last_failure", self._last_failure)
         self._count_given_up(step, own)
+        self._recent.append((step, own))
         self._filled_since = {pool: self._filled_since.get(pool, step) for pool in _POOLS if own.get(pool)}
         if own.get("rollouts_scored"):
             self._failures_since_scored = self._lost_since_scored = 0
@@ -54,8 +56,23 @@ class Dropped:
     def problems(self) -> Iterator[Problem]:
         if not self._recent:
             return
-        found = [self.set_aside, self._lost(), self._skipped(), self._failing(), self._timing_out(), self._masked()]
-        yield from filter(None, found)
+        examples = [self._given_up(), *map(self._left_out, _POOLS)]
+        yield from filter(None, [self.set_aside, *examples, self._failing(), self._timing_out(), self._masked()])
+
+    def _count_given_up(self, step: int, own: Row) -> None:
+        """Their examples are drawn again as the epoch ends, and `pool_failing` has those that fail again.
+
+        An older run has no such pool, and lost them for the epoch.
+        """
+        if "pool_failing" in own:
+            if self._config.orchestrator.max_epochs:
+                return
+            if self._recent and own["epoch"] != self._recent[-1][1].get("epoch"):
+                self._trained_groups = self._lost_groups = 0
+        self._trained_groups += own.get("groups", 0)
+        if (lost := own.get("replaced", 0)) > 0:
+            self._first_loss, self._last_loss = self._first_loss if self._lost_groups else step, step
+        self._lost_groups = max(self._lost_groups + lost - own.get("requeued", 0), 0)
 
     def _looks_set_aside(self, own: Row) -> bool:
         """An older run does not record it."""
