@@ -1,6 +1,9 @@
 """Errors that are shown without a traceback, and the exit codes they lead to."""
 
+import traceback
 from enum import IntEnum
+
+_CAUSE_CHARACTERS = 800
 
 
 class ExitCode(IntEnum):
@@ -51,3 +54,10 @@ def leaf_errors(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in leaf_errors(inner)]
     return [error]
+
+
+def in_one_line(error: BaseException) -> str:
+    """An unexpected error's kind, message and place."""
+    text = " ".join(str(error).split())[:_CAUSE_CHARACTERS]
+    place = [f" (at {each.filename}:{each.lineno})" for each in traceback.extract_tb(error.__traceback__, limit=-1)]
+    return f"{type(error).__name__}{': ' if text else ''}{text}{''.join(place)}"

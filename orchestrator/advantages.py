@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from loguru import logger
+
 from contracts.config import Config
-from contracts.errors import ConfigError, RunError
+from contracts.errors import ConfigError, RunError, in_one_line
 from contracts.records import Group, Rollout
 from contracts.user_code import named_function
 
@@ -19,7 +21,7 @@ def assign_advantages(groups: Sequence[Group], config: Config) -> None:
     algorithm = config.trainer.algorithm
     function = advantage_function(config)
     for group in groups:
-        rewards = [rollout.reward - _penalty(rollout, group.env, config) for rollout in group.rollouts]
+        rewards = [rollout.reward - length_penalty(rollout, group.env, config) for rollout in group.rollouts]
         for rollout, advantage in zip(group.rollouts, function(rewards, group), strict=True):
             rollout.advantage = advantage
             rollout.masked = algorithm.mask_truncated and rollout.truncated
@@ -84,7 +86,7 @@ def _spread(deviations: Sequence[float]) -> float:
     return math.hypot(*deviations) / math.sqrt(max(len(deviations) - 1, 1)) + _EPSILON
 
 
-def _penalty(rollout: Rollout, env_name: str, config: Config) -> float:
+def length_penalty(rollout: Rollout, env_name: str, config: Config) -> float:
     algorithm, orchestrator = config.trainer.algorithm, config.orchestrator
     penalty = algorithm.length_penalty * rollout.completion_tokens
     if algorithm.overlong_penalty and rollout.calls:
@@ -99,7 +101,11 @@ def _penalty(rollout: Rollout, env_name: str, config: Config) -> float:
 
 def _checked(function: Advantage, name: str) -> Advantage:
     def checked(rewards: list[float], group: Group) -> list[float]:
-        result = function(rewards, group)
+        try:
+            result = function(rewards, group)
+        except Exception as error:  # after a restart it would get the same group
+            logger.opt(exception=error).debug("{} failed", name)
+            raise RunError(f"{name} raised {in_one_line(error)}. Mend it, and run the command again.") from None
         try:
             advantages = [float(value) for value in result]
         except (TypeError, ValueError):

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -16,7 +15,7 @@ from typing import NoReturn
 from loguru import logger
 
 from contracts.disk import full_disk
-from contracts.errors import DamagedFileError, ExitCode, RunError, leaf_errors
+from contracts.errors import DamagedFileError, ExitCode, RunError, in_one_line, leaf_errors
 from contracts.runtime import clock
 from contracts.runtime.logs import log_to_terminal
 from contracts.runtime.stopping import stop
@@ -27,7 +26,6 @@ LIFE_VARIABLE = "INFLIGHT_LIFE"
 RESTARTS_VARIABLE = "INFLIGHT_RESTARTS"
 ORPHAN_GRACE_S = 5.0
 _PR_SET_PDEATHSIG = 1
-_CAUSE_CHARACTERS = 800
 _PARTS = ("orchestrator", "trainer", "inference")
 
 
@@ -117,11 +115,5 @@ def _report(error: BaseException, is_part: bool) -> ExitCode:
         return stop.code
     logger.opt(exception=error).error("stopped by an unexpected error")
     # The last line is the one that is quoted, and a traceback may end in a group's frame or in a message's tail.
-    logger.error("error: {}", _in_one_line(leaves[0]))
+    logger.error("error: {}", in_one_line(leaves[0]))
     return part_exit_code(error) if is_part else ExitCode.FAILED
-
-
-def _in_one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:_CAUSE_CHARACTERS]
-    place = [f" (at {each.filename}:{each.lineno})" for each in traceback.extract_tb(error.__traceback__, limit=-1)]
-    return f"{type(error).__name__}{': ' if text else ''}{text}{''.join(place)}"

@@ -82,11 +82,13 @@ def test_truncated_rollouts_are_masked_but_stay_in_the_baseline(masking):
 
 def test_a_users_function_loads_from_the_working_directory(tmp_path, monkeypatch):
     source = "def best(rewards, group): return [r == max(rewards) for r in rewards]\ndef short(*_): return [1]\n"
-    (tmp_path / "own_advantages.py").write_text(source)
+    (tmp_path / "own_advantages.py").write_text(f"{source}def faulty(*_): return 1 / 0\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [])
     assert advantages(group([1, 4, 2]), advantage="own_advantages:best") == [0, 1, 0]
     with pytest.raises(RunError, match="one finite number for each of 2"):
         advantages(group([1, 4]), advantage="own_advantages:short")
+    with pytest.raises(RunError, match=r"ZeroDivisionError.*own_advantages.py:3"):  # which no restart follows
+        advantages(group([1, 4]), advantage="own_advantages:faulty")
     with pytest.raises(ConfigError, match="can't load"):
         advantages(group([1, 4]), advantage="own_advantages:absent")
