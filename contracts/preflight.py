@@ -7,7 +7,7 @@ import re
 import socket
 from pathlib import Path
 
-from contracts.config.model import ModelConfig
+from contracts.config.model import SHIPPED_TEMPLATES, ModelConfig
 from contracts.errors import ConfigError
 
 _HUB_S = 10
@@ -17,7 +17,8 @@ _NAME_A_MODEL = "Give a hub name, such as HuggingFaceTB/SmolLM2-135M-Instruct, o
 def check_model(model: ModelConfig) -> None:
     if model.chat_template and not os.path.isfile(model.chat_template):  # noqa: PTH113, Path's raises for a long name
         raise ConfigError(
-            f"model.chat_template: there is no file {model.chat_template!r:.80}. Give a Jinja file's path."
+            f"model.chat_template: there is no file {model.chat_template!r:.80}. Give a Jinja file's path, "
+            f"or the name of a template that we ship: {', '.join(SHIPPED_TEMPLATES)}."
         )
     path = _local_config(model.name) or _hub_config(model.name)
     try:

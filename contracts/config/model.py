@@ -1,8 +1,12 @@
 """`[model]`."""
 
-from pydantic import Field, PositiveInt
+from pathlib import Path
+
+from pydantic import Field, PositiveInt, field_serializer, field_validator
 
 from contracts.config.section import Section
+
+SHIPPED_TEMPLATES = {path.stem: str(path) for path in Path(__file__).parents[1].glob("chat_templates/*.jinja")}
 
 
 class ModelConfig(Section):
@@ -11,4 +15,15 @@ class ModelConfig(Section):
     max_seq_len: PositiveInt = 2048
     """The most tokens in one call, prompt and completion together."""
     chat_template: str | None = None
-    """A Jinja file to use in place of the model's own chat template."""
+    """A Jinja file to use in place of the model's own chat template, or "smollm2-tools", which is SmolLM2's with
+    tools added."""
+
+    @field_validator("chat_template")
+    @classmethod
+    def _shipped_template_as_path(cls, template: str | None) -> str | None:
+        return SHIPPED_TEMPLATES.get(template or "", template)
+
+    @field_serializer("chat_template")
+    def _shipped_template_by_name(self, template: str | None) -> str | None:
+        """Its path would tie a saved config to one installation."""
+        return next((name for name, path in SHIPPED_TEMPLATES.items() if path == template), template)

@@ -116,8 +116,7 @@ def _events(response: Json) -> Iterator[tuple[str, Json]]:
 def _chat_tool(tool: Json) -> Json:
     if tool.get("type") != "function":
         raise RequestError(f"Tools of the type {tool.get('type')} are not served: only functions.")
-    described = {name: tool[name] for name in ("name", "description", "parameters") if tool.get(name) is not None}
-    return {"type": "function", "function": described}
+    return {"type": "function", "function": tool}
 
 
 def _output(reply: Reply) -> list[Json]:

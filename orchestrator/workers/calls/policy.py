@@ -64,7 +64,7 @@ class RecordingPolicy:
         messages = msgspec.to_builtins(messages, enc_hook=_dumped)  # a copy too: the caller will go on changing them
         request = {
             "messages": messages,
-            "tools": tools or None,
+            "tools": [_plain_tool(tool) for tool in tools] or None,
             "chat_template_kwargs": self.sampling.chat_template_kwargs or None,
             "max_completion_tokens": self.sampling.max_tokens and min(self.sampling.max_tokens, self._max_seq_len),
             "logprobs": self._with_ids or None,
@@ -136,7 +136,13 @@ class RecordingPolicy:
         }
         if not self.evaluation:
             # Spelled out, or a server that the user started would fill them in from the model's generation config.
-            fields |= {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+            fields |= {
+                "top_k": 0,
+                "min_p": 0.0,
+                "repetition_penalty": 1.0,
+                "presence_penalty": 0,
+                "frequency_penalty": 0,
+            }
         return fields
 
     def _record(self, served: Served) -> Reply:
@@ -169,6 +175,13 @@ class RecordingPolicy:
         # Chat templates test for keys such as `tool_calls`, and fail on finding them null.
         message = {key: value for key, value in said.items() if value not in (None, []) or key == "content"}
         return Reply(message, finish_reason, usage.prompt_tokens, usage.completion_tokens, prompt_ids, ids, logprobs)
+
+
+def _plain_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Only what describes it. Given `strict`, vLLM samples under a grammar, which the trainer knows nothing of."""
+    function = tool.get("function", tool)
+    described = {key: function[key] for key in ("name", "description", "parameters") if function.get(key) is not None}
+    return {"type": "function", "function": described}
 
 
 def _dumped(value: Any) -> Any:
