@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from contracts.records import Call, Message
+from orchestrator.envs.thinking import Parts, split_thinking
 
 Example = Mapping[str, Any]
 """`example_id`, `prompt` and `answer` where it has them, and whatever else its environment needs."""
@@ -57,6 +58,7 @@ class Sampling(Struct, frozen=True):
     top_k: int | None
     stop: list[str]
     chat_template_kwargs: dict[str, Any]
+    separate_reasoning: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,10 +84,27 @@ class Reply:
     prompt_ids: list[int]  # these three are empty in an evaluation
     completion_ids: list[int]
     logprobs: list[float]
+    parts: Parts | None = None  # None if the message's own text tells them
+    prefill: str = ""  # the start of it that the caller wrote
+    dropped_stop: str = ""  # the caller's own stop string, if that ended it
 
     @property
     def text(self) -> str:
+        """The message's text, which by default holds finished thinking between its tags."""
         return self.message.get("content") or ""
+
+    @property
+    def content(self) -> str:
+        """The answer, without thinking. Empty if the reply ended inside its thinking."""
+        return self._parts.content
+
+    @property
+    def reasoning(self) -> str:
+        return self._parts.reasoning or ""
+
+    @property
+    def _parts(self) -> Parts:
+        return self.parts or split_thinking(self.text, self.finish_reason == "length")
 
 
 class Policy(Protocol):
