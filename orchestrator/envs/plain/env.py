@@ -98,19 +98,28 @@ class _Rows:
         if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
             raise ConfigError(f"{name} is a {type(rows).__name__}. Give a list of rows, or one split of a data set.")
         if hasattr(rows, "iloc") and hasattr(rows, "to_dict"):  # pandas, whose index picks a column
-            rows = rows.to_dict("records")
-        self._rows = rows if hasattr(rows, "__len__") and hasattr(rows, "__getitem__") else list(rows)
+            rows = _with_lists(rows.to_dict("records"))
+        self.source = rows if hasattr(rows, "__len__") and hasattr(rows, "__getitem__") else list(rows)
         if len(self) and not isinstance(self[0], Mapping):
             raise ConfigError(f"a row of {name} is a {type(self[0]).__name__}. Make each a dict, or a text.")
         if len(self) and need_prompt and "prompt" not in self[0]:
             raise ConfigError(f"the rows of {name} have no prompt, only {', '.join(self[0])}. Add that column.")
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.source)
 
     def __getitem__(self, position: int) -> Any:
-        row = self._rows[position]
+        row = self.source[position]
         return {"prompt": row} if isinstance(row, str) else row
+
+
+def _with_lists(value: Any) -> Any:
+    """pandas holds a list of messages or texts as an array of objects. An array of numbers stays one."""
+    if isinstance(value, dict):
+        return {name: _with_lists(inner) for name, inner in value.items()}
+    if isinstance(value, list) or (getattr(value, "ndim", 0) and getattr(value, "dtype", None) == "object"):
+        return [_with_lists(inner) for inner in value]
+    return value
 
 
 def _follows_from_limit(error: BaseException) -> bool:
