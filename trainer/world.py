@@ -12,10 +12,15 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from contracts.config import Config
+from contracts.errors import RunError
 
 T = TypeVar("T")
 
 _TIMEOUT_MARGIN_S = 60  # a wait with a named cause should give up before a collective does
+
+
+class ConnectError(RunError):
+    """The ranks could not set up their communication. Unless one of them died meanwhile, they never will."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +42,20 @@ class World:
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
         torch.set_num_threads(trainer.cpu_threads or max(torch.get_num_threads() // trainer.ranks, 1))
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_timeout(config))
-        if trainer.sharding == "hybrid" and trainer.nodes > 1:
-            mesh = init_device_mesh(device.type, (trainer.nodes, trainer.ranks), mesh_dim_names=("copy", "shard"))
-        else:
-            mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("shard",))
-        yield cls(device, dist.get_rank(), dist.get_world_size(), mesh).for_another_thread(config)
+        try:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_timeout(config))
+            mesh = _mesh(config, device)
+            world = cls(device, dist.get_rank(), dist.get_world_size(), mesh).for_another_thread(config)
+            for group in mesh.get_all_groups():
+                if group.size() > 1:  # NCCL connects only at a group's first collective
+                    dist.all_reduce(torch.zeros(1, device=device), group=group)
+        except RuntimeError as error:
+            raise ConnectError(
+                f"rank {os.environ['RANK']} can't connect to the other ranks: {' '.join(str(error).split())} "
+                "Check that each rank has a GPU of its own and room in /dev/shm, and that NCCL_SOCKET_IFNAME and "
+                "GLOO_SOCKET_IFNAME name an interface that all nodes reach. NCCL_DEBUG=INFO shows more."
+            ) from error
+        yield world
         dist.destroy_process_group()
 
     @property
@@ -53,6 +66,16 @@ class World:
     def shards(self) -> int:
         """How many ranks hold one copy of the model between them."""
         return self.mesh.shape[-1] if self.mesh else 1
+
+    @property
+    def copies(self) -> int:
+        """Of the sharded model: one on each node under hybrid sharding, else one in all."""
+        return self.size // self.shards
+
+    @property
+    def copy(self) -> int:
+        """The one that this rank holds a part of."""
+        return self.rank // self.shards
 
     def for_another_thread(self, config: Config) -> Self:
         """Two threads that share a process group would mix up each other's collectives."""
@@ -76,6 +99,16 @@ class World:
         auto = "bfloat16" if self.device.type == "cuda" else "float32"
         dtype: torch.dtype = getattr(torch, auto if name == "auto" else name)
         return dtype
+
+
+def _mesh(config: Config, device: torch.device) -> DeviceMesh:
+    trainer = config.trainer
+    if trainer.sharding != "hybrid" or trainer.nodes == 1:
+        return init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("shard",))
+    # `init_device_mesh` would give these groups torch's default timeout.
+    ranks = torch.arange(dist.get_world_size()).view(trainer.nodes, trainer.ranks)
+    groups = [dist.new_subgroups_by_enumeration(each.tolist(), _timeout(config))[0] for each in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("copy", "shard"))
 
 
 def _timeout(config: Config) -> timedelta:

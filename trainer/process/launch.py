@@ -23,8 +23,9 @@ from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Processes
 from trainer.model.resources import LESS_MEMORY
+from trainer.process.failures import Report, reported_failure
 from trainer.process.meeting import meet
-from trainer.process.rank import Report, listed_name, reported_failure, run_rank
+from trainer.process.rank import listed_name, run_rank
 
 _POLL_S = 0.1
 _KILL_PATIENCE_S = 30  # freeing a GPU's memory can take seconds
@@ -84,8 +85,8 @@ def _watch(ranks: list[_Rank], processes: Processes) -> None:
     told = False
     while True:
         working, stopping = [rank for rank in ranks if rank.code is None], stop.requested
-        if failed := next((rank for rank in ranks if rank.code not in (None, 0, ExitCode.INTERRUPTED)), None):
-            raise _explain(failed, ranks)
+        if failed := [rank for rank in ranks if rank.code not in (None, 0, ExitCode.INTERRUPTED)]:
+            raise _explain(min(failed, key=lambda rank: rank.code or 0), ranks)  # a killed one explains the others
         if not working:
             break
         for rank in working:

@@ -1,44 +1,27 @@
 """One rank's life: it ends with its launcher, and leaves its failure for the launcher to tell."""
 
 import os
-import re
 import signal
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-import torch
 from loguru import logger
 
 from contracts.config import Config
-from contracts.disk import full_disk
-from contracts.errors import ExitCode, RunError, error_of
+from contracts.errors import ExitCode
 from contracts.runtime.logs import log_to_file, log_to_terminal
-from contracts.runtime.process import (
-    PARENT_VARIABLE,
-    end_with_parent,
-    part_exit_code,
-    signal_on_parents_death,
-    supervision,
-)
+from contracts.runtime.process import PARENT_VARIABLE, end_with_parent, signal_on_parents_death, supervision
 from contracts.runtime.stopping import stop, stop_signals
 from contracts.runtime.vitals import vitals
 from contracts.store.folder import RunFolder
-from trainer.model.resources import LESS_MEMORY
+from trainer.process.failures import describe
 from trainer.world import World
 
 _ECHO_DELAY_S = 10  # the first node to exit is the one that a supervisor names, so it should be the one at fault
 _MESSAGE_CHARACTERS = 2000  # a report has to fit a pipe that nobody reads yet
-
-
-class Report(NamedTuple):
-    is_echo: bool  # of another rank's failure
-    code: int
-    message: str
 
 
 def listed_name(rank: int) -> str:
@@ -58,7 +41,7 @@ def run_rank(config: Config, variables: dict[str, str], launcher: int, reports: 
     try:
         code = _train(config, folder, rank)
     except BaseException as error:  # torch's checkpoint errors are no `Exception`
-        report = describe(error, rank, log)
+        report = describe(error, rank, log, config)
         reports.send((report.is_echo, int(report.code), report.message[:_MESSAGE_CHARACTERS]))
         logger.opt(exception=error).debug("rank {} failed", rank)
         if report.is_echo and not stop.requested:
@@ -93,22 +76,3 @@ def _end_with(launcher: int) -> None:
     os.environ[PARENT_VARIABLE] = str(launcher)
     end_with_parent()
     signal_on_parents_death(signal.SIGKILL)
-
-
-def describe(error: BaseException, rank: int, log: Path) -> Report:
-    error = full_disk(error) or error
-    if isinstance(error, RunError):
-        return Report(False, part_exit_code(error), str(error))
-    text = str(error).strip().partition("\n")[0]
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
-        return Report(False, ExitCode.FAILED, f"rank {rank} ran out of memory. {LESS_MEMORY}")
-    if isinstance(error, torch.distributed.DistError) or re.search("gloo/transport|by peer", text):
-        message = f"rank {rank} lost another rank, which died or froze. See the other ranks' logs, beside {log}."
-        return Report(True, ExitCode.CRASHED, message)
-    message = f"rank {rank}: {type(error).__name__}: {text}. The traceback is in {log}."
-    return Report(False, part_exit_code(error), message)
-
-
-def reported_failure(reports: Sequence[Report]) -> RunError:
-    first = min(reports)
-    return error_of(first.code, first.message)

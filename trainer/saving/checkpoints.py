@@ -14,7 +14,7 @@ from contracts.store.batches import POSITION, read_position, write_position
 from contracts.store.folder import RunFolder
 from contracts.store.retention import expired_checkpoints
 from trainer.optimizer import Optimizer
-from trainer.saving.shards import load_shards, save_shard
+from trainer.saving.shards import load_shards, save_shards
 from trainer.saving.writer import Writer
 
 _RECORD = "trainer.json"
@@ -66,7 +66,7 @@ class Checkpoints:
         if self._world.agree(path.exists()):
             return
         with self._writer.shared_folder(path) as staged:
-            if shard := save_shard(self._optimizer.state(), staged, self._world):
+            for shard in save_shards(self._optimizer.state(), staged, self._world):
                 self._writer.settle(shard)
             if self._world.leads:
                 files.commit_record(staged / _RECORD, record)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 import tempfile
 import time
@@ -24,6 +25,8 @@ from trainer.layout.tree import Tree
 from trainer.model.policy import Policy
 from trainer.saving.writer import Writer
 
+FILE_BYTES = 2**30  # and at most one layer more. A rank holds only one file's tensors on its device at a time.
+
 
 class Publisher:
     def __init__(
@@ -35,14 +38,14 @@ class Publisher:
         self._compute_dtype = self._world.dtype(config.trainer.dtype)
         self._adapter = config.trainer.lora is not None
         self._tensors = self._published_tensors()
-        self._owners = _divide(self._tensors, 1 if self._adapter else self._world.size)
+        self._files = [list(self._tensors)] if self._adapter else _divide(self._tensors, self._dtype, self._world.size)
         self._small_files = self._render_small_files(tokenizer) if self._world.leads else {}
         self.seconds: float | None = None  # that the latest finished version took
 
     def publish(self, version: int) -> None:
         """Do what needs the device and all ranks, and leave the rest to the writer."""
         self._writer.finish()
-        started, own, manifest = time.monotonic(), self._own_tensors(), Future[Manifest]()
+        started, own, manifest = time.monotonic(), self._own_files(), Future[Manifest]()
 
         def write() -> None:
             with self._writer.shared_folder(self._folder.weights.folder(version)) as staged:
@@ -72,16 +75,30 @@ class Publisher:
             probe=Probe(self._text, logprobs),
         )
 
-    def _own_tensors(self) -> dict[str, Tensor]:
-        own = {}
-        for name, tensor in self._tensors.items():
-            tensor = tensor.detach()
-            if isinstance(tensor, DTensor):
-                tensor = cast(DTensor, tensor.to(self._world.device, self._dtype)).full_tensor()
-            if self._owners[name] == self._world.rank:
-                is_weight = isinstance(self._tensors[name], torch.nn.Parameter)  # a buffer keeps its dtype
-                own[name] = tensor.to("cpu", self._dtype if is_weight else tensor.dtype)
+    def _own_files(self) -> dict[int, dict[str, Tensor]]:
+        """In each round every rank gathers one file's tensors, and then all copy theirs to the host at once.
+
+        A copy between two gathers would have all ranks wait for it.
+        """
+        world, own = self._world, {}
+        for first in range(0, len(self._files), world.size):
+            gathered = {}
+            for writer, names in enumerate(self._files[first : first + world.size]):
+                if writer == world.rank:
+                    gathered = {name: self._whole(name) for name in names}
+                elif writer // world.shards == world.copy:  # any other node has a whole copy of its own
+                    for name in names:
+                        self._whole(name)
+            if gathered:
+                own[first + world.rank] = {name: _to_host(gathered.pop(name)) for name in list(gathered)}
         return own
+
+    def _whole(self, name: str) -> Tensor:
+        tensor = self._tensors[name]
+        dtype = self._dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype  # a buffer keeps its own
+        if isinstance(tensor, DTensor):
+            return cast(DTensor, tensor.detach().to(self._world.device, dtype)).full_tensor()
+        return tensor.detach().to(dtype)
 
     def _published_tensors(self) -> dict[str, Tensor]:
         model = self._policy.model
@@ -93,18 +110,20 @@ class Publisher:
         # `named_parameters` lists tied weights once, as their files should.
         return {name: each for name, each in [*model.named_parameters(), *model.named_buffers()] if name in stored}
 
-    def _write_tensors(self, tensors: dict[str, Tensor], staged: Path) -> None:
-        count = max(self._owners.values()) + 1
-        name = "adapter_model" if self._adapter else "model"
-        name += ".safetensors" if count == 1 else f"-{self._world.rank + 1:05}-of-{count:05}.safetensors"
-        if tensors:
+    def _write_tensors(self, own: dict[int, dict[str, Tensor]], staged: Path) -> None:
+        count, places, size = len(self._files), dict[str, str](), 0
+        for number, tensors in own.items():
+            name = "adapter_model" if self._adapter else "model"
+            name += ".safetensors" if count == 1 else f"-{number + 1:05}-of-{count:05}.safetensors"
             if not self._adapter:  # back to the layout of the model's own files, which vLLM expects
                 tensors = revert_weight_conversion(self._policy.model, tensors)
             save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, staged / name, {"format": "pt"})
             (staged / name).chmod(staged.stat().st_mode & 0o666)  # safetensors makes it private
             self._writer.settle(staged / name)
+            places |= dict.fromkeys(tensors, name)
+            size += sum(each.nbytes for each in tensors.values())
         if count > 1:
-            parts = self._world.gather((dict.fromkeys(tensors, name), sum(each.nbytes for each in tensors.values())))
+            parts = self._world.gather((places, size))
             index = {
                 "metadata": {"total_size": sum(size for _, size in parts)},
                 "weight_map": {key: file for names, _ in parts for key, file in names.items()},
@@ -128,17 +147,23 @@ class Publisher:
             return {path.relative_to(name): path.read_bytes() for path in Path(name).rglob("*") if path.is_file()}
 
 
-def _divide(tensors: dict[str, Tensor], ranks: int) -> dict[str, int]:
-    """The rank that writes each tensor. A layer stays together, since its file layout may fuse its tensors."""
+def _divide(tensors: dict[str, Tensor], dtype: torch.dtype, ranks: int) -> list[list[str]]:
+    """Each file's tensors; ranks write the files in turn. A layer stays together, since its files may fuse tensors."""
     layers: dict[str, list[str]] = {}
     for name in tensors:
         layers.setdefault(re.sub(r"(\.\d+\.).*", r"\1", name), []).append(name)
-    sizes, owners = [0] * ranks, {}
+    rounds = math.ceil(sum(each.numel() for each in tensors.values()) * dtype.itemsize / FILE_BYTES / ranks)
+    sizes, contents = [0] * rounds * ranks, [list[str]() for _ in range(rounds * ranks)]
     for names in layers.values():
-        rank = sizes.index(min(sizes))
-        sizes[rank] += sum(tensors[name].numel() for name in names)
-        owners.update(dict.fromkeys(names, rank))
-    return owners
+        smallest = sizes.index(min(sizes))
+        sizes[smallest] += sum(tensors[name].numel() for name in names)
+        contents[smallest] += names
+    return list(filter(None, contents))
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    """From a GPU into pinned memory, which is several times faster. `Writer.start` waits for the copy."""
+    return tensor.to("cpu", non_blocking=True)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,10 +1,10 @@
-"""Tensors as safetensors files, one a rank, that any number of ranks can load.
+"""Tensors as safetensors files that any number of ranks can load.
 
-A file holds its rank's slice of each tensor, as it lies in memory. Its metadata says where each slice belongs.
+A file holds slices of some tensors, as they lie in one rank's memory. Its metadata says where each slice belongs.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -17,25 +17,52 @@ from torch.distributed.tensor import DTensor, Shard
 from contracts.errors import ConfigError
 from trainer.world import World
 
+FILE_BYTES = 2**28  # a rank copies only one file's tensors to the host at a time
+
 
 class _Slice(msgspec.Struct):
     shape: list[int]  # of the whole tensor
     start: list[int]
 
 
-def save_shard(tensors: Mapping[str, Tensor], folder: Path, world: World) -> Path | None:
-    """This rank's file. None if other ranks hold the same as it does."""
-    own, slices = {}, {}
+_File = dict[str, tuple[Tensor, _Slice]]
+
+
+def save_shards(tensors: Mapping[str, Tensor], folder: Path, world: World) -> Iterator[Path]:
+    """Write this rank's files, and yield each as it is written."""
+    for number, file in enumerate(_own_files(tensors, world)):
+        path = folder / f"shard_{world.rank}{f'_{number}' if number else ''}.safetensors"
+        slices = msgspec.json.encode({name: where for name, (_, where) in file.items()}).decode()
+        save_file({name: piece.contiguous() for name, (piece, _) in file.items()}, path, {"slices": slices})
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
+        yield path
+
+
+def _own_files(tensors: Mapping[str, Tensor], world: World) -> list[_File]:
+    files, room = list[_File](), 0
     for name, tensor in tensors.items():
-        local, where = _local(tensor)
-        if local.numel() and world.rank < (world.shards if isinstance(tensor, DTensor) else 1):
-            own[name], slices[name] = local.contiguous(), where
-    if not own:
-        return None
-    path = folder / f"shard_{world.rank}.safetensors"
-    save_file(own, path, {"slices": msgspec.json.encode(slices).decode()})
-    path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
-    return path
+        for piece, where in _own_pieces(tensor, world):
+            if piece.nbytes > room:
+                files.append({})
+                room = FILE_BYTES
+            files[-1][name] = piece, where
+            room -= piece.nbytes
+    return files
+
+
+def _own_pieces(tensor: Tensor, world: World) -> Iterator[tuple[Tensor, _Slice]]:
+    """Views, of which no two fit one file. Under hybrid sharding the nodes hold the same rows, so they divide them."""
+    local, where = _local(tensor)
+    copy, copies = (world.copy, world.copies) if isinstance(tensor, DTensor) else (world.rank, 1)
+    if copy >= copies or not local.numel():
+        return
+    if not local.ndim:
+        yield local, where
+        return
+    first, end = (len(local) * each // copies for each in (copy, copy + 1))
+    rows = max(FILE_BYTES * len(local) // local.nbytes, 1)
+    for row in range(first, end, rows):
+        yield local[row : min(row + rows, end)], _Slice(where.shape, [where.start[0] + row, *where.start[1:]])
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from contracts.config import Config
 from contracts.runtime.waiting import Wait
 from contracts.store import checksums, files
+from contracts.store.saving import unfinished_bytes
 from trainer.world import World
 
 
@@ -17,7 +19,7 @@ class Writer:
     def __init__(self, config: Config, world: World) -> None:
         self.world = world.for_another_thread(config)
         self._config = config
-        self._thread = ThreadPoolExecutor(1, "writer")
+        self._thread = ThreadPoolExecutor(1, "writer", self._enter_device)
         self._pending: Future[None] | None = None
         self._settled: dict[str, checksums.Checksum] = {}
 
@@ -35,7 +37,8 @@ class Writer:
         return self._pending is None
 
     def finish(self) -> None:
-        wait = Wait("weights or a checkpoint to be written", self._config.stall_timeout_s, "Check the disk.")
+        progress = partial(unfinished_bytes, self._config.output_dir)
+        wait = Wait("weights or a checkpoint to be written", self._config.stall_timeout_s, "Check the disk.", progress)
         wait.block_until(self.check, poll_s=0.002)
 
     @contextmanager
@@ -56,9 +59,12 @@ class Writer:
         """Sync a large file that this rank has written into a `shared_folder`. It is hashed while the disk is busy."""
         self._settled[path.name] = checksums.settle(path)
 
-    def _run(self, jobs: list[Callable[[], None]], earlier: Future[None] | None) -> None:
+    def _enter_device(self) -> None:
         if self.world.device.type == "cuda":
             torch.cuda.set_device(self.world.device)
+            torch.cuda.set_stream(torch.cuda.Stream())  # on the default stream, its copies would hold up training
+
+    def _run(self, jobs: list[Callable[[], None]], earlier: Future[None] | None) -> None:
         if earlier:
             earlier.result()  # nothing is written after a failure
         for job in jobs:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import suppress
 
 import psutil
@@ -132,6 +133,23 @@ def test_the_ranks_config_error_arrives_as_one_line(start):
     (line,) = trainer.communicate()[0].splitlines()
     assert trainer.returncode == 2
     assert 'error: trainer.algorithm.loss: can\'t load "absent:loss"' in line
+
+
+def test_an_error_in_the_users_loss_is_final_and_names_its_line(start, folder, plain_model, tmp_path):
+    (tmp_path / "mine.py").write_text("def loss(tokens, settings):\n    return tokens.logprobs.view(7, 7, 7, 7)\n")
+    write_step(folder.path, 1, [random_groups(plain_model, 1, noise=0)])
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([*sys.path, str(tmp_path)])}
+    trainer = start({"trainer.ranks": 2, "trainer.algorithm.loss": "mine:loss"}, env)
+    output = trainer.communicate()[0]
+    assert trainer.returncode == 1
+    assert f"{tmp_path / 'mine.py'}:2: RuntimeError: shape" in output.splitlines()[-1]
+
+
+def test_ranks_that_cannot_connect_say_why_and_are_not_restarted(start):
+    trainer = start({"trainer.ranks": 2}, {**os.environ, "GLOO_SOCKET_IFNAME": "absent0"})
+    output = trainer.communicate()[0]
+    assert trainer.returncode == 1
+    assert "absent0" in output.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
