@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 import torch
+from contracts.cuda_driver import check_driver
 
 from contracts.config import Config
 from contracts.errors import ConfigError, CrashError, ExitCode, RunError
@@ -123,6 +124,7 @@ def _explain(failed: _Rank, ranks: list[_Rank]) -> BaseException:
 
 
 def _check_devices(config: Config) -> None:
+    check_driver(torch.version.cuda, torch.cuda.is_available())
     gpus, ranks = torch.cuda.device_count(), config.trainer.ranks
     if 0 < gpus < ranks:
         raise ConfigError(f"trainer.ranks is {ranks}, but the trainer sees {gpus} GPUs. Set it to {gpus} or less.")
