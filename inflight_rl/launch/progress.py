@@ -2,7 +2,7 @@
 
 from contracts.config import Config
 from contracts.errors import DamagedFileError
-from contracts.store import checksums
+from contracts.store import checksums, files
 from contracts.store.folder import RunFolder
 
 
@@ -15,6 +15,12 @@ def is_finished(config: Config, folder: RunFolder) -> bool:
         return False
     is_last = (config.max_steps is not None and step >= config.max_steps) or _data_ends_at(step, config, folder)
     return is_last and checksums.is_whole(folder.weights.folder(step)) and checksums.is_whole(folder.checkpoint(step))
+
+
+def trainer_has_work(config: Config, folder: RunFolder) -> bool:
+    """For a trainer that has finished: its last weights were withdrawn, or the data goes on after all."""
+    wanted = max([folder.origin, *files.numbered(folder.batches.path)])
+    return folder.weights.newest() < min(wanted, config.max_steps or wanted)
 
 
 def _data_ends_at(step: int, config: Config, folder: RunFolder) -> bool:

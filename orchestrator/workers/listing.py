@@ -26,7 +26,12 @@ def main() -> None:
             example = examples[position]
             row = {"env": label, "example_id": example.get("example_id", position)}
             row |= {"prompt": example.get("prompt"), "answer": example.get("answer")}
-            output.write(msgspec.json.encode(row, enc_hook=repr) + b"\n")
+            output.write(msgspec.json.encode(row, enc_hook=_plain) + b"\n")
+
+
+def _plain(value: Any) -> Any:
+    """A data frame holds NumPy's arrays and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
 if __name__ == "__main__":

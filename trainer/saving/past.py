@@ -15,14 +15,14 @@ from trainer.world import World
 
 # The other keys of [trainer] say how this machine computes a step, which a replay can't take from the past.
 _OF_LEARNING = (
-    *("algorithm", "lr", "schedule", "warmup_steps", "min_lr"),
+    *("lr", "schedule", "warmup_steps", "min_lr"),
     *("beta1", "beta2", "eps", "weight_decay", "max_grad_norm", "max_skipped_steps"),
 )
 
 
 class Past:
     def __init__(self, config: Config, folder: RunFolder, world: World) -> None:
-        self._config, self._folder, self._leads = config, folder, world.leads
+        self._config, self._folder, self._world = config, folder, world
         found = None
         if world.leads:
             folder.record_config(config, "trainer")
@@ -38,6 +38,13 @@ class Past:
     def publishes(self, step: int) -> bool:
         """Versions that a rewind only passes through on its way are of no use to a server."""
         return step > self._published and step >= self._first_version
+
+    def ends_data(self, step: int, ends_epochs: int | None) -> bool:
+        """`ends_epochs` is of the step's seal. An orchestrator that has found more data since has begun the next."""
+        max_epochs = self._config.orchestrator.max_epochs
+        if ends_epochs is None or max_epochs is None or ends_epochs < max_epochs:
+            return False
+        return not self._world.agree(files.appeared(self._folder.batches.folder(step + 1)))
 
     def config_of(self, step: int) -> Config:
         """A replayed step gets the settings it was trained with, or it would end in other weights than were served."""
@@ -67,7 +74,7 @@ class Past:
 
     def check_published(self, version: int) -> None:
         """While nothing is being written: raises if the trainer's version is withdrawn, as damaged or by a rewind."""
-        if not self._leads:
+        if not self._world.leads:
             return
         rewinding.make_way(self._folder)
         is_newest = version >= max(self._published, self._first_version, 1)
@@ -76,10 +83,14 @@ class Past:
 
     def _as_started_with(self, index: int) -> Config:
         then, now = self._starts[index].as_config(), self._config
+        learning = {key: getattr(then.trainer, key) for key in _OF_LEARNING}
+        # A preset may mean something else by now.
+        resolved = self._starts[index].resolved["trainer"]["algorithm"]
+        learning["algorithm"] = then.trainer.algorithm.model_copy(update=resolved)
         return now.model_copy(
             update={
                 "max_steps": then.max_steps,  # where the schedule ends
-                "trainer": now.trainer.model_copy(update={key: getattr(then.trainer, key) for key in _OF_LEARNING}),
+                "trainer": now.trainer.model_copy(update=learning),
                 # The reduction "constant" divides by the limits of sampling.
                 "orchestrator": then.orchestrator,
                 "model": now.model.model_copy(update={"max_seq_len": then.model.max_seq_len}),
