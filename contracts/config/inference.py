@@ -1,10 +1,11 @@
 """`[inference]`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from contracts.config.section import Section, ServerUrl
+from contracts.config.vllm_args import read_overrides
 
 
 class VllmConfig(Section):
@@ -15,7 +16,8 @@ class VllmConfig(Section):
     data_parallel_size: PositiveInt | None = None
     """Copies of the model. By default, as many as the visible GPUs hold."""
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
-    """The share of each GPU's memory that vLLM takes."""
+    """The share of each GPU's memory that vLLM takes. With `inference.kv_cache_gib`, only what must be free at its
+    start, and by default nothing."""
     tool_call_parser: str = "auto"
     """The name of a vLLM tool parser. "auto" chooses one from the chat template."""
     reasoning_parser: str | None = None
@@ -23,12 +25,23 @@ class VllmConfig(Section):
     args: list[str] = []
     """More words for `vllm serve`, such as ["--max-num-seqs", "512"]. Those that would break training are refused."""
 
+    @field_validator("args")
+    @classmethod
+    def _trainer_can_follow_the_overrides(cls, args: list[str]) -> list[str]:
+        read_overrides(args)
+        return args
+
+    @property
+    def hf_overrides(self) -> dict[str, Any]:
+        """What `args` changes in the model's config."""
+        return read_overrides(self.args)
+
 
 class InferenceConfig(Section):
     urls: list[ServerUrl] = []
     """Running servers, as http://host:port/v1. Empty: we start one."""
     backend: Literal["auto", "vllm", "embedded"] = "auto"
-    """The server that we start. "auto" is vLLM where there are GPUs and it is installed, else the embedded one."""
+    """The server that we start. "auto" is vLLM where a GPU is visible, else the embedded one."""
     host: str = "127.0.0.1"
     """The address that a server we start listens on."""
     port: int = Field(default=8000, ge=1, le=65535)
@@ -45,6 +58,9 @@ class InferenceConfig(Section):
     """A server that takes longer than this to answer a health check is taken out."""
     reload_timeout_s: PositiveFloat = 600
     """A server that takes longer than this to load weights is taken out."""
+    weight_check_share: float = Field(default=0.02, gt=0, le=1)
+    """The share of a server's time that it may spend hashing its live weights, to show that updates change them. The
+    first updates are always checked, and 1 checks every one."""
     recompute_on_update: bool = False
     """Recompute the KV cache of running requests after an update. Otherwise they go on with the old one."""
     kv_cache_gib: PositiveFloat | None = None

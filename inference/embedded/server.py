@@ -39,7 +39,7 @@ def run_server(config: Config, key: str) -> None:
     torch.set_num_threads(config.inference.cpu_threads or free_cores.threads())
     prompter = Prompter(config.model)
     engine = build_engine(config)
-    service = Service(engine, prompter, config.model.name, config.inference.health_timeout_s)
+    service = Service(engine, prompter, config)
     host, port = config.inference.host, config.inference.port
     app = Guard(build_app(service), Rules(key, host, config.limits.request_mib, config.limits.nesting))
     server = uvicorn.Server(

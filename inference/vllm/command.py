@@ -1,8 +1,6 @@
 """From the config to the words and variables of `vllm serve`."""
 
 import os
-import socket
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +9,7 @@ from contracts.errors import ConfigError
 from contracts.gpus import visible_gpus
 from contracts.runtime.process import python_command
 from inference import guard
+from inference.seed import server_seed
 from inference.vllm.flags import check_flags
 from inference.vllm.installation import Installation
 from inference.vllm.tool_parser import guess_tool_parser
@@ -49,7 +48,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--chat-template": config.model.chat_template and Path(config.model.chat_template).absolute(),
         "--logprobs-mode": "processed_logprobs",  # with the temperature, as the trainer computes them
         "--generation-config": "vllm",  # not the model's own sampling defaults
-        "--seed": _seed(config),
+        "--seed": server_seed(config),
         "--tensor-parallel-size": settings.tensor_parallel_size,
         "--data-parallel-size": _data_parallel_size(config, vllm),
         "--gpu-memory-utilization": settings.gpu_memory_utilization,
@@ -69,12 +68,6 @@ def build_command(config: Config, vllm: Installation) -> Command:
     ]
     command = python_command("vllm.entrypoints.cli.main", "serve", config.model.name, *words, python=vllm.python)
     return Command(command, _environment(config, vllm))
-
-
-def _seed(config: Config) -> int:
-    """Servers with one seed would draw the same random numbers, and a group's rollouts could come out alike."""
-    server = f"{config.seed} {socket.gethostname()} {config.inference.host} {config.inference.port}"
-    return zlib.crc32(server.encode()) >> 1
 
 
 def _data_parallel_size(config: Config, vllm: Installation) -> int:

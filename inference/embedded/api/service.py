@@ -1,7 +1,7 @@
 """What the routes share, and the way from the HTTP thread to the engine's and back."""
 
 import asyncio
-import time
+import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -10,17 +10,22 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from contracts.config import Config
 from contracts.errors import ConfigError
+from contracts.runtime import clock
+from contracts.runtime.vitals import vitals
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.protocol import ApiError
 from inference.embedded.engine.loop import Engine
 from inference.embedded.engine.sequence import Sequence
 from inference.embedded.model.lora import Adapter
+from inference.seed import server_seed
 
 T = TypeVar("T")
 
 MAX_SEQUENCES = 8192
 _MAX_COMMANDS = 64
+_BEAT_S = 0.2
 _CLOSING = "The server is shutting down."
 
 
@@ -55,17 +60,19 @@ class Job:
 
 
 class Service:
-    def __init__(self, engine: Engine, prompter: Prompter, model_name: str, patience_s: float) -> None:
+    def __init__(self, engine: Engine, prompter: Prompter, config: Config) -> None:
         self.engine = engine
         self.prompter = prompter
-        self.model_name = model_name
+        self.model_name = config.model.name
+        self.seeds = random.Random(server_seed(config))  # for requests that bring none
         self.adapters: dict[str, Adapter] = {}
         self.refusal: str | None = None  # why no new request is taken
         self.jobs: set[Job] = set()
         self._sequences = 0
         self._commands = 0
         self._obeying = False  # the engine is inside a command
-        self._patience_s = patience_s
+        self._patience_s = config.inference.health_timeout_s
+        self._command_timeout_s = config.inference.reload_timeout_s
         self._question: Future[None] | None = None
         self._asked_at = 0.0
         eos = engine.runner.model.generation_config.eos_token_id
@@ -83,13 +90,13 @@ class Service:
         It doesn't wait for the answer, which would cost a step. A command, such as a reload, has its client's deadline.
         """
         self._ask_engine()
-        if (silent_s := time.monotonic() - self._asked_at) > self._patience_s and not self._obeying:
+        if (silent_s := clock.now() - self._asked_at) > self._patience_s and not self._obeying:
             message = f"The engine has been in one step for {silent_s:.0f} s, beyond inference.health_timeout_s."
             raise ApiError(message, 503)
 
     def _ask_engine(self) -> None:
         if self._question is None or self._question.done():
-            self._question, self._asked_at = self.engine.between_steps(lambda: None), time.monotonic()
+            self._question, self._asked_at = self.engine.between_steps(lambda: None), clock.now()
 
     @contextmanager
     def running(self, job: Job, receive: Receive) -> Iterator[None]:
@@ -125,11 +132,17 @@ class Service:
             try:
                 return action()
             finally:
-                self._asked_at, self._obeying = time.monotonic(), False
+                self._asked_at, self._obeying = clock.now(), False
 
         self._commands += 1
         try:
-            return await asyncio.wrap_future(self.engine.between_steps(obey))
+            done = asyncio.wrap_future(self.engine.between_steps(obey))
+            deadline = clock.now() + self._command_timeout_s
+            while not done.done():
+                await asyncio.wait([done], timeout=_BEAT_S)
+                if self._obeying and clock.now() < deadline:
+                    vitals.beat()  # the engine's loop can't, and a reload may take longer than a heartbeat is awaited
+            return done.result()
         except ConfigError as error:
             raise ApiError(str(error)) from None
         finally:

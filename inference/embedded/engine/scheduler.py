@@ -46,22 +46,25 @@ class Scheduler:
                 self._take_cached(sequence)
                 if self._make_room(sequence, self._tokens_to_compute(sequence, step)):
                     self._compute(sequence, step)
-        while self.waiting and len(self.running) < MAX_RUNNING and len(step.ids) < self._step_tokens:
+        while self.waiting and len(step.ids) < self._step_tokens:
             sequence = self.waiting[0]
+            if len(self.running) >= MAX_RUNNING + (sequence.settings.priority < 0):  # one place is kept for the urgent
+                break
             if sequence.settings.adapter is not step.adapter or not self._admit(sequence):
                 break
             self._compute(sequence, step)
         return step
 
     def retire(self) -> None:
-        """Drop the sequences that have finished or were cancelled."""
+        """Drop the sequences that have finished or were cancelled, and put the queue in order."""
         for sequence in (*self.running, *self.waiting):
             if sequence.cancelled and not sequence.finished:
                 sequence.finish("abort")
             if sequence.finished:
                 self._release(sequence)
         self.running = [sequence for sequence in self.running if not sequence.finished]
-        self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
+        waiting = (sequence for sequence in self.waiting if not sequence.finished)
+        self.waiting = deque(sorted(waiting, key=lambda sequence: sequence.settings.priority))
 
     def forget_cache(self, *, recompute: bool) -> None:
         """No later request will read what is cached now. Sequences that have sampled keep theirs unless `recompute`."""

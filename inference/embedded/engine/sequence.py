@@ -29,6 +29,7 @@ class Settings:
     salt: str | None = None
     adapter: Adapter | None = None
     stream: bool = False
+    priority: int = 0  # the lowest leaves the queue first
 
 
 class Progress(NamedTuple):
@@ -58,7 +59,6 @@ class Sequence:
         self.progress = Progress()
         self.stop_reason: int | str | None = None
         self.error = ""
-        # Without a seed the system's entropy is used, so no two servers share a stream, nor does a restarted one.
         self.random = random.Random(None if self.seed is None else self.seed % 2**64)
         self.slots = np.empty(len(self.prompt) + self.settings.max_tokens, np.int64)
         self.cached = 0  # `ids[:cached]` have their keys and values in `slots[:cached]`

@@ -34,6 +34,13 @@ def connect(server):
     return httpx.Client(base_url=server.root, headers={"Authorization": f"Bearer {server.key}"}, timeout=60)
 
 
+def service_for(model, **inference):
+    """In this process. Nothing turns its engine."""
+    model = {"name": str(model), "max_seq_len": 64}
+    config = Config.model_validate({"output_dir": "run", "model": model, "inference": inference})
+    return Service(build_engine(config), Prompter(config.model), config)
+
+
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
     options = {"model.max_seq_len": 2048, "inference.dtype": "float32", "limits.request_mib": 2}
@@ -161,9 +168,8 @@ def test_tool_arguments_that_nest_too_deeply_within_their_text_count_as_none(htt
 
 
 def test_health_fails_while_the_engine_is_stuck_but_not_while_it_obeys_a_long_command(tiny_model):
-    config = Config.model_validate({"output_dir": "run", "model": {"name": str(tiny_model), "max_seq_len": 64}})
-    engine = build_engine(config)
-    service = Service(engine, Prompter(config.model), "tiny", patience_s=0.05)
+    service = service_for(tiny_model, health_timeout_s=0.05)
+    engine = service.engine
 
     def statuses():
         client.get("/health")
