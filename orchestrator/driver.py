@@ -12,6 +12,7 @@ import anyio
 from loguru import logger
 
 from contracts.config import Config
+from contracts.errors import ConfigError
 from contracts.records import EncodedGroup, Group
 from orchestrator.evaluation.evaluation import Evaluation
 from orchestrator.failures import FailurePolicy
@@ -24,6 +25,7 @@ from orchestrator.workers.pool import Pool
 from orchestrator.workers.process import Death, Worker
 
 _COUNTED_AS = {"failed": "replaced", "unusable": "skipped", "constant": "filtered", "evicted": "evictions"}
+_OUTAGE_POLL_S = 0.1
 
 
 @dataclass(slots=True)
@@ -56,7 +58,7 @@ class Driver:
         self._write = write
         self._open: dict[int, _Open] = {}
         self._evaluation: Evaluation | None = None
-        self._failures = FailurePolicy(config.orchestrator, self.meter, pool.logs)
+        self._failures = FailurePolicy(config, self.meter, pool.logs)
         self._to_set_aside: list[str] = []
         self._alarm = anyio.CancelScope()
         pool.report_to(self)
@@ -80,6 +82,15 @@ class Driver:
             self.handle(events.EvalRequested(evaluation.version, env, loaded.eval_examples, size, limits))
 
     async def keep_time(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._wake_scheduler)
+            while True:
+                await anyio.sleep(_OUTAGE_POLL_S)
+                for failure in self._failures.due_again():
+                    if group := self._open.get(failure.group_id):
+                        self._try_again(group, failure)
+
+    async def _wake_scheduler(self) -> None:
         while True:
             with self._alarm:
                 await anyio.sleep(math.inf)
@@ -105,16 +116,20 @@ class Driver:
         charged = self._failures.blame(death, lost)
         for group in groups:
             group.started = set()  # before any event, since each may start rollouts in any of these groups
+            self._failures.outage(group.ticket).release(group.ticket.group_id)
+            worker.open_groups -= 1
+            self._assign(group)
         for group in groups:
             guilty = charged[group.ticket].indices if group.ticket in charged else []
-            self._fail(group, guilty, charged=True)
+            hangs = group.ticket.group_id in self._open and self._failures.hangs(group.ticket)
+            self._fail(group, guilty, charged=True, final=hangs)
             self._fail(group, sorted(lost[group.ticket].difference(guilty)), charged=False)
 
     def _carry_out(self, decision: events.Decision, transaction: Transaction, now_s: float) -> None:
         match decision:
             case events.StartRollout(ticket, index):
                 self._start(ticket, index)
-            case events.ScoreGroup(ticket):
+            case events.ScoreGroup(ticket) if not self._failures.outage(ticket).holds(ticket.group_id):
                 self._open[ticket.group_id].worker.send(messages.ScoreAll(ticket.group_id))
             case events.DiscardGroup(ticket, reason):
                 if transaction.group and transaction.group.group.group_id == ticket.group_id:
@@ -158,10 +173,14 @@ class Driver:
             )
         )
 
+    def _assign(self, group: _Open) -> None:
+        group.worker = self._pool.least_busy(group.ticket.env, group.ticket.evaluation is not None)
+        group.worker.open_groups += 1
+
     def _on_scored(self, group: _Open, report: messages.Scored) -> None:
         ticket = group.ticket
         self._close(group)
-        self._failures.closed(ticket)
+        self._failures.closed(ticket, scored=True)
         summary = Group(
             group_id=ticket.group_id,
             env=ticket.env,
@@ -177,26 +196,46 @@ class Driver:
         encoded = EncodedGroup(summary, report.body)
         event = events.GroupScored(ticket.group_id, tuple(each.reward for each in report.rollouts), report.tokens)
         if ticket.evaluation is None:
-            self.meter.count(ticket.env, "timeouts", sum(each.timed_out for each in report.rollouts))
+            for counter in ("timeouts", "timeout_penalties"):
+                self.meter.count(ticket.env, counter, sum(each.timed_out for each in report.rollouts))
             self.meter.note_scored(ticket.env, report.rollouts)
             self.handle(event, encoded)
         else:
-            self._note_evaluated(ticket, encoded)
+            self._evaluating.note_scored(ticket.env, ticket.example, encoded, report.left_out)
             self.handle(event)
 
     def _on_failure(self, group: _Open, failure: messages.Failed) -> None:
-        self._failures.note(group.ticket, failure)
+        ticket = group.ticket
+        if failure.kind == "config":
+            raise ConfigError(f"environment {ticket.env}: {failure.summary}")
+        verdict = self._failures.judge(ticket, failure)
         if failure.kind == "too_long":
             self.handle(events.ExampleUnusable(failure.group_id))
+        elif verdict == "set_aside":
+            self.handle(events.LaneSetAside(ticket.env))
+        elif verdict == "wait":
+            # To the scheduler they have ended, so that their slots go to others while they wait.
+            for index in group.running.keys() & failure.indices:
+                self._leave_server(group, index)
+                self.handle(events.RolloutEnded(failure.group_id, index))
         elif failure.kind != "scoring_retry":
             group.started.difference_update(failure.indices)
-            self._fail(group, failure.indices, charged=failure.kind != "no_server")
+            self._fail(group, failure.indices, charged=failure.kind != "no_server", final=verdict == "give_up")
 
-    def _fail(self, group: _Open, indices: list[int], charged: bool) -> None:
+    def _try_again(self, group: _Open, failure: messages.Failed) -> None:
+        if failure.kept:
+            group.worker.send(messages.ScoreAll(failure.group_id))
+        else:
+            group.started.difference_update(failure.indices)
+            self._fail(group, failure.indices, charged=False)
+
+    def _fail(self, group: _Open, indices: list[int], charged: bool, final: bool = False) -> None:
         for index in indices:
             self._leave_server(group, index)
         if indices:
-            self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged))
+            self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged, final=final))
+        if charged and group.ticket.evaluation is not None and group.ticket.group_id in self._open:
+            self._evaluating.note_reruns(group.ticket.env, len(indices))
 
     def _discard(self, ticket: events.Ticket, reason: str) -> None:
         if group := self._open.get(ticket.group_id):
@@ -204,15 +243,17 @@ class Driver:
             group.worker.send(messages.Drop(ticket.group_id))
         if reason == "failed" and ticket.evaluation is None and self._failures.gives_up(ticket):
             self._to_set_aside.append(ticket.env)  # once the scheduler's present decisions are carried out
-        failure = self._failures.closed(ticket)
+        failure = self._failures.closed(ticket, scored=False)
         if ticket.evaluation is not None:
-            self._note_evaluated(ticket, failure.summary if failure else reason)
+            timeouts = len(failure.indices) if failure and failure.kind == "timeout" else 0
+            self._evaluating.note_failed(ticket.env, ticket.example, failure.summary if failure else reason, timeouts)
         else:
             self.meter.count(ticket.env, _COUNTED_AS[reason])
 
-    def _note_evaluated(self, ticket: events.Ticket, outcome: EncodedGroup | str) -> None:
+    @property
+    def _evaluating(self) -> Evaluation:
         assert self._evaluation is not None
-        self._evaluation.note(ticket.env, ticket.example, outcome)
+        return self._evaluation
 
     def _close(self, group: _Open) -> None:
         del self._open[group.ticket.group_id]

@@ -23,6 +23,9 @@ class SamplingConfig(Section):
     """Strings that end a call."""
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments of the chat template, such as `enable_thinking`."""
+    separate_reasoning: bool = False
+    """Move a reply's thinking out of its `content`, into `reasoning`. By default, finished thinking stays in the text,
+    between its tags, where format rewards look for it."""
 
     def overlaid(self, other: "SamplingConfig") -> Self:
         """These settings, but for the keys that `other` gives."""
@@ -69,9 +72,14 @@ class EnvConfig(LaneConfig):
     scoring_timeout_s: PositiveFloat = 300
     """The longest that one attempt at scoring may take."""
     timeout_reward: float | None = None
-    """The reward of a rollout that misses either deadline, where the policy can cause that. By default, it fails."""
+    """The reward of a rollout that misses either deadline, at once and in evaluations too. It replaces `on_timeout`."""
+    on_timeout: Literal["penalize", "resample"] = "penalize"
+    """What follows when a training rollout misses `rollout_timeout_s`. With "penalize" it is replayed with the same
+    replies, and if late again gets 0, or its group's lowest reward if that is less. "resample" draws new replies."""
+    outage_timeout_s: NonNegativeFloat | None = None
+    """How long to wait for a judge or server of the environment that is down. Default: `inference.outage_timeout_s`."""
     on_failure: Literal["stop", "set_aside"] = "stop"
-    """After `max_failed_groups` failed groups in a row: stop the run, or give its places to the other environments."""
+    """When it keeps failing, or its outage lasts: stop the run, or give its places to the other environments."""
     max_concurrent_scoring: PositiveInt | None = None
     """The most scorings at once, to spare a judge."""
 
@@ -83,6 +91,12 @@ class EnvConfig(LaneConfig):
     def _each_worker_may_score(self) -> Self:
         if self.max_concurrent_scoring and self.max_concurrent_scoring < self.workers:
             raise ValueError(f"max_concurrent_scoring is shared among workers. Raise it to {self.workers} or more.")
+        return self
+
+    @model_validator(mode="after")
+    def _timeouts_have_one_rule(self) -> Self:
+        if self.timeout_reward is not None and self.on_timeout == "resample":
+            raise ValueError('timeout_reward scores a late rollout, and on_timeout = "resample" drops it. Remove one.')
         return self
 
     @model_validator(mode="after")

@@ -9,7 +9,7 @@ from contracts.config.env import EnvConfig, SamplingConfig
 from contracts.config.scheduling import SchedulingConfig
 from contracts.config.section import Section
 
-_TRAINING_ONLY = {"weight", "rollouts_per_example", "pools", "dynamic_sampling", "teacher", "score"}
+_TRAINING_ONLY = {"weight", "rollouts_per_example", "pools", "dynamic_sampling", "teacher", "score", "on_timeout"}
 
 
 class EvalConfig(Section):
@@ -31,9 +31,9 @@ class EvalConfig(Section):
 
 class OrchestratorConfig(SchedulingConfig):
     rollout_timeout_s: PositiveFloat = 600
-    """A rollout that takes longer is a failure."""
+    """A rollout that takes longer is cancelled. Its environment's `on_timeout` says what follows."""
     max_failed_groups: PositiveInt = 8
-    """This many failed groups in a row in one environment stop the run."""
+    """This many failed groups in a row in one environment stop the run. One that has worked gets a minute to recover."""
     sampling: SamplingConfig = SamplingConfig()
     eval: EvalConfig | None = None
     env: list[EnvConfig] = []

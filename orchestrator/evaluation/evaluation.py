@@ -20,6 +20,9 @@ from orchestrator.workers.messages import Loaded
 class _Results:
     groups: dict[int, EncodedGroup] = field(default_factory=dict)  # by the example's position
     failures: dict[int, str] = field(default_factory=dict)
+    left_out: dict[int, list[str]] = field(default_factory=dict)  # the causes, for rollouts of scored groups
+    timeouts: int = 0
+    reruns: int = 0
 
 
 class Evaluation:
@@ -33,15 +36,19 @@ class Evaluation:
         self._wakeup = Wakeup()
         self._show_progress()
 
-    def note(self, env: str, example: int, outcome: EncodedGroup | str) -> None:
-        """An example's scored group, or why it has none."""
-        if isinstance(outcome, str):
-            self._results[env].failures[example] = outcome
-        else:
-            self._results[env].groups[example] = outcome
-        self._open -= 1
-        self._show_progress()
-        self._wakeup.notify()
+    def note_scored(self, env: str, example: int, encoded: EncodedGroup, left_out: list[str]) -> None:
+        results = self._results[env]
+        results.groups[example], results.left_out[example] = encoded, left_out
+        results.timeouts += len(left_out) + sum(rollout.timed_out for rollout in encoded.group.rollouts)
+        self._close_one()
+
+    def note_failed(self, env: str, example: int, cause: str, timeouts: int) -> None:
+        self._results[env].failures[example] = cause
+        self._results[env].timeouts += timeouts
+        self._close_one()
+
+    def note_reruns(self, env: str, rollouts: int) -> None:
+        self._results[env].reruns += rollouts
 
     async def wait(self) -> None:
         """Needs no deadline of its own: every rollout and every scoring has one, and retries are counted."""
@@ -50,24 +57,33 @@ class Evaluation:
     def figures(self) -> dict[str, dict[str, Any]]:
         return {
             name: {
-                **summarise([g.group for g in results.groups.values()], len(results.failures), self.config.pass_reward),
+                **summarise([g.group for g in results.groups.values()], len(results.failures), self.config),
+                "timeouts": results.timeouts,
+                "reruns": results.reruns,
                 "training_rows": self.envs[name].eval_on_training_rows,
             }
             for name, results in self._results.items()
         }
 
     def transcript_lines(self) -> Iterator[bytes]:
-        """JSON lines: one for each rollout, and one for each example that failed."""
+        """JSON lines: one for each rollout, scored or timed out, and one for each example that failed."""
         for name, results in self._results.items():
             head = {"step": self.version, "env": name}
-            for _, encoded in sorted(results.groups.items()):
+            for position, encoded in sorted(results.groups.items()):
+                example = {"example_id": encoded.group.example_id, "answer": encoded.group.answer}
                 for rollout, messages in zip(encoded.group.rollouts, encoded.decode_body().transcripts, strict=True):
                     kept = ("reward", "components", "start_version", "end_version", "completion_tokens", "truncated")
-                    example = {"example_id": encoded.group.example_id, "answer": encoded.group.answer}
                     row = {**head, **example, **{key: getattr(rollout, key) for key in kept}}
                     yield checked_json.line({**row, "messages": msgspec.Raw(messages)})
+                for cause in results.left_out[position]:
+                    yield checked_json.line({**head, **example, "failure": cause})
             for _, failure in sorted(results.failures.items()):
                 yield checked_json.line({**head, "failure": failure})
+
+    def _close_one(self) -> None:
+        self._open -= 1
+        self._show_progress()
+        self._wakeup.notify()
 
     def _show_progress(self) -> None:
         doing(f"evaluating step {self.version}" if self._open else "", self._total - self._open, self._total)

@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import anyio
 from loguru import logger
 
 from contracts.config.orchestrator import EvalConfig
+from contracts.errors import RunError
 from contracts.runtime.waiting import Wait
 from contracts.store import files
+from contracts.store.evaluations import failed_envs, ranked_rewards
 from contracts.store.folder import RunFolder
+from contracts.store.metrics import Row
 from contracts.store.retention import best_versions
 from orchestrator.driver import Driver
 from orchestrator.evaluation.evaluation import Evaluation
@@ -38,7 +42,11 @@ class EvalSchedule:
         self._last_step = last_step
         self._origin = folder.origin  # 0, but in a fork
         self._running: Evaluation | None = None
-        self._rewards = {version: row["eval"] for version, row in folder.metrics.read("eval")[0].items()}
+        rows = folder.metrics.read("eval")[0]
+        if failed_envs(rows.get(fleet.published, {})):
+            del rows[fleet.published]  # it runs again, and its new line counts
+        self._rewards = {version: ranked_rewards(row) for version, row in rows.items()}
+        self._failed: list[str] = []  # the environments that the latest evaluation has no mean for
         self.done = max(self._rewards, default=-1)
         files.clear_staging(folder.evals)
         # A resume may have switched evaluation on, or shortened its interval, after versions now due were pruned.
@@ -74,7 +82,8 @@ class EvalSchedule:
         while self._next() is not None:
             if evaluation := self.start_if_due():
                 await evaluation.wait()
-                self._rewards[evaluation.version] = await anyio.to_thread.run_sync(self._save, evaluation)
+                row = await anyio.to_thread.run_sync(self._save, evaluation)
+                self._rewards[evaluation.version], self._failed = ranked_rewards(row), failed_envs(row)
                 self.done, self._running = evaluation.version, None
                 self._hold()
             else:
@@ -86,18 +95,26 @@ class EvalSchedule:
             advice = "For a longer one, raise stall_timeout_s."
             wait = Wait(f"the evaluation of step {version} from the servers and workers", timeout_s, advice)
             await wait.until(lambda: self._next() != version)
+        if self._failed:
+            raise RunError(
+                f'training has finished, but every example of "{self._failed[0]}" failed in the last evaluation. The '
+                f"causes are in {self._transcripts(self.done)}. Mend them, and the same command evaluates again."
+            )
 
-    def _save(self, evaluation: Evaluation) -> dict[str, float]:
-        """Returns each environment's reward."""
+    def _save(self, evaluation: Evaluation) -> Row:
         elapsed_s = time.monotonic() - evaluation.started
         version, figures = evaluation.version, evaluation.figures()
-        transcripts = self._folder.evals / f"step_{version}.jsonl"
-        files.remove_file(transcripts)  # a crash came before its figures, which are what commits an evaluation
+        transcripts = self._transcripts(version)
+        files.remove_file(transcripts)  # of one that failed, or that a crash cut off before its figures
         files.commit_file(transcripts, evaluation.transcript_lines())
         rewards = {name: result["reward"] for name, result in figures.items() if result["reward"] is not None}
-        self._folder.metrics.append("eval", version, {"eval": rewards, "eval_env": figures, "eval_s": elapsed_s})
+        row = {"eval": rewards, "eval_env": figures, "eval_s": elapsed_s}
+        self._folder.metrics.append("eval", version, row)
         say(f"eval at step {version}  {'  '.join(describe_evaluation(*each) for each in figures.items())}")
-        return rewards
+        return row
+
+    def _transcripts(self, version: int) -> Path:
+        return self._folder.evals / f"step_{version}.jsonl"
 
     def _hold(self) -> None:
         if self._config.hold_version:

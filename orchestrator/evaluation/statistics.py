@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from contracts.config.orchestrator import EvalConfig
 from contracts.records import Group
 from orchestrator.reporting.batch import component_means
 
@@ -14,18 +15,21 @@ def pass_at(k: int, rollouts: int, passed: int) -> float:
     return 1 - math.comb(rollouts - passed, k) / math.comb(rollouts, k)
 
 
-def summarise(groups: Sequence[Group], failures: int, pass_reward: float) -> dict[str, Any]:
-    """Examples that failed are counted apart, and enter no mean."""
-    result: dict[str, Any] = {"examples": len(groups), "failures": failures, "reward": None}
+def summarise(groups: Sequence[Group], failures: int, config: EvalConfig) -> dict[str, Any]:
+    """`failures` are examples with no score at all. A group lacks those of its rollouts that have none."""
+    size, rollouts = config.rollouts_per_example, [rollout for group in groups for rollout in group.rollouts]
+    asked = size * (len(groups) + failures)
+    left_out = asked - len(rollouts)
+    result: dict[str, Any] = {"examples": len(groups), "failures": failures, "left_out_share": left_out / max(1, asked)}
     if not groups:
-        return result
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+        return result | {"reward": None, "reward_floor": None}
+    rewards = [rollout.reward for rollout in rollouts]
     means = [fmean(rollout.reward for rollout in group.rollouts) for group in groups]
-    size = len(groups[0].rollouts)
-    passes = [sum(rollout.reward >= pass_reward for rollout in group.rollouts) for group in groups]
+    passes = [sum(rollout.reward >= config.pass_reward for rollout in group.rollouts) for group in groups]
     ks = sorted({size, *(2**power for power in range(size.bit_length()))})
     return result | {
         "reward": fmean(means),
+        "reward_floor": fmean([*rewards, *[min(0.0, *rewards)] * left_out]) if left_out else fmean(means),
         # Over examples: the rollouts of one example are not independent.
         "stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
         "pass_at": {str(k): fmean(pass_at(k, size, passed) for passed in passes) for k in ks},

@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import mmap
 import os
-import resource
 import signal
 import socket
 import sys
@@ -18,6 +17,7 @@ from pathlib import Path
 import anyio
 import msgspec
 import uvloop
+from contracts.runtime.open_files import raise_open_file_limit
 from loguru import logger
 
 from contracts import limits
@@ -86,16 +86,6 @@ def main() -> None:
         logger.remove(with_user)
     gc.freeze()  # what is loaded by now lives for good, and scanning it would stall every rollout
     uvloop.run(_serve(connection, settings, ready, activity, outbox), loop_factory=EventLoop)
-
-
-def raise_open_file_limit() -> None:
-    """Each call in flight is an open socket. macOS names no hard limit, yet refuses a soft one that is too high."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard, 65536, 10240):
-        with suppress(ValueError, OSError):
-            if wanted > soft >= 0:
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                return
 
 
 def _refuse(error: BaseException, outbox: channel.Outbox[Report]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from contracts.errors import leaf_errors
+from contracts.errors import ConfigError, leaf_errors
 from contracts.runtime import clock
 from contracts.secrets import redact
 from orchestrator.envs.interface import (
@@ -24,11 +24,13 @@ from orchestrator.envs.notices import warn_once
 from orchestrator.workers import archive
 from orchestrator.workers.activity import WHOLE_GROUP, Activity
 from orchestrator.workers.calls.policy import RecordingPolicy
+from orchestrator.workers.calls.replay import Replay, Replies
 from orchestrator.workers.calls.routing import CallError, Servers
 from orchestrator.workers.calls.teacher import TeacherClient
 from orchestrator.workers.messages import Ended, Failed, FailureKind, Load, Report, Run
 from orchestrator.workers.scoring import Played, Scorer, encode_group
 from orchestrator.workers.tasks import Tasks
+from orchestrator.workers.unreachable import is_unreachable
 
 _SUMMARY_CHARACTERS = 500
 _EXCUSING_DELAY = 0.25  # of a late rollout's time: if failing servers took more, it is not to blame
@@ -43,6 +45,7 @@ class _Group:
     example: Example | None = None
     played: dict[int, Played] = field(default_factory=dict)
     scorings: dict[int, asyncio.Task[Failed | None]] = field(default_factory=dict)  # of single rollouts
+    late: dict[int, Replies] = field(default_factory=dict)  # what the rollouts that timed out were told
 
 
 class Groups:
@@ -70,6 +73,7 @@ class Groups:
         if job.group_id not in self._open:
             self._open[job.group_id] = _Group(job.group_id, job.evaluation, job.example, Tasks(self._activity))
         group = self._open[job.group_id]
+        self._forget(group, [job.index])
         self._start(group, job.index, [job.index], self._rollout(group, job))
 
     def score(self, group_id: int) -> None:
@@ -94,14 +98,17 @@ class Groups:
                 return
             error = task.exception()
             report = self._failure(group, indices, error) if error else task.result()
-            if isinstance(report, Failed):
-                for index in report.indices:
-                    if scoring := group.scorings.pop(index, None):
-                        scoring.cancel()
-                self._release([group.played.pop(index) for index in report.indices if index in group.played])
+            if isinstance(report, Failed) and not report.kept:
+                self._forget(group, report.indices)
             self._report(report)
 
         group.tasks.start(work, (group.group_id, whose)).add_done_callback(tell)
+
+    def _forget(self, group: _Group, indices: list[int]) -> None:
+        for index in indices:
+            if scoring := group.scorings.pop(index, None):
+                scoring.cancel()
+        self._release([group.played.pop(index) for index in indices if index in group.played])
 
     async def _rollout(self, group: _Group, job: Run) -> Report:
         if (example := group.example) is None:
@@ -111,22 +118,34 @@ class Groups:
             if excess := self._settings.limits.row_excess(example):
                 return self._failure(group, [job.index], PromptTooLongError(f"it {excess}"), "too_long")
             group.example = example
-        policy = RecordingPolicy(self._servers, self._settings, job, self._env.needs_token_ids)
+        earlier = group.late.get(job.index)
+        replay = Replay(self._servers, earlier) if self._settings.replay_timeouts and not job.evaluation else None
+        policy = RecordingPolicy(replay or self._servers, self._settings, job, self._env.needs_token_ids)
         played, error = await self._play(example, job, policy)
         group.played[job.index] = played
         if failure := self._verdict(group, played, error):
-            return failure
+            if failure.kind != "timeout":
+                return failure
+            if job.evaluation:
+                played.left_out = failure.summary
+            elif earlier and policy.calls:
+                played.timed_out = True
+            else:
+                group.late[job.index] = replay.replies if replay else {}
+                return failure
         if self._teacher and not job.evaluation:
             played.teaching = group.tasks.start(self._teacher.grade(policy.calls))
         if not (self._settings.score or job.evaluation):
             played.score = Score(0.0)
-        elif played.score is None and not self._env.needs_group(example):
+        elif played.needs_scoring and not self._env.needs_group(example):
             group.scorings[job.index] = group.tasks.start(self._score(group, [played]))
         return Ended(group.group_id, job.index)
 
     def _verdict(self, group: _Group, played: Played, error: Exception | None) -> Failed | None:
         """Why a rollout that has ended can't be trained on."""
         policy, indices = played.policy, [played.job.index]
+        if isinstance(policy.error, ConfigError):
+            return Failed(group_id=group.group_id, indices=indices, kind="config", summary=redact(str(policy.error)))
         if isinstance(policy.limit, PromptTooLongError):
             if not policy.calls:
                 return self._failure(group, indices, policy.limit, "too_long")
@@ -156,19 +175,37 @@ class Groups:
         assert group.example is not None
         played = [group.played[index] for index in sorted(group.played)]
         await asyncio.gather(*(each.teaching for each in played if each.teaching))
-        if self._env.needs_group(group.example):
-            unscored = [each for each in played if each.score is None]
-            outcomes = [await self._score(group, unscored)] if unscored else []
-        else:
-            outcomes = [await scoring for scoring in group.scorings.values()]
-        if failures := [outcome for outcome in outcomes if outcome]:
-            failures[0].indices = sorted(index for failure in failures for index in failure.indices)
-            return failures[0]
+        if failure := await self._score_the_rest(group, [each for each in played if each.needs_scoring]):
+            return failure
+        rewards = [each.score.reward for each in played if each.score]
+        left_out = [each.left_out for each in played if each.left_out]
+        if not rewards:
+            summary = left_out[0] if left_out else f"example {group.example_id}: all of its rollouts timed out twice"
+            return Failed(group_id=group.group_id, indices=sorted(group.played), kind="timeout", summary=summary)
+        played = [each for each in played if not each.left_out]
+        for each in played:
+            each.score = each.score or Score(min(0.0, *rewards))
         answer, weights = group.example.get("answer"), self._env.weights_of(group.example)
         scored = encode_group(group.group_id, group.example_id, answer, played, weights)
+        scored.left_out = left_out
         scored.distill_weight = self._settings.teacher.weight if self._settings.teacher else 0.0
         self._release(self._open.pop(group.group_id).played.values())
         return scored
+
+    async def _score_the_rest(self, group: _Group, unscored: list[Played]) -> Failed | None:
+        assert group.example is not None
+        if self._env.needs_group(group.example):
+            outcomes = [await self._score(group, unscored)] if unscored else []
+        else:
+            for each in unscored:
+                if each.job.index not in group.scorings:  # it has failed before
+                    group.scorings[each.job.index] = group.tasks.start(self._score(group, [each]))
+            outcomes = [await group.scorings.pop(index) for index in list(group.scorings)]
+        if not (failures := [outcome for outcome in outcomes if outcome]):
+            return None
+        first = max(failures, key=lambda failure: failure.unreachable)
+        first.indices, first.kept = sorted(index for failure in failures for index in failure.indices), True
+        return first
 
     async def _score(self, group: _Group, played: Sequence[Played]) -> Failed | None:
         assert group.example is not None
@@ -180,7 +217,11 @@ class Groups:
         try:
             await self._scorer.score(group.example, played, on_retry)
         except Exception as error:
-            return self._failure(group, indices, error)
+            failure = self._failure(group, indices, error)
+            if not (group.evaluation and failure.kind == "timeout"):
+                return failure
+            for each in played:
+                each.left_out = failure.summary
         for each in played:
             if (notes := _redacted(each.episode.notes)) and each.score:
                 self._keep(archive.JUDGES, group, each.job.index, reward=each.score.reward, notes=notes)
@@ -204,6 +245,7 @@ class Groups:
         late = isinstance(error, DeadlineError)
         kind = kind or ("timeout" if late else "error")
         trace = error.where if isinstance(error, DeadlineError) else "".join(traceback.format_exception(error))
+        unreachable = not isinstance(error, CallError) and is_unreachable(error)
         error = leaf_errors(error)[0]
         while not str(error) and error.__cause__:  # verifiers wraps errors in ones with no message
             error = error.__cause__
@@ -213,8 +255,15 @@ class Groups:
             episode = group.played[index].episode if index in group.played else Episode([])
             kept = {"traceback": trace, "messages": episode.messages, "notes": _redacted(episode.notes)}
             self._keep(archive.FAILURES, group, index, kind=kind, cause=cause, **kept)
-        summary = f"example {group.example_id}: {cause[:_SUMMARY_CHARACTERS]}"
-        return Failed(group_id=group.group_id, indices=indices, kind=kind, summary=summary, traceback=trace)
+        summary = f"example {group.example_id}: {' '.join(cause[:_SUMMARY_CHARACTERS].split())}"
+        return Failed(
+            group_id=group.group_id,
+            indices=indices,
+            kind=kind,
+            summary=summary,
+            traceback=trace,
+            unreachable=unreachable,
+        )
 
     def _keep(self, name: str, group: _Group, index: int, **fields: Any) -> None:
         where = {"example_id": group.example_id, "group_id": group.group_id, "index": index}

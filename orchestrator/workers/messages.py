@@ -42,6 +42,7 @@ class Load(Struct, kw_only=True):
     rollout_timeout_s: float
     scoring_timeout_s: float
     timeout_reward: float | None
+    replay_timeouts: bool
     scoring_retries: int
     max_concurrent_scoring: int | None
     threads: bool
@@ -103,8 +104,8 @@ class Ended(Struct, tag=True):
     index: int
 
 
-# After a "scoring_retry" the worker goes on by itself. After any other, it has forgotten those rollouts.
-FailureKind = Literal["error", "timeout", "too_long", "no_server", "scoring_retry"]
+# After a "scoring_retry" the worker goes on by itself. After "config", no rollout can work until the config changes.
+FailureKind = Literal["error", "timeout", "too_long", "no_server", "scoring_retry", "config"]
 
 
 class Failed(Struct, tag=True, kw_only=True):
@@ -113,6 +114,8 @@ class Failed(Struct, tag=True, kw_only=True):
     kind: FailureKind
     summary: str  # one line
     traceback: str = ""
+    unreachable: bool = False  # a service that the environment depends on did not answer
+    kept: bool = False  # only scoring failed, so `ScoreAll` can try again. A new `Run` of one forgets it.
 
 
 class Scored(Struct, tag=True, kw_only=True):

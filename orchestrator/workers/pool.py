@@ -79,7 +79,8 @@ class Pool:
         return loaded
 
     def least_busy(self, env: str, evaluation: bool) -> Worker:
-        return min(self._workers[env, evaluation], key=lambda worker: worker.open_groups)
+        """One that is loading is the last resort: it holds no group, and may need minutes."""
+        return min(self._workers[env, evaluation], key=lambda worker: (not worker.ready, worker.open_groups))
 
     def set_routes(self, routes: SetRoutes) -> None:
         self._routes = routes
@@ -123,6 +124,7 @@ def worker_settings(
         rollout_timeout_s=env.rollout_timeout_s or orchestrator.rollout_timeout_s,
         scoring_timeout_s=env.scoring_timeout_s,
         timeout_reward=env.timeout_reward,
+        replay_timeouts=env.on_timeout == "penalize" and env.timeout_reward is None and env.score,
         scoring_retries=orchestrator.max_retries,
         max_concurrent_scoring=scoring and len(range(index, scoring, env.workers)),
         threads=env.threads,

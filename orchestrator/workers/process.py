@@ -64,6 +64,7 @@ class Worker:
         self.loaded: Loaded | None = None
         self.listener: Listener | None = None
         self.open_groups = 0
+        self.ready = False  # its present process has loaded
         self._name = name
         self._venv = venv
         self._log = Path(settings.logs, f"{name}.log")
@@ -155,15 +156,16 @@ class Worker:
         signal_group(process.pid, signal.SIGKILL)
 
     async def _listen(self, stream: channel.Stream, process: Process) -> Death:
-        patience_s, ready = self._settings.patience_s, False
+        patience_s = self._settings.patience_s
         with anyio.move_on_after(_LOAD_TIMEOUT_S) as silence:
             async for report in channel.receive(stream, Report):
                 self._heard += 1
                 match report:
                     case Heartbeat(stuck=True):
+                        self.ready = False
                         return Death("blameless", "code that outlived its deadline can't be stopped")
                     case Loaded():
-                        ready, self._failed_starts = True, 0
+                        self.ready, self._failed_starts = True, 0
                         self._accept(report)
                     case LoadFailed():
                         raise ConfigError(f'the environment "{self.label}" did not load: {report.message}')
@@ -173,8 +175,9 @@ class Worker:
                     case _ if self.listener:
                         self.listener.on_report(report)
                 deadline = anyio.current_time() + patience_s
-                if ready and abs(deadline - silence.deadline) > _DEADLINE_STEP_S:
+                if self.ready and abs(deadline - silence.deadline) > _DEADLINE_STEP_S:
                     silence.deadline = deadline
+        ready, self.ready = self.ready, False
         if self._froze or (silence.cancelled_caught and is_stopped(process.pid)):
             signal_group(process.pid, signal.SIGKILL)
             death = Death("blameless", "it was stopped from outside")

@@ -33,7 +33,12 @@ class Played:
     score: Score | None = None
     teaching: asyncio.Task[None] | None = None  # fills in its calls' `teacher_logprobs`
     released: bool = False
-    timed_out: bool = False  # and its score is the penalty for that
+    timed_out: bool = False  # and its score, once it has one, is the penalty for that
+    left_out: str | None = None  # why an evaluation has no score for it
+
+    @property
+    def needs_scoring(self) -> bool:
+        return self.score is None and not (self.timed_out or self.left_out)
 
 
 class Scorer:

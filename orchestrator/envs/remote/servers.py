@@ -23,6 +23,10 @@ _SEE_LOG = "Its output is in the environment's log, under logs/ in the run folde
 class FrameworkError(Exception):
     """A framework reported that an episode failed, or gave no reward for it."""
 
+    def __init__(self, message: str, status_code: int | None = None) -> None:
+        super().__init__(message)
+        self.status_code = status_code  # of a server that did not take the request, by which an outage is known
+
 
 async def await_server(url: str) -> None:
     wait = Wait(f"the server at {url}", ATTACH_TIMEOUT_S, "Start it, or correct its address in args.")
