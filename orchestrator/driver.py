@@ -232,8 +232,8 @@ class Driver:
     def _fail(self, group: _Open, indices: list[int], charged: bool, final: bool = False) -> None:
         for index in indices:
             self._leave_server(group, index)
-        if indices:
-            self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged, final=final))
+        for _ in range(1 + final * self._config.max_retries if indices else 0):
+            self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged))
         if charged and group.ticket.evaluation is not None and group.ticket.group_id in self._open:
             self._evaluating.note_reruns(group.ticket.env, len(indices))
 

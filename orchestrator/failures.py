@@ -66,7 +66,7 @@ class FailurePolicy:
         return [failure for outage in self._outages.values() for failure in outage.due(clock.now())]
 
     def opened(self, ticket: Ticket) -> None:
-        self._opened[ticket.env] += ticket.evaluation is None and not ticket.retried
+        self._opened[ticket.env] += ticket.evaluation is None
         self._open[ticket.group_id] = _Record(self._opened[ticket.env])
 
     def judge(self, ticket: Ticket, failure: Failed) -> Verdict:
@@ -147,7 +147,7 @@ class FailurePolicy:
         "In a row" is in the order of opening: failures end sooner than successes, and would otherwise bunch up.
         """
         env, record = ticket.env, self._open.get(ticket.group_id)
-        if env not in self._trained or ticket.retried or record is None or (failure := record.latest) is None:
+        if env not in self._trained or record is None or (failure := record.latest) is None:
             return False
         self._replaced[env].append(record.number)
         replaced, first, last = set(self._replaced[env]), record.number, record.number

@@ -33,7 +33,7 @@ class OrchestratorConfig(SchedulingConfig):
     rollout_timeout_s: PositiveFloat = 600
     """A rollout that takes longer is cancelled. Its environment's `on_timeout` says what follows."""
     max_failed_groups: PositiveInt = 8
-    """This many failed groups in a row in one environment stop the run. One that has worked gets a minute to recover."""
+    """This many failed groups in a row stop the run. An environment that has worked gets a minute to recover."""
     sampling: SamplingConfig = SamplingConfig()
     eval: EvalConfig | None = None
     env: list[EnvConfig] = []

@@ -17,10 +17,10 @@ from pathlib import Path
 import anyio
 import msgspec
 import uvloop
-from contracts.runtime.open_files import raise_open_file_limit
 from loguru import logger
 
 from contracts import limits
+from contracts.open_files import raise_open_file_limit
 from contracts.runtime.event_loop import EventLoop
 from contracts.runtime.logs import log_to_file
 from contracts.runtime.process import end_with_parent
