@@ -55,7 +55,7 @@ def download(packages: Packages, python: str, machine: str, folder: Path) -> lis
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, _GLIBC_MINOR + 1))]
     target = ["--python-version", python, *(f"--platform={tag}_{machine}" for tag in tags)]
     if pins := [f"{name}=={version}" for name, version in packages.items()]:
-        _uv("tool", "run", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "-d", folder, *target, *pins)
+        _uv("tool", "run", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:", "-d", folder, *target, *pins)
     found = {path: parse_wheel_filename(path.name) for path in folder.glob("*.whl")}
     return [path for path, (name, version, *_) in found.items() if packages.get(name) == str(version)]
 

@@ -1,34 +1,127 @@
-"""Run the GPU tests, then the GPU benchmarks: `python scripts/gpu_checks.py`. They need no network and no vLLM."""
+"""Check the GPU path: `python3 scripts/gpu_checks.py [PART ...]`. It needs no network, no model and no vLLM.
+
+This file imports only the standard library, since it is what installs the rest.
+"""
 
 import argparse
 import os
+import re
+import shutil
+import signal
+import site
 import subprocess
 import sys
+import time
+import venv
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PART_LIMIT_S = 440  # with the installation, under 8 minutes
+_FIND_GPUS = """
+import torch
+if not torch.cuda.is_available():
+    raise SystemExit(f"torch {torch.__version__} sees no GPU. Check nvidia-smi, and that torch is a CUDA build. "
+                     "With --rehearse, the checks run on the CPU.")
+print(f"torch {torch.__version__}, {torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
+"""
+
+
+def gpu_test_files() -> list[str]:
+    """Only these are imported, so that the other tests' packages need not be installed."""
+    found = (path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu|\bDEVICES\b", path.read_text()))
+    return sorted(path.relative_to(ROOT).as_posix() for path in found)
+
+
+def parts(device: str) -> dict[str, list[str]]:
+    """Python's arguments for each, the most valuable first."""
+    rehearsing = device == "cpu"
+    pytest = ["-m", "pytest", "-m", "gpu", "-q", "-rfEs", "--durations=5", *["--rehearse"] * rehearsing]
+    files = gpu_test_files()
+    trainer = [name for name in files if name.startswith("tests/trainer/")]
+    # The trainer's tests spend their time compiling, which several cores can share. A server takes the GPU's memory.
+    workers = min((os.cpu_count() or 1) // 4, 4)
+    return {
+        "train": ["-m", "scripts.on_gpu.learning", device],
+        "test-trainer": [*pytest, f"-n{workers}", "--dist=load", *trainer],
+        "test-server": [*pytest, "-n0", *(name for name in files if name not in trainer)],
+        "fit": ["-m", "scripts.on_gpu.memory", device],
+        **{
+            f"bench-{name}": ["-m", "scripts.on_gpu.speed", device, name]
+            for name in ("groups", "server", "turns", "unshared")
+        },
+    }
+
+
+def install(wheels: list[Path], folder: Path) -> Path:
+    """A Python with the wheels and this checkout, and behind them this Python's packages, which stay untouched."""
+    python, stamp = folder / "bin" / "python", folder / "installed.txt"
+    contents = "\n".join([sys.executable, str(ROOT), *map(str, wheels), (ROOT / "pyproject.toml").read_text()])
+    if stamp.exists() and stamp.read_text() == contents:
+        return python
+    print(f"installing {len(wheels)} wheels and the checkout in {folder}", flush=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    venv.create(folder, symlinks=True)
+    behind = [each for each in [site.getusersitepackages(), *site.getsitepackages()] if each in sys.path]
+    lines = "".join(f"import site; site.addsitedir({each!r})\n" for each in behind)
+    (next(folder.glob("lib/*/site-packages")) / "zz_host.pth").write_text(lines)  # read last
+    pip = [python, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile", "--ignore-installed"]
+    variables = {**os.environ, "PIP_ROOT_USER_ACTION": "ignore"}
+    variables["PYTHONPATH"] = "".join(str(each) for each in wheels if each.match("pip-*"))  # it runs from its wheel
+    for what in (wheels, ["--no-build-isolation", "--editable", ROOT]):
+        if subprocess.call([*pip, *what], env=variables):
+            sys.exit("can't install the wheels. Gather them again, from this Python's version and its `pip list`.")
+    stamp.write_text(contents)
+    return python
+
+
+def run_part(command: list[str], variables: dict[str, str], limit_s: float) -> str | None:
+    """What went wrong, if anything did."""
+    process = subprocess.Popen(command, cwd=ROOT, env=variables, start_new_session=True)
+    try:
+        return f"failed with exit code {code}" if (code := process.wait(limit_s)) else None
+    except subprocess.TimeoutExpired:
+        return "failed: it ran out of time (see --limit-s)"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 def main() -> int:
-    argparse.ArgumentParser(description="Run the GPU tests, then the GPU benchmarks.").parse_args()
-    import torch
+    known = list(parts("cuda"))
+    parser = argparse.ArgumentParser(description="Check the GPU path, in parts of under 8 minutes each.")
+    parser.add_argument("parts", metavar="PART", nargs="*", help=f"of {', '.join(known)}; by default, all")
+    parser.add_argument("--rehearse", action="store_true", help="run them on the CPU, at a tiny size")
+    parser.add_argument("--limit-s", type=float, default=PART_LIMIT_S, help="of each part (default: %(default)s)")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.parts if name not in known]:
+        parser.error(f"there is no part {unknown[0]}. Choose from {', '.join(known)}.")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit(130))  # so that the running part is ended too
 
-    if not torch.cuda.is_available():  # every test would be skipped, and the script would seem to pass
-        sys.exit(f"torch {torch.__version__} sees no GPU. Check nvidia-smi, and that torch is a CUDA build.")
-    print(f"torch {torch.__version__}, {torch.cuda.device_count()} x {torch.cuda.get_device_name()}", flush=True)
-    # Only these files are imported, so that the other tests' packages need not be installed.
-    tests = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
-    benchmarks = [path.stem for path in sorted(ROOT.glob("scripts/benchmarks/gpu_*.py"))]
-    commands = {"tests": ["-m", "pytest", "-m", "gpu", "-rs", *tests]}
-    commands |= {name: ["scripts/benchmark.py", "--json", name] for name in benchmarks}
-    search_path = [str(ROOT), str(ROOT / "envs"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    variables = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(search_path)}
-    codes = {
-        name: subprocess.call([sys.executable, *words], cwd=ROOT, env=variables) for name, words in commands.items()
-    }
-    for name, code in codes.items():
-        print(f"{name}: {f'failed with exit code {code}' if code else 'done'}")
-    return int(any(codes.values()))
+    variables = {**os.environ, "HF_HUB_OFFLINE": "1", "INFLIGHT_ALWAYS_SHARD": "1", "PYTHONUNBUFFERED": "1"}
+    variables["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process compiles its imports again
+    if arguments.rehearse:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    elif subprocess.call([sys.executable, "-c", _FIND_GPUS]):  # or the tests would skip, and seem to pass
+        return 1
+    python = Path(sys.executable)
+    if wheels := sorted(ROOT.glob(".whl/*.whl")):
+        python = install(wheels, ROOT / ".venv-gpu-checks")
+    elif not python.with_name("rl").exists():
+        sys.exit("inflight-rl is not installed, and .whl/ has no wheels. See docs/gpu-checks.md.")
+
+    commands, lines, failed = parts("cpu" if arguments.rehearse else "cuda"), [], False
+    for name in arguments.parts or known:
+        print(f"== {name}", flush=True)
+        started = time.monotonic()
+        failure = run_part([str(python), *commands[name]], variables, arguments.limit_s)
+        lines.append(f"{name}, {time.monotonic() - started:.0f} s: {failure or 'passed'}")
+        failed = failed or bool(failure)
+    print("== rehearsed on the CPU" if arguments.rehearse else "== on the GPU", *lines, sep="\n")
+    return int(failed)
 
 
 if __name__ == "__main__":

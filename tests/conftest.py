@@ -42,9 +42,16 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the GPU tests that take a `device` on the CPU")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
-        if not torch.cuda.is_available():
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.config.getoption("rehearse") and "device" in parameters:
+            parameters["device"] = "cpu"
+        elif not torch.cuda.is_available():
             pytest.skip("no CUDA device")

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -19,6 +20,7 @@ from transformers.utils import logging
 from contracts.runtime.allocator import keep_freed_memory
 from scripts.benchmarks.figure import Figure
 from tests.support.servers import running_server
+from trainer.model.resources import peak_flops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPEATS = 3
@@ -48,7 +50,7 @@ def run() -> list[Figure]:
     return compare("server", MODEL, Workload(groups=4, group_size=8, prompt_tokens=(32, 96), most_tokens=48))
 
 
-def compare(name: str, model_name: str, workload: Workload) -> list[Figure]:
+def compare(name: str, model_name: str, workload: Workload, with_vllm: bool = True) -> list[Figure]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     keep_freed_memory()  # for transformers, as the server does for itself
@@ -64,7 +66,7 @@ def compare(name: str, model_name: str, workload: Workload) -> list[Figure]:
                 _ask_manager, stack.enter_context(_continuous_batching(model_name, model, workload))
             ),
         }
-        if not on_gpu:
+        if with_vllm and not on_gpu:
             ways["vllm"] = stack.enter_context(_serving(model_name, "vllm", workload))
         speeds: dict[str, list[float]] = {way: [] for way in ways}
         for generate in ways.values():
@@ -74,16 +76,30 @@ def compare(name: str, model_name: str, workload: Workload) -> list[Figure]:
             for way, generate in ways.items():
                 speeds[way].append(sum(length for _, length in requests) / _seconds(generate, requests))
             print(", ".join(f"{way} {speeds[way][-1]:.1f}" for way in ways), "tokens/s", file=sys.stderr, flush=True)
+    mfu = statistics.median(
+        _flops_per_token(model, workload.draw(seed)) * speed for seed, speed in enumerate(speeds["server"])
+    ) / peak_flops(model.device, model.dtype)
     return [
         Figure(
             f"{name}: tokens a second, over {peer}",
             [ours / theirs for ours, theirs in zip(speeds["server"], speeds[peer], strict=True)],
             target,
-            details={f"{way}_tokens_per_s": [round(speed) for speed in speeds[way]] for way in ("server", peer)},
+            details={
+                **{f"{way}_tokens_per_s": [round(speed) for speed in speeds[way]] for way in ("server", peer)},
+                "server_mfu": round(mfu, 4),
+            },
         )
         for peer, target in _TARGETS.items()
         if peer in ways
     ]
+
+
+def _flops_per_token(model: Any, requests: Requests) -> float:
+    """Of the matrix products, for each sampled token. A group's prompt counts once, and does not pass the head."""
+    body, head = model.num_parameters(exclude_embeddings=True), model.get_output_embeddings().weight.numel()
+    body -= 0 if model.config.tie_word_embeddings else head
+    prompts = sum(map(len, {tuple(prompt) for prompt, _ in requests}))
+    return 2 * (body + head + body * prompts / sum(length for _, length in requests))
 
 
 @contextmanager
@@ -139,7 +155,8 @@ def _continuous_batching(model_name: str, like: Any, workload: Workload) -> Any:
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=like.dtype).to(like.device)
     tokens = workload.groups * workload.group_size * (workload.prompt_tokens[1] + workload.most_tokens)
     page = 256 if like.device.type == "cuda" else 16
-    config = ContinuousBatchingConfig(page_size=page, num_blocks=2 * tokens // page, max_batch_tokens=16 * page)
+    # transformers 5.17 lacks the newer name, `page_size`.
+    config = ContinuousBatchingConfig(block_size=page, num_blocks=2 * tokens // page, max_batch_tokens=16 * page)
     with model.continuous_batching_context_manager(
         like.generation_config, continuous_batching_config=config
     ) as manager:

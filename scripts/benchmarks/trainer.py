@@ -6,6 +6,7 @@ in CPU seconds, which other work on the machine disturbs far less than it does t
 """
 
 import multiprocessing
+import os
 import random
 import statistics
 import sys
@@ -23,12 +24,13 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from contracts.config import Config
+from contracts.network import free_port
 from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
 from contracts.runtime.allocator import keep_freed_memory
 from scripts.benchmarks.figure import Figure
 from trainer.learner import Learner
 from trainer.model.load import load_tokenizer, sample_ids
-from trainer.model.resources import peak_memory_bytes
+from trainer.model.resources import peak_flops, peak_memory_bytes
 from trainer.tally import Tally
 from trainer.world import World
 
@@ -69,22 +71,28 @@ WORKLOADS = [
     Workload("eight turns", 3.0, groups=1, rollouts=1, prompt=64, sampled=16, turns=8, peer_batch=1),
     Workload("nothing shared or padded", 0.95, groups=2, rollouts=1, prompt=128, sampled=128),
 ]
-Pass = Callable[[list[list[Calls]]], None]
+Pass = Callable[[list[list[Calls]]], float | None]  # ours returns the FLOPs that it could not do without
+Side = Callable[[str, World, int], Pass]
+
+
+def _config(model: str) -> Config:
+    trainer = {"activation_checkpointing": False, "cpu_threads": 1}
+    return Config.model_validate({"output_dir": "unused", "model": {"name": model}, "trainer": trainer})
 
 
 def _ours(model: str, world: World, _: int) -> Pass:
-    trainer = {"activation_checkpointing": False}
-    config = Config.model_validate({"output_dir": "unused", "model": {"name": model}, "trainer": trainer})
+    config = _config(model)
     learner = Learner(config, world, sample_ids(load_tokenizer(config)))
 
-    def run(groups: list[list[Calls]]) -> None:
-        learner.accumulate([_encode(rollouts) for rollouts in groups], Tally(2))
+    def run(groups: list[list[Calls]]) -> float:
+        learner.accumulate([encode(rollouts) for rollouts in groups], tally := Tally(2))
         learner.optimizer.adamw.zero_grad()
+        return tally.sums["flops"]
 
     return run
 
 
-def _encode(rollouts: list[Calls]) -> EncodedGroup:
+def encode(rollouts: list[Calls]) -> EncodedGroup:
     calls = [
         Call(
             rollout=index,
@@ -121,28 +129,29 @@ def _peer(name: str, world: World, batch: int) -> Pass:
     return run
 
 
-def _measure(
-    side: Callable[[str, World, int], Pass], model: str, workload: Workload, device: str
-) -> tuple[float, float]:
-    """Seconds and GiB."""
+def _measure(side: Side, model: str, workload: Workload, device: str) -> tuple[float, float, float | None]:
+    """Seconds, GiB, and for our side the model FLOPs utilisation."""
     logger.remove()
     disable_progress_bar()
     torch.set_num_threads(1)
     keep_freed_memory()  # for the peer, as the trainer does for itself
-    world, groups = World(torch.device(device)), workload.draw()
-    if on_gpu := device == "cuda":
-        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    run = side(model, world, workload.peer_batch)
-    resting = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
-    run(groups if on_gpu else [[[([1, 2], [3])]]])  # on a GPU, compiling depends on the shapes
+    groups, on_gpu = workload.draw(), device == "cuda"
 
     def clock() -> float:
         torch.get_device_module(device).synchronize()
         return time.perf_counter() if on_gpu else time.process_time()
 
-    started = clock()
-    run(groups)
-    return clock() - started, (peak_memory_bytes(world.device) - resting) / 2**30
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    if not on_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with World.joined(_config(model)) as world:
+        run = side(model, world, workload.peer_batch)
+        resting = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
+        run(groups if on_gpu else [[[([1, 2], [3])]]])  # on a GPU, compiling depends on the shapes
+        started = clock()
+        flops = run(groups)
+        seconds, gib = clock() - started, (peak_memory_bytes(world.device) - resting) / 2**30
+        return seconds, gib, flops and flops / seconds / peak_flops(world.device, world.dtype("auto"))
 
 
 def compare(model: str, workload: Workload, device: str) -> Figure:
@@ -154,14 +163,15 @@ def compare(model: str, workload: Workload, device: str) -> Figure:
                 partial(_measure, model=model, workload=workload, device=device), [_ours, _peer] * workload.repeats
             )
         )
-    print(f"{workload.name}, (s, GiB) of us and the peer in turn: {results}", file=sys.stderr, flush=True)
+    print(f"{workload.name}, (s, GiB, MFU) of us and the peer in turn: {results}", file=sys.stderr, flush=True)
     ours, peer = results[::2], results[1::2]
     details = {
-        f"{side}_{unit}": round(statistics.median(values), 2)
+        f"{side}_{unit}": round(statistics.median(values), 3)
         for side, measured in (("our", ours), ("peer", peer))
-        for unit, values in zip(("s", "gib"), zip(*measured, strict=True), strict=True)
+        for unit, values in zip(("s", "gib", "mfu"), zip(*measured, strict=True), strict=True)
+        if None not in values
     }
-    ratios = [theirs / own for (own, _), (theirs, _) in zip(ours, peer, strict=True)]
+    ratios = [theirs / own for (own, *_), (theirs, *_) in zip(ours, peer, strict=True)]
     return Figure(f"trainer: {workload.name}", ratios, workload.target, details=details)
 
 
