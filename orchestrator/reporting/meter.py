@@ -24,7 +24,6 @@ _COUNTED = (
     "outage_retries",
     "skipped",
     "replaced",
-    "requeued",
     "filtered",
     "evictions",
     "worker_restarts",

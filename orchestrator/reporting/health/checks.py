@@ -33,7 +33,7 @@ class Health:
         taught = sum(learning.add(row) for learning in self._learning.values())
         for dropped in self._dropped.values():
             dropped.add(row)
-        if self._steps >= LEAST_STEPS and self.has_only_constant_groups:
+        if self._steps >= LEAST_STEPS and self.has_never_taught:
             self._name_dead_start()
         if row.get("grad_norm", 1):
             self._no_gradient, self._no_gradient_steps = range(0), 0
@@ -45,11 +45,11 @@ class Health:
         """No more steps will come. The last examples of an epoch may have been lost in a step that stayed empty."""
         if (row := metrics.last("orchestrator")) and row["step"] == self._step + 1 and "groups" not in row:
             self.add(row)
-        if self.has_only_constant_groups:
+        if self.has_never_taught:
             self._name_dead_start()
 
     @property
-    def has_only_constant_groups(self) -> bool:
+    def has_never_taught(self) -> bool:
         envs = self._learning.values()
         return any(each.groups for each in envs) and not any(each.taught for each in envs)
 
@@ -57,7 +57,7 @@ class Health:
     def is_stalled(self) -> bool:
         """The run as a whole is learning nothing."""
         idle = [each.is_stalled or self._dropped[name].is_set_aside for name, each in self._learning.items()]
-        return self.has_only_constant_groups or self._no_gradient_steps >= LEAST_STEPS or (bool(idle) and all(idle))
+        return self.has_never_taught or self._no_gradient_steps >= LEAST_STEPS or (bool(idle) and all(idle))
 
     def problems(self, collecting: Mapping[str, Row] | None = None) -> list[Problem]:
         """The gravest kinds first. `collecting` has each environment's counts for the step that is not yet sealed."""

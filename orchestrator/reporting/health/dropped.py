@@ -70,9 +70,9 @@ class Dropped:
             if self._recent and own["epoch"] != self._recent[-1][1].get("epoch"):
                 self._trained_groups = self._lost_groups = 0
         self._trained_groups += own.get("groups", 0)
-        if (lost := own.get("replaced", 0)) > 0:
+        if lost := own.get("replaced"):
             self._first_loss, self._last_loss = self._first_loss if self._lost_groups else step, step
-        self._lost_groups = max(self._lost_groups + lost - own.get("requeued", 0), 0)
+            self._lost_groups += lost
 
     def _looks_set_aside(self, own: Row) -> bool:
         """An older run does not record it."""
