@@ -34,6 +34,8 @@ def warn_of_likely_mistakes(config: Config) -> None:
             logger.warning(
                 "{}: a group of one has no advantage, and teaches nothing. Set rollouts_per_example to 8.", env.label
             )
+        if env.teacher and orchestrator.filters(env):
+            logger.warning("{}: every group learns from the teacher, so dynamic_sampling replaces none.", env.label)
         if (tokens := orchestrator.sampling_of(env).max_tokens or 0) > context:
             logger.warning(
                 "{}: no reply can reach max_tokens = {}, since prompt and reply share {} tokens. "

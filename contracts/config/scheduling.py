@@ -69,9 +69,9 @@ class SchedulingConfig(Section):
     max_epochs: PositiveInt | None = None
     """Each environment stops after this many passes over its examples, and the run ends with the last of them."""
     max_retries: NonNegativeInt = 2
-    """How often a failed rollout is run again before its group is replaced."""
+    """How often a failed rollout is run again before its group is replaced. Its example is drawn again later."""
     dynamic_sampling: bool = False
-    """Replace a group whose rewards are all equal, since it teaches nothing."""
+    """Replace a group that teaches nothing: its rewards are all equal, and no teacher or length penalty acts on it."""
     max_replacements: PositiveInt = 4
     """With dynamic sampling: after this many replacements in a row, a constant group takes the place."""
 

@@ -3,6 +3,7 @@
 from contracts.config import Config
 from contracts.errors import DamagedFileError
 from contracts.store import checksums, files
+from contracts.store.evaluations import failed_envs
 from contracts.store.folder import RunFolder
 
 
@@ -11,7 +12,8 @@ def is_finished(config: Config, folder: RunFolder) -> bool:
     step = folder.weights.newest()
     if not step or not folder.checkpoint(step).exists():
         return False
-    if config.orchestrator.eval and folder.metrics.last_step("eval") != step:
+    evaluated = folder.metrics.last("eval") or {}
+    if config.orchestrator.eval and (evaluated.get("step") != step or failed_envs(evaluated)):
         return False
     is_last = (config.max_steps is not None and step >= config.max_steps) or _data_ends_at(step, config, folder)
     return is_last and checksums.is_whole(folder.weights.folder(step)) and checksums.is_whole(folder.checkpoint(step))

@@ -16,6 +16,7 @@ class Ticket(Struct, frozen=True):
     size: int
     version: int  # its calls go only to servers at or above this
     evaluation: int | None = None  # the version being evaluated; None for training
+    retried: bool = False  # its example failed before and others have worked since, so a failure says little of them
 
 
 # Events. One that names a group which is no longer open is ignored.
@@ -53,11 +54,12 @@ class RolloutsFailed:
     group_id: int
     indices: tuple[int, ...]
     charged: bool = True  # false for the bystanders of a crash, which run again for free
+    final: bool = False  # give the group up, whatever retries are left
 
 
 @dataclass(frozen=True, slots=True)
 class ExampleUnusable:
-    """No retry can help, as with a prompt longer than the context. The example is not drawn again."""
+    """No retry can help, as with a prompt longer than the context. It is left out until the config changes."""
 
     group_id: int
 
@@ -67,6 +69,7 @@ class GroupScored:
     group_id: int
     rewards: tuple[float, ...]
     tokens: int
+    teaches: bool = False  # even if its rewards are all equal
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +85,7 @@ class EvalRequested:
 
 @dataclass(frozen=True, slots=True)
 class LaneSetAside:
-    """Train on no more of an environment until a restart. Its scored groups still train; other lanes get its places."""
+    """Train on no more of an environment until a restart. Its scored groups still train, and no example is lost."""
 
     env: str
 

@@ -16,7 +16,7 @@ from contracts.errors import DamagedFileError
 from contracts.store.checked_json import FORMAT as FORMAT
 from contracts.store.checked_json import MALFORMED, check_format
 
-Pool = Literal["normal", "easy", "hard", "unusable"]
+Pool = Literal["normal", "easy", "hard", "unusable", "failing"]
 
 
 class Place(Struct, omit_defaults=True):
@@ -42,6 +42,18 @@ class LaneState(Struct, omit_defaults=True):
     returned: list[int] = []  # examples that were drawn but never run, and come before that order
     group_tokens: float = 0.0  # a moving mean
     measured: int = 0  # groups behind that mean
+    edited: bool = False  # this epoch's order leaves out the lane's `Entry.drawn`
+    rows: int = 0  # the version of its examples that all positions refer to
+    code: str = ""  # as `LaneSpec` had these two
+    conditions: str = ""
+
+
+class Failures(Struct, omit_defaults=True):
+    """Of one example."""
+
+    owed: int = 0  # groups that came to nothing, and are yet to be made up for
+    in_a_row: int = 0
+    back_in: int = 0  # the epoch in which it leaves the pool "failing"
 
 
 class Progress(Struct, omit_defaults=True):
@@ -52,6 +64,7 @@ class Progress(Struct, omit_defaults=True):
     next_id: int = 0
     owed: float = 0.0  # the frozen steps' sizes less what has been picked, in rollouts or in tokens
     data_ended: bool = False
+    max_epochs: int | None = None  # with which it ended
 
 
 class Entry(Struct, omit_defaults=True):
@@ -60,6 +73,8 @@ class Entry(Struct, omit_defaults=True):
     lanes: dict[str, LaneState] = {}
     places: dict[int, Place | None] = {}  # by key; None once it has left the ledger
     pools: dict[str, dict[int, Pool]] = {}  # by lane and example
+    failures: dict[str, dict[int, Failures]] = {}  # likewise
+    drawn: dict[str, bytes] = {}  # by lane, packed: what its epoch had drawn when the examples were edited
 
 
 class _Versioned(Struct):
@@ -93,6 +108,9 @@ def merge(stored: Iterable[bytes]) -> Entry:
         whole.places.update(entry.places)
         for name, moves in entry.pools.items():
             whole.pools.setdefault(name, {}).update(moves)
+        for name, failures in entry.failures.items():
+            whole.failures.setdefault(name, {}).update(failures)
+        whole.drawn.update(entry.drawn)
     return whole
 
 

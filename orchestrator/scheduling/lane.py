@@ -22,6 +22,9 @@ class LaneSpec:
     name: str
     examples: int
     config: LaneConfig
+    rows: int = 0  # the version of its examples
+    code: str = ""  # a digest of what its rewards depend on. If that changes, its scored groups run again.
+    conditions: str = ""  # one of what decides if an example is usable. If that changes, the unusable are tried again.
 
 
 class Lane:

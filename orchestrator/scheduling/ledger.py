@@ -1,5 +1,6 @@
 """All the lanes and their places: the part of the scheduler that a snapshot holds."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
@@ -7,6 +8,7 @@ import msgspec
 
 from contracts.config.scheduling import SchedulingConfig
 from contracts.errors import ConfigError
+from orchestrator.scheduling.edits import adapt
 from orchestrator.scheduling.events import Decision
 from orchestrator.scheduling.examples import Examples
 from orchestrator.scheduling.journal import FORMAT, Entry, Journal, LaneState, Place, Progress
@@ -21,16 +23,18 @@ class Ledger:
     ) -> None:
         _check(config, specs, stored)
         self.progress = stored.progress or Progress()
+        for spec in specs:
+            unsealed = self.progress.frozen - self.progress.sealed
+            stored.lanes.setdefault(spec.name, LaneState(spec.examples, quotas=[0] * unsealed))
+        adapt(stored, config, specs, seed)
         self.journal = Journal(self.progress)
         self.lanes: dict[str, Lane] = {}
         self.picked: list[Place] = []  # the next chunk
         policy = load_policy(config)
-        unsealed = self.progress.frozen - self.progress.sealed
         for spec in specs:
-            state = stored.lanes.get(spec.name) or LaneState(spec.examples, quotas=[0] * unsealed)
-            examples = Examples(spec.name, state, spec.config.pools, seed, config.max_epochs, self.journal, decisions)
-            for example, pool in stored.pools.get(spec.name, {}).items():
-                examples.move(example, pool)
+            state, pools = stored.lanes[spec.name], spec.config.pools
+            state.rows, state.code, state.conditions = spec.rows, spec.code, spec.conditions
+            examples = Examples(spec.name, state, pools, seed, config.max_epochs, stored, self.journal, decisions)
             self.lanes[spec.name] = Lane(spec, policy, state, examples, self.journal)
         self.journal.flush()  # nothing so far is news
         for place in sorted(filter(None, stored.places.values()), key=lambda place: place.key):
@@ -40,8 +44,10 @@ class Ledger:
                 self.picked.append(place)
             else:
                 self.lanes[place.env].places[place.key] = place
-        if self.progress.data_ended and any(lane.has_supply() for lane in self.lanes.values()):
-            self.progress.data_ended = False  # there are more epochs now, or another lane
+        # The trainer stops only at a seal of `max_epochs` or more, so a higher one takes a step, if only an empty one.
+        raised = (config.max_epochs or 0) > (self.progress.max_epochs or math.inf)
+        if self.progress.data_ended and (raised or any(lane.has_supply() for lane in self.lanes.values())):
+            self.progress.data_ended = False
 
     def places(self) -> Iterable[Place]:
         return chain(self.picked, *(lane.places.values() for lane in self.lanes.values()))
@@ -50,7 +56,9 @@ class Ledger:
         states = {name: lane.state for name, lane in self.lanes.items()}
         pools = {name: lane.examples.aside for name, lane in self.lanes.items()}
         places: dict[int, Place | None] = {place.key: place for place in self.places()}
-        return msgspec.msgpack.encode(Entry(FORMAT, self.progress, states, places, pools))
+        failures = {name: lane.examples.failures for name, lane in self.lanes.items() if lane.examples.failures}
+        drawn = {name: lane.examples.order.drawn for name, lane in self.lanes.items() if lane.state.edited}
+        return msgspec.msgpack.encode(Entry(FORMAT, self.progress, states, places, pools, failures, drawn))
 
     def gauges(self, open_groups: Mapping[int, OpenGroup]) -> dict[str, dict[str, int]]:
         gauges = {}
@@ -60,7 +68,7 @@ class Ledger:
                 **dict.fromkeys(("rollouts_inflight", "rollouts_waiting", "groups_scoring", "groups_ready"), 0),
                 "epoch": lane.state.epoch,
                 "pool_normal": lane.state.examples - sizes.total(),
-                **{f"pool_{pool}": sizes[pool] for pool in ("easy", "hard", "unusable")},
+                **{f"pool_{pool}": sizes[pool] for pool in ("easy", "hard", "unusable", "failing")},
             }
         for place in self.places():
             gauge, group = gauges[place.env], open_groups.get(place.group_id)
@@ -79,13 +87,8 @@ def _check(config: SchedulingConfig, lanes: Sequence[LaneSpec], stored: Entry) -
         config.check_lanes({spec.name: spec.config for spec in lanes})
     except ValueError as error:
         raise ConfigError(str(error)) from None
-    counts = {spec.name: spec.examples for spec in lanes}
-    for name, count in counts.items():
-        if count < 1:
-            raise ConfigError(f'"{name}" has no training examples. Check its args.')
-    for name, state in stored.lanes.items():
-        if counts.get(name) != state.examples:
-            raise ConfigError(
-                f'this run began with {state.examples} examples of "{name}", and now has {counts.get(name, "none")}, '
-                "so its place in the data is lost. Restore them, or set another output_dir."
-            )
+    for spec in lanes:
+        if spec.examples < 1:
+            raise ConfigError(f'"{spec.name}" has no training examples. Check its args.')
+        state = stored.lanes.get(spec.name)
+        assert not state or state.examples == spec.examples, "edited examples go through `move_examples` first"

@@ -9,7 +9,8 @@ The rules:
    A place that its lane can fill later without holding up a step is left for later (`pace.py`).
 4. A step picks finished groups, oldest first, but only while every group left behind still fits by its last legal
    step. Otherwise it waits (`policies/reserve.py`).
-5. The replacement of a failed or constant group inherits its place. Nothing is dropped for being slow.
+5. The replacement of a failed or constant group inherits its place. Nothing is dropped for being slow, and the
+   example of a failed group is drawn again (`examples.py`).
 
     unopened ──► open ──► whole ──► scored ──► picked ──► in a chunk
        ▲          │ ▲       │
@@ -66,7 +67,10 @@ class Scheduler:
         max_steps: int | None,
         stored: Entry | None = None,
     ) -> None:
-        """`stored` is a snapshot merged with the entries recorded since. Groups that were not scored open again."""
+        """`stored` is a snapshot merged with the entries recorded since. Groups that were not scored open again.
+
+        What is recorded from now on follows a new `snapshot`, which alone holds what `edits.py` has changed.
+        """
         self._config = config
         self._decisions: list[Decision] = []
         self._ledger = Ledger(config, lanes, seed, stored or Entry(FORMAT), self._decisions)
@@ -163,10 +167,10 @@ class Scheduler:
         if not (group := self._open.get(event.group_id)):
             return
         failed = sorted(set(event.indices).difference(group.queued), reverse=True)
-        if event.charged:
+        if event.charged or event.final:
             group.failures = Counter(failed) + (group.failures or Counter())
-            if max(group.failures.values(), default=0) > self._config.max_retries:
-                self._replace(group, "failed", now_s)
+            if event.final or max(group.failures.values(), default=0) > self._config.max_retries:
+                self._give_up(group, now_s)
                 return
         for index in group.running.intersection(failed):
             self._slots.release(group, index, now_s)
@@ -179,15 +183,10 @@ class Scheduler:
     def _example_unusable(self, event: ExampleUnusable, now_s: float) -> None:
         if not (group := self._open.get(event.group_id)):
             return
-        if group.place is None:
-            self._replace(group, "unusable", now_s)
-            return
-        lane, example = self._lanes[group.place.env], group.place.example
-        lane.examples.move(example, "unusable")
         self._discard(group, "unusable", now_s)
-        # A short list of examples is drawn more than once within the window.
-        drawn_again = [place for place in lane.places.values() if place.example == example and place.version is None]
-        self._hand_on([group.place, *drawn_again], now_s)
+        if place := group.place:
+            self._lanes[place.env].examples.move(place.example, "unusable")
+            self._hand_on([place, *self._drawn_again(place)], now_s)
 
     def _group_scored(self, event: GroupScored, now_s: float) -> None:
         group = self._open.get(event.group_id)
@@ -198,10 +197,11 @@ class Scheduler:
             return
         lane = self._lanes[place.env]
         lane.examples.rate(place.example, math.fsum(event.rewards) / len(event.rewards))
-        if lane.filters and min(event.rewards) == max(event.rewards):
+        if lane.filters and min(event.rewards) == max(event.rewards) and not event.teaches:
             if place.replacements < self._config.max_replacements:
                 place.replacements += 1
-                self._replace(group, "constant", now_s)
+                self._discard(group, "constant", now_s)
+                self._hand_on([place], now_s)
                 return
             self._warn_of_constant_group(lane)
         del self._open[event.group_id]
@@ -228,10 +228,21 @@ class Scheduler:
 
     # Groups that leave without being trained
 
-    def _replace(self, group: OpenGroup, reason: str, now_s: float) -> None:
-        self._discard(group, reason, now_s)
-        if group.place:
-            self._hand_on([group.place], now_s)
+    def _give_up(self, group: OpenGroup, now_s: float) -> None:
+        self._discard(group, "failed", now_s)
+        if not (place := group.place):
+            return
+        examples = self._lanes[place.env].examples
+        examples.fail(place.example)
+        spared = self._drawn_again(place) if examples.aside.get(place.example) == "failing" else []
+        for each in spared:
+            examples.owe(each.example)
+        self._hand_on([place, *spared], now_s)
+
+    def _drawn_again(self, place: Place) -> list[Place]:
+        """The unopened places of its example. A short list is drawn more than once within the window."""
+        others = self._lanes[place.env].places.values()
+        return [other for other in others if other.example == place.example and other.version is None]
 
     def _discard(self, group: OpenGroup, reason: str, now_s: float) -> None:
         del self._open[group.ticket.group_id]
@@ -254,8 +265,7 @@ class Scheduler:
         for place in unscored:
             if group := self._open.get(place.group_id):
                 self._discard(group, "failed", now_s)
-            else:
-                lane.examples.put_back(place.example)
+            lane.examples.put_back(place.example)
         self._hand_on(unscored, now_s)
 
     def _evict(self, now_s: float) -> None:
@@ -347,4 +357,6 @@ class Scheduler:
 
     def _ticket(self, place: Place) -> Ticket:
         assert place.version is not None, "only a group that has opened has a ticket"
-        return Ticket(place.group_id, place.env, place.example, self._lanes[place.env].size, place.version)
+        lane = self._lanes[place.env]
+        retried = lane.examples.failed_alone(place.example)
+        return Ticket(place.group_id, place.env, place.example, lane.size, place.version, retried=retried)

@@ -33,6 +33,7 @@ class Steps:
 
     def replan(self) -> None:
         """Bring quotas and places up to date, after a change to the window or the loss of a place."""
+        self._supplied = [lane for lane in self._lanes if lane in self._supplied or lane.has_supply()]
         for lane in self._lanes:
             lane.restock()
         for lane in self._lanes:
@@ -65,6 +66,7 @@ class Steps:
         progress.sealed += 1
         chunks = progress.chunks
         progress.frozen, progress.chunks, progress.data_ended = max(progress.frozen, progress.sealed), 0, ends_data
+        progress.max_epochs = self._config.max_epochs if ends_data else None
         for lane in self._lanes:
             del lane.state.quotas[:1]
             lane.touch()

@@ -4,8 +4,8 @@ import pytest
 
 from contracts.config.scheduling import PoolsConfig
 from contracts.errors import RunError
-from orchestrator.scheduling.events import ExampleUnusable, RolloutsFailed, SealStep, Warn
-from orchestrator.scheduling.examples import shuffled
+from orchestrator.scheduling.events import ExampleUnusable, RolloutsFailed, SealStep, VersionServed, Warn
+from orchestrator.scheduling.order import shuffled
 from tests.support.scheduling.bench import Bench, lane
 
 
@@ -45,7 +45,44 @@ def test_the_last_epoch_drains_into_a_last_batch_and_stays_finished(examples, si
 def test_the_data_can_end_with_an_empty_step():
     bench = Bench(lane(examples=2), batch_size=2, max_epochs=1, max_retries=0)
     bench.finish(0)
-    assert SealStep(2, chunks=0, ends_data=True) in bench.send(RolloutsFailed(1, (0,)))
+    assert SealStep(2, chunks=0, ends_data=True) in bench.send(ExampleUnusable(1))
+
+
+def run_with_failures(bench, fails):
+    """Returns the tickets of the groups that failed."""
+    failed = []
+    while not bench.scheduler.finished:
+        if fails(ticket := bench.open[min(bench.open)]):
+            failed.append(ticket)
+            bench.send(RolloutsFailed(ticket.group_id, (0,), final=True))
+        else:
+            bench.finish(ticket.group_id)
+        bench.send(VersionServed(bench.scheduler.sealed_step))
+    return failed
+
+
+def test_the_examples_of_failed_groups_are_drawn_again_at_the_end_of_the_epoch():
+    bench = Bench(lane(examples=20), batch_size=4, max_epochs=1, max_retries=0)
+    failed = run_with_failures(bench, lambda ticket: ticket.group_id < 7)
+    assert sorted(drawn(bench)) == list(range(20))
+    assert {each.example for each in bench.tickets.values() if each.retried} == {each.example for each in failed}
+
+
+def test_an_example_that_always_fails_is_tried_ever_more_seldom_and_again_at_a_start():
+    bench = Bench(lane(examples=10), batch_size=4, max_staleness=0, max_epochs=12)
+    assert len(run_with_failures(bench, lambda ticket: ticket.example == 3)) == 3
+    assert Counter(drawn(bench)) == dict.fromkeys({*range(10)} - {3}, 12)
+    assert bench.scheduler.gauges()["a"]["pool_failing"] == 1
+    assert "position 3" in bench.made(Warn)[0].message
+    assert 3 in drawn(bench.restart().run())
+
+
+def test_failures_of_a_wholly_broken_environment_are_not_excused_as_retries():
+    bench = Bench(lane(examples=2), batch_size=2, max_retries=0)
+    for _ in range(20):
+        bench.send(RolloutsFailed(min(bench.open), (0,)))
+    assert bench.open
+    assert not any(ticket.retried for ticket in bench.tickets.values())
 
 
 def test_the_longer_list_takes_over_when_the_shorter_has_had_its_epochs():
@@ -75,7 +112,7 @@ def test_a_lane_whose_examples_are_all_easy_gets_them_back():
     assert "readmitted" in bench.made(Warn)[0].message
 
 
-def test_an_unusable_example_is_never_drawn_again():
+def test_an_unusable_example_is_not_drawn_again():
     bench = Bench(lane(examples=3), batch_size=2, max_inflight_rollouts=2, max_staleness=5, max_steps=10)
     unusable = bench.open[0].example
     bench.send(ExampleUnusable(0))

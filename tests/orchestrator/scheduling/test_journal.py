@@ -10,8 +10,8 @@ from orchestrator.scheduling.journal import merge, reopened
 from tests.support.scheduling.bench import Bench, lane
 
 
-def restore(bench, snapshot, lanes=None):
-    return Scheduler(bench.config, lanes or bench.lanes, seed=0, max_steps=None, stored=merge([snapshot]))
+def restore(bench, snapshot):
+    return Scheduler(bench.config, bench.lanes, seed=0, max_steps=None, stored=merge([snapshot]))
 
 
 def test_scored_groups_survive_a_restart_and_the_others_run_again():
@@ -57,12 +57,6 @@ def test_snapshots_and_entries_do_not_grow_with_the_steps():
         bench.run(until=step)
         sizes.append(len(bench.scheduler.snapshot()) + max(len(each.entry) for each in bench.made(Record)[-30:]))
     assert sizes[1] <= sizes[0] + 10
-
-
-def test_a_changed_list_of_examples_is_refused():
-    bench = Bench(lane(examples=50), batch_size=4)
-    with pytest.raises(ConfigError, match='began with 50 examples of "a", and now has 49'):
-        restore(bench, bench.scheduler.snapshot(), [lane(examples=49)])
 
 
 def test_a_damaged_snapshot_and_a_newer_one_are_told_apart():

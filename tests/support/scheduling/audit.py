@@ -3,6 +3,8 @@
 from collections import Counter
 from fractions import Fraction
 
+from msgspec.structs import replace
+
 from orchestrator.scheduling.events import (
     DiscardGroup,
     EvalRequested,
@@ -18,6 +20,8 @@ from orchestrator.scheduling.events import (
     VersionServed,
     WriteChunk,
 )
+
+_UNUSED = ("failed", "unusable")  # fates of a group that don't use up its example
 
 
 class Violation(AssertionError):
@@ -35,32 +39,48 @@ class Audit:
     def __init__(self):
         self.facts = []  # (kind, ticket), as far as the journal has them
         self.chunks, self.trained, self.sealed = [], {}, 0
-        self.spent_data = None  # the epochs and lanes that have run out
-        self.ever_opened, self.ever_set_aside = set(), set()
+        self.data_ended = False
+        self.lanes, self.most_epochs = {}, 0
+        self.latecomers = set()  # examples that may have missed epochs: added, or left out for a while
+        self.ever_opened, self.ever_set_aside, self.ever_failed = set(), set(), set()
         self.reconfigured = self.may_evict = False
 
-    def start(self, setup, facts_kept):
-        """A process starts, with the first `facts_kept` facts left in its journal."""
+    def start(self, setup, facts_kept, moved=None):
+        """A process starts, with the first `facts_kept` facts left in its journal. `moved` is of the first lane."""
         self.setup, self.config = setup, setup.config
-        self.lanes = {lane.name: lane for lane in setup.lanes}
+        before, self.lanes = self.lanes, {lane.name: lane for lane in setup.lanes}
         self.may_evict |= self.config.policy == "oversample"
+        self.most_epochs = max(self.most_epochs, self.config.max_epochs or 0)
         del self.facts[facts_kept:]
+        if moved:
+            self._move_rows(setup.lanes[0], moved)
+        self.facts = [fact for fact in self.facts if self._outlasts_edits(*fact, before)]
         self.closed = {ticket.group_id for _, ticket in self.facts}
         gone = {ticket.group_id for kind, ticket in self.facts if kind != "scored"} | self.trained.keys()
         self.held = {ticket.group_id: ticket for _, ticket in self.facts if ticket.group_id not in gone}
         self.unusable = {(ticket.env, ticket.example) for kind, ticket in self.facts if kind == "unusable"}
-        self.served, self.set_aside = None, set()
+        self.served, self.set_aside, self.failed = None, set(), set()
         self.open, self.scoring, self.failures = {}, set(), Counter()
         self.running, self.unstarted = {}, {}  # sets of indices, by group
         self.inflight, self.evals_owed, self.starts = Counter(), Counter(), {}
 
-    @property
-    def _data(self):
-        return self.config.max_epochs, len(self.lanes)
+    def _move_rows(self, lane, moved):
+        def now(env, example):
+            return moved[example] if env == lane.name and example >= 0 else example
 
-    @property
-    def data_ended(self):
-        return self.spent_data == self._data
+        self.facts = [(kind, replace(each, example=now(each.env, each.example))) for kind, each in self.facts]
+        self.latecomers = {(env, now(env, example)) for env, example in self.latecomers}
+        self.ever_failed = {(env, now(env, example)) for env, example in self.ever_failed}
+        self.latecomers.update((lane.name, added) for added in set(range(lane.examples)).difference(moved))
+
+    def _outlasts_edits(self, kind, ticket, before):
+        if ticket.env not in self.lanes:
+            return False
+        old, new = before[ticket.env], self.lanes[ticket.env]
+        if kind == "unusable":
+            return old.conditions == new.conditions
+        gone = ticket.group_id in self.trained or ("evicted", ticket) in self.facts
+        return kind != "scored" or gone or (old.code == new.code and ticket.example >= 0)
 
     def observe(self, event, decisions, scheduler, now_s):
         discards = {each.ticket.group_id: each.reason for each in decisions if type(each) is DiscardGroup}
@@ -102,21 +122,30 @@ class Audit:
                 require(gauges[name] == expected[env, name], "accounting", f"the gauge {name} is wrong")
         require((scheduler.idle_reason is None) == (scheduler.inflight == self.config.slots), "cap", "idle_reason")
 
-    def finish(self):
+    def finish(self, scheduler):
+        failing = {name: gauges["pool_failing"] for name, gauges in scheduler.gauges().items()}
         require(not self.open and not self.evals_owed and not self.held, "accounting", "groups were left over")
         require(self.sealed == self.setup.max_steps or self.data_ended, "progress", "the run ended early")
-        fates = {ticket.group_id: (ticket.env, ticket.example) for _, ticket in self.facts}
+        fates = {each.group_id: (each.env, each.example) for kind, each in self.facts if kind not in _UNUSED}
         uses = Counter(fates.values())
         drained = self.data_ended and self.sealed != self.setup.max_steps
+        lowered = self.most_epochs > (self.config.max_epochs or 0)
         for name, lane in self.lanes.items():
-            counts = [uses[name, each] for each in range(lane.examples) if (name, each) not in self.unusable]
-            require(max(counts) <= (self.config.max_epochs or max(counts)), "accounting", "an example ran too often")
-            if name in self.ever_set_aside and (name in self.set_aside or not drained):
+            usable = {(name, each) for each in range(lane.examples)} - self.unusable
+            counts = [uses[each] for each in usable - self.latecomers] or [self.most_epochs]
+            most = max(uses[each] for each in usable)
+            require(most <= (self.most_epochs or most), "accounting", "an example ran too often")
+            if lane.config.pools or (name in self.ever_set_aside and (name in self.set_aside or not drained)):
                 continue  # it may still owe examples that it had drawn
-            if lane.config.pools is None and drained:
-                require(min(counts) == self.config.max_epochs, "accounting", "an example was skipped")
-            elif lane.config.pools is None and not self.may_evict:
-                require(max(counts) - min(counts) <= 1, "accounting", "an example was skipped or repeated")
+            if drained:
+                require(min(counts) >= self.config.max_epochs, "accounting", "an example was skipped")
+                unused = {each for each in usable - self.failed if not uses[each]}
+                require(lowered or not unused, "accounting", "an example was lost")
+                left_out = sum(not uses[each] for each in usable & self.failed)
+                require(lowered or left_out <= failing[name], "accounting", "an example was lost unsaid")
+            elif not self.may_evict and not self.reconfigured:
+                spread = [uses[each] for each in usable - self.latecomers - self.ever_failed] or [0]
+                require(max(spread) - min(spread) <= 1, "accounting", "an example was skipped or repeated")
 
     def _event(self, event, discards):
         kind = type(event)
@@ -138,12 +167,19 @@ class Audit:
             self._stopped(group, set(event.indices))
             self.unstarted[group].update(event.indices)
             self.failures.update((group, index) for index in event.indices if event.charged)
-            spent = any(self.failures[group, index] > self.config.max_retries for index in event.indices)
+            spent = event.final or any(self.failures[group, index] > self.config.max_retries for index in event.indices)
             require(spent == (discards.get(group) == "failed"), "accounting", "the retry budget is not kept")
+            if spent and group >= 0:
+                example = self.open[group].env, self.open[group].example
+                if example in self.ever_failed:
+                    self.latecomers.add(example)
+                self.ever_failed.add(example)
+                self.failed.add(example)
         elif kind is ExampleUnusable:
             require(discards.get(group) == "unusable", "accounting", "an unusable group goes on")
         elif kind is GroupScored and discards.get(group) == "constant":
-            require(len(set(event.rewards)) == 1, "accounting", "a group that is not constant was filtered")
+            constant = len(set(event.rewards)) == 1 and not event.teaches
+            require(constant, "accounting", "a group that teaches was filtered")
         elif kind is GroupScored:
             ticket = self._close(group)
             if group >= 0:
@@ -221,6 +257,7 @@ class Audit:
             self.facts.append((reason, ticket))
             if reason == "unusable":
                 self.unusable.add((ticket.env, ticket.example))
+                self.latecomers.add((ticket.env, ticket.example))
 
     def _chunk(self, chunk):
         require((chunk.step, chunk.index) == (self.sealed + 1, len(self.chunks)), "accounting", "chunks out of turn")
@@ -234,7 +271,7 @@ class Audit:
         require((seal.step, seal.chunks) == (self.sealed + 1, len(self.chunks)), "accounting", "seals out of turn")
         require(self.chunks or seal.ends_data, "progress", "an empty step")
         sizes = [self.trained[group].size for chunk in self.chunks for group in chunk]
-        self.sealed, self.chunks, self.spent_data = seal.step, [], self._data if seal.ends_data else None
+        self.sealed, self.chunks, self.data_ended = seal.step, [], seal.ends_data
         config = self.config
         if config.batch_tokens is None and all(lane.config.rollouts_per_example is None for lane in self.setup.lanes):
             short = config.max_epochs is not None and sum(sizes) < config.batch_size

@@ -26,6 +26,7 @@ class Bench:
         self.config = SchedulingConfig(**{"rollouts_per_example": 2, "max_inflight_rollouts": 1000, **keys})
         self.lanes, self.max_steps, self.seed = list(lanes or [lane()]), max_steps, seed
         self.scheduler = Scheduler(self.config, self.lanes, seed=seed, max_steps=max_steps)
+        self._stored, self._recorded = [], 0  # a snapshot, and the decisions that came before it
         self.decisions, self.tickets, self.open, self.now_s = [], {}, {}, 0.0
         self.steps = {}  # tickets by step
         self.send(VersionServed(0))
@@ -56,13 +57,13 @@ class Bench:
             self.send(VersionServed(self.scheduler.sealed_step))
         return self
 
-    def restart(self):
-        entries = [record.entry for record in self.made(Record)]
-        self.scheduler = Scheduler(
-            self.config, self.lanes, seed=self.seed, max_steps=self.max_steps, stored=merge(entries)
-        )
-        self.open = {}
+    def restart(self, edit=lambda stored: None):
+        entries = [each.entry for each in self.decisions[self._recorded :] if isinstance(each, Record)]
+        edit(stored := merge([*self._stored, *entries]))
+        self.scheduler = Scheduler(self.config, self.lanes, seed=self.seed, max_steps=self.max_steps, stored=stored)
+        self.open, self._stored, self._recorded = {}, [self.scheduler.snapshot()], len(self.decisions)
         self.send(VersionServed(len(self.made(SealStep))))
+        return self
 
     def made(self, kind):
         return [decision for decision in self.decisions if isinstance(decision, kind)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from contracts.config.scheduling import LaneConfig, PoolsConfig, SchedulingConfig
 from contracts.errors import RunError
 from orchestrator.scheduling import LaneSpec, Scheduler
+from orchestrator.scheduling.edits import REMOVED, move_examples
 from orchestrator.scheduling.events import (
     DiscardGroup,
     EvalRequested,
@@ -50,7 +51,7 @@ def random_lane(rng, name, config, unequal):
         max_rollouts_per_s=sometimes(rng.choice([0.2, 2, 50])),
         pools=sometimes(PoolsConfig(easy_reward=1, hard_reward=0, easy_share=rng.choice([0, 0.5]))),
     )
-    return LaneSpec(name, rng.choice([1, 2, 3, 5, 8]), lane)
+    return LaneSpec(name, rng.choice([1, 2, 3, 5, 8]), lane, code="0")
 
 
 def random_setup(rng):
@@ -78,11 +79,20 @@ def random_setup(rng):
 def reconfigured(rng, setup):
     """A change that a user may make before resuming."""
     config, lanes = setup.config, setup.lanes
-    match rng.randrange(5):
+    match rng.randrange(9):
         case 0 if config.max_epochs:
-            return replace(setup, config=config.model_copy(update={"max_epochs": config.max_epochs + 1}))
+            return replace(setup, config=config.model_copy(update={"max_epochs": rng.randint(1, 3)}))
+        case 4:
+            return replace(setup, lanes=[replace(lanes[0], code=str(rng.random())), *lanes[1:]])
+        case 5:
+            return replace(setup, lanes=[replace(lane, conditions=str(rng.random())) for lane in lanes])
+        case 6 | 7:
+            edited = replace(lanes[0], examples=rng.choice([1, 2, 3, 5, 8]), rows=lanes[0].rows + 1)
+            return replace(setup, lanes=[edited, *lanes[1:]])
+        case 8 if len(lanes) > 1:
+            return replace(setup, lanes=lanes[:-1])
         case 1:
-            return replace(setup, lanes=[*lanes, random_lane(rng, f"env{len(lanes)}", config, False)])
+            return replace(setup, lanes=[*lanes, random_lane(rng, f"added{rng.random()}", config, False)])
         case 2:
             keys = {"weight": rng.choice([0.5, 4]), "max_inflight_rollouts": 1}
             return replace(setup, lanes=[replace(lanes[0], config=lanes[0].config.model_copy(update=keys)), *lanes[1:]])
@@ -103,6 +113,7 @@ class World:
         self.now_s, self.published = 0.0, 0
         self.snapshot, self.journal, self.synced = None, [], 0  # the journal holds (entry, facts up to it)
         self.snapshot_facts = 0
+        self.moved = None  # where an edit has put each row of the first lane
 
     def run(self):
         self._start()
@@ -110,7 +121,7 @@ class World:
             for _ in range(_MOST_EVENTS):
                 if not self.agenda:
                     require(self.scheduler.finished, "progress", "nothing runs, and the run is not finished")
-                    self.audit.finish()
+                    self.audit.finish(self.scheduler)
                     if self.rng.random() < 0.8:
                         return self.seen
                     self.synced = len(self.journal)
@@ -122,17 +133,23 @@ class World:
                     self.now_s = max(self.now_s, self.agenda.pop(key))
                     self._happen(*key)
         except RunError:
-            lane = self.audit.lanes[self.audit.open[self.last_event.group_id].env]
-            unusable = sum(env == lane.name for env, _ in self.audit.unusable)
-            require(unusable == lane.examples - 1, "progress", "the run stopped with usable examples left")
+            event = self.last_event
+            lane = self.audit.lanes[self.audit.open[event.group_id].env] if event else self.setup.lanes[0]
+            unusable = sum(env == lane.name and example >= 0 for env, example in self.audit.unusable)
+            require(unusable == lane.examples - bool(event), "progress", "the run stopped with usable examples left")
             return self.seen + Counter(["no usable example"])
         return require(False, "progress", "the run never ends")
 
     def _start(self):
         setup, entries = self.setup, [entry for entry, _ in self.journal]
         stored = merge(filter(None, [self.snapshot, *entries]))
+        self.last_event = None
+        self.audit.start(setup, self.journal[-1][1] if self.journal else self.snapshot_facts, self.moved)
+        if self.moved and setup.lanes[0].name in stored.lanes:
+            move_examples(stored, setup.config, setup.lanes[0], self.seed, self.moved + [REMOVED] * 8)
         self.scheduler = Scheduler(setup.config, setup.lanes, seed=self.seed, max_steps=setup.max_steps, stored=stored)
-        self.audit.start(setup, self.journal[-1][1] if self.journal else self.snapshot_facts)
+        self.moved = None
+        self._take_snapshot()
         require(self.scheduler.sealed_step == self.audit.sealed, "accounting", "a seal was lost")
         self.agenda = {}  # when each thing will happen
         self._maybe_evaluate()
@@ -143,8 +160,12 @@ class World:
     def _crash(self):
         self.seen["crash"] += 1
         del self.journal[self.rng.randint(self.synced, len(self.journal)) :]
-        if self.rng.random() < 0.3:
+        if self.rng.random() < 0.5:
             before, self.setup = self.setup, reconfigured(self.rng, self.setup)
+            old, new = before.lanes[0], self.setup.lanes[0]
+            if old.rows != new.rows:
+                self.moved = self.rng.sample([*range(new.examples), *[REMOVED] * old.examples], old.examples)
+            self.seen.update({"rows edited": old.rows != new.rows, "code edited": old.code != new.code})
             self.audit.reconfigured |= before.lanes != self.setup.lanes
             self.audit.may_evict |= before.config.policy != self.setup.config.policy
             self.seen["reconfigured"] += 1
@@ -170,7 +191,7 @@ class World:
             self._send(RolloutEnded(group, index))
         else:
             rewards = tuple(float(rng.random() < 0.5) for _ in range(self.audit.open[group].size))
-            self._send(GroupScored(group, rewards, rng.randint(5, 40)))
+            self._send(GroupScored(group, rewards, rng.randint(5, 40), teaches=rng.random() < 0.2))
 
     def _fail(self, group, index):
         if group >= 0 and len(self.audit.set_aside) + 1 < len(self.setup.lanes) and self.rng.random() < 0.03:
@@ -184,7 +205,7 @@ class World:
         indices = tuple(started) if index is None or self.rng.random() < 0.3 else (index,)
         for each in indices:
             self.agenda.pop(("rollout", group, each), None)
-        self._send(RolloutsFailed(group, indices, charged=self.rng.random() < 0.7))
+        self._send(RolloutsFailed(group, indices, charged=self.rng.random() < 0.7, final=self.rng.random() < 0.05))
 
     def _maybe_evaluate(self):
         if self.rng.random() < 0.1:
@@ -235,8 +256,11 @@ class World:
         self.seen["data ended"] += decision.ends_data
         self._wake_trainer()
         if self.rng.random() < 0.3:
-            self.snapshot, self.snapshot_facts = self.scheduler.snapshot(), len(self.audit.facts)
-            self.journal, self.synced = [], 0
+            self._take_snapshot()
+
+    def _take_snapshot(self):
+        self.snapshot, self.snapshot_facts = self.scheduler.snapshot(), len(self.audit.facts)
+        self.journal, self.synced = [], 0
 
 
 def check_seeds(seeds):
