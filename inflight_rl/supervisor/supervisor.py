@@ -18,6 +18,7 @@ from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing, Process
 from contracts.store.saving import unfinished_bytes
+from inflight_rl.launch.progress import trainer_has_work
 from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
 from inflight_rl.supervisor.team import Team
 
@@ -66,6 +67,10 @@ class Supervisor:
         while not self.signals:
             if clock.now() >= look_at:
                 look_at, listed = clock.now() + _LOOK_S, self._folder.processes.alive()
+                for team in self._teams:
+                    if team.role == "trainer" and team.finished and trainer_has_work(self.config, self._folder):
+                        team.recall()
+                        last_wait = None
             for team in self._teams:
                 team.tend(listed)
             if (parts := [part for team in self._teams for part in team.as_listed()]) != shown:

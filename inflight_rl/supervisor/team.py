@@ -46,6 +46,10 @@ class Team:
         elif cause := next(filter(None, (self._trouble_with(child, listed) for child in self.children)), None):
             self._plan_restart(cause)
 
+    def recall(self) -> None:
+        """It has finished, and is needed after all."""
+        self._plan_restart(f"the {self.role} had finished, and the run needs it again")
+
     def as_listed(self) -> list[Process]:
         def state(child: Child) -> State:
             return "restarting" if self._restart_at is not None else child.state

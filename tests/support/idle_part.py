@@ -51,7 +51,9 @@ def live(role, run, *fates):
             signal.raise_signal(signal.Signals[number])
         if fate.startswith("save"):
             _save_on_a_stop(folder, int(fate.removeprefix("save-")))
-        if fate == "finish":
+        if fate.endswith("leave"):
+            return
+        if fate.endswith("finish"):
             (folder.path / "done").touch()
         while role == "inference" or not (folder.path / "done").exists():
             vitals.beat()

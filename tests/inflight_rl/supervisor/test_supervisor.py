@@ -31,7 +31,7 @@ class Bench:
     def run(self, *parts, supervise=Supervisor.run, **cluster):
         settings = {"output_dir": self.folder.path, "model": {"name": "any"}}
         config = Config.model_validate({**settings, "cluster": {"restart_backoff_s": 0.01, **cluster}})
-        with self.folder.processes.hold("supervisor") as listing:
+        with RunFolder.claim(config).processes.hold("supervisor") as listing:
             return supervise(Supervisor(config, self.folder, listing), parts)
 
     @property
@@ -110,6 +110,12 @@ def test_a_stop_waits_for_a_save_that_gets_on_but_not_beyond_a_time_limit(bench,
     trainer = bench.part("trainer", "save-25", SUPERVISOR=str(os.getpid()), SIGNAL=str(int(number)))
     assert bench.run(trainer, supervise=supervise, stop_timeout_s=1.5) == 130
     assert (len(list(bench.folder.checkpoints.glob("*/*"))) == 25) == whole
+
+
+def test_a_trainer_that_has_finished_is_started_again_while_a_batch_lacks_its_weights(bench):
+    bench.folder.batches.write_chunk(2, 0, [])
+    assert bench.run(bench.part("trainer", "step-leave", "step-finish"), bench.part("orchestrator", "idle")) == 0
+    assert bench.lives == {"trainer": 2, "orchestrator": 1}
 
 
 def test_a_stopped_part_and_a_hung_loop_are_found_by_their_silence(bench):
