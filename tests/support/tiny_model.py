@@ -34,7 +34,7 @@ def build_tokenizer():
     )
 
 
-def build_tiny_model(folder, seed=0, lesson=None, lesson_steps=60):
+def build_tiny_model(folder, seed=0, lesson=None, lesson_steps=60, tied=False):
     """Save a two-layer Llama. With `lesson(rng) -> (messages, tools, reply)`, it first learns to reply that way."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -50,6 +50,7 @@ def build_tiny_model(folder, seed=0, lesson=None, lesson_steps=60):
         num_key_value_heads=1,
         max_position_embeddings=2048,
         initializer_range=0.05,
+        tie_word_embeddings=tied,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,

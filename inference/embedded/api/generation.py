@@ -1,4 +1,4 @@
-"""The routes that generate, and /tokenize."""
+"""The routes that generate, and those between text and token ids."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +13,7 @@ from inference.embedded.api.protocol import (
     ApiError,
     ChatRequest,
     CompletionRequest,
+    DetokenizeRequest,
     json_response,
     parse,
     read_fields,
@@ -30,28 +31,39 @@ async def chat(service: Service, http: Request) -> ASGIApp:
     request.max_tokens = request.max_completion_tokens or request.max_tokens
     if request.calls_tools:
         request.skip_special_tokens = False  # the tags may be special tokens
-    job = _job(service, request, await _prompts(service, request), request.top_logprobs)
-    return _responder(service, job, ChatReply(service, request, job.sequences), request.stream)
+    text = service.prompter.render(request)
+    job = _job(service, request, await _prompts(service, request, text), request.top_logprobs)
+    return _responder(service, job, ChatReply(service, request, job.sequences, text), request.stream)
 
 
 async def completions(service: Service, http: Request) -> ASGIApp:
     request = parse(await read_fields(http), CompletionRequest)
-    job = _job(service, request, await _prompts(service, request), request.logprobs or 0)
+    job = _job(service, request, await _prompts(service, request, request.prompt), request.logprobs or 0)
     return _responder(service, job, CompletionReply(service, request, job.sequences), request.stream)
 
 
 async def tokenize(service: Service, http: Request) -> Response:
     fields = await read_fields(http)
+    spelled = fields.pop("return_token_strs", False)
     request = parse(fields, ChatRequest) if "messages" in fields else parse(fields, CompletionRequest)
     service.adapter_for(request.model)
-    if isinstance(request, CompletionRequest) and not isinstance(request.prompt, str):
+    text = service.prompter.render(request) if isinstance(request, ChatRequest) else request.prompt
+    if not isinstance(text, str):
         raise ApiError("`prompt` must be a string.", param="prompt")
-    [ids] = await _prompts(service, request)
-    return json_response({"count": len(ids), "max_model_len": service.prompter.max_seq_len, "tokens": ids})
+    [ids] = await _prompts(service, request, text)
+    spellings = [service.prompter.tokenizer.id_to_token(token) for token in ids] if spelled else None
+    return json_response(
+        {"count": len(ids), "max_model_len": service.prompter.max_seq_len, "tokens": ids, "token_strs": spellings}
+    )
 
 
-async def _prompts(service: Service, request: ChatRequest | CompletionRequest) -> list[list[int]]:
-    given: Any = service.prompter.render(request) if isinstance(request, ChatRequest) else request.prompt
+async def detokenize(service: Service, http: Request) -> Response:
+    request = parse(await read_fields(http), DetokenizeRequest)
+    service.adapter_for(request.model)
+    return json_response({"prompt": service.prompter.tokenizer.decode(request.tokens, skip_special_tokens=False)})
+
+
+async def _prompts(service: Service, request: ChatRequest | CompletionRequest, given: Any) -> list[list[int]]:
     prompts = [given] if isinstance(given, str) or all(isinstance(item, int) for item in given) else given
     if any(isinstance(prompt, int) for prompt in prompts):
         raise ApiError("`prompt` must be a text, a list of token ids, or a list of those.", param="prompt")
@@ -83,9 +95,10 @@ def _job(service: Service, request: ChatRequest | CompletionRequest, prompts: li
             salt=request.cache_salt,
             adapter=service.adapter_for(request.model),
             stream=request.stream,
+            priority=request.priority,
         )
         for index in range(request.n):
-            seed = None if request.seed is None else request.seed + index
+            seed = service.seeds.getrandbits(64) if request.seed is None else request.seed + index
             job.sequences.append(Sequence(prompt, settings, service.prompter.tokenizer, job.notify, seed))
     return job
 

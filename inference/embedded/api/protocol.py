@@ -25,7 +25,7 @@ _NEUTRAL = {
     "length_penalty": 1,
     "min_p": 0,
     "best_of": 1,
-    "priority": 0,
+    "watermarking": False,
     "echo": False,
     "use_beam_search": False,
     "include_reasoning": True,
@@ -63,6 +63,7 @@ class Generation(Struct, kw_only=True, forbid_unknown_fields=True):
     top_k: Annotated[int, Meta(ge=-1)] = 0
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
+    priority: int = 0  # lower goes first
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = []
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=64)] = []
     ignore_eos: bool = False
@@ -134,10 +135,16 @@ class ChatRequest(Generation, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    return_prompt_text: bool = False
 
     @property
     def calls_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice == "auto"
+
+
+class DetokenizeRequest(Struct, forbid_unknown_fields=True):
+    tokens: list[Annotated[int, Meta(ge=0, lt=2**32)]]
+    model: str | None = None
 
 
 async def read_fields(request: Request) -> dict[str, Any]:

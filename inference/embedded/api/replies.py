@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any
 
+from contracts.tool_calls import certain_content, split_tool_calls
 from inference.embedded.api.protocol import ApiError, ChatRequest, CompletionRequest, Generation
 from inference.embedded.api.service import Service
-from inference.embedded.api.tool_calls import certain_content, split_tool_calls
 from inference.embedded.engine.sampling import Scored
 from inference.embedded.engine.sequence import Progress, Sequence
 
@@ -125,6 +125,10 @@ class ChatReply(Reply):
     chunk_kind = "chat.completion.chunk"
     _request: ChatRequest
 
+    def __init__(self, service: Service, request: ChatRequest, sequences: list[Sequence], prompt_text: str) -> None:
+        super().__init__(service, request, sequences)
+        self._prompt_text = {"prompt_text": prompt_text} if request.return_prompt_text else {}
+
     def whole(self) -> Json:
         return super().whole() | self._prompt_fields(self._sequences[0])
 
@@ -135,12 +139,15 @@ class ChatReply(Reply):
             for index, sequence in enumerate(self._sequences)
         ]
 
+    def _prompt_fields(self, sequence: Sequence) -> Json:
+        return super()._prompt_fields(sequence) | self._prompt_text
+
     def _route_fields(self, sequence: Sequence, sent: Progress, now: Progress) -> Json:
         request = self._request
         before, content = sent.text, now.text
         calls: list[Json] = []
         if request.calls_tools and now.finish_reason:
-            before, (content, calls) = certain_content(before), split_tool_calls(content, self._prompter.pretrained)
+            before, (content, calls) = certain_content(before), split_tool_calls(content)
         elif request.calls_tools:
             before, content = certain_content(before), certain_content(content)
 

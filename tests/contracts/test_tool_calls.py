@@ -1,15 +1,13 @@
 import pytest
 
-from inference.embedded.api.tool_calls import certain_content, split_tool_calls
-from tests.support.tiny_model import build_tokenizer
+from contracts.tool_calls import certain_content, split_tool_calls
 
-TOKENIZER = build_tokenizer()
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
 
 
 def test_calls_follow_the_content_and_the_last_may_be_left_open():
     text = f'1 < 2\n{CALL}\n<tool_call>{{"name": "g", "arguments": {{}}}}'
-    content, calls = split_tool_calls(text, TOKENIZER)
+    content, calls = split_tool_calls(text)
     assert content == "1 < 2\n"
     functions = [{"name": "f", "arguments": '{"x": "é"}'}, {"name": "g", "arguments": "{}"}]
     assert [call["function"] for call in calls] == functions
@@ -24,4 +22,4 @@ def test_calls_follow_the_content_and_the_last_may_be_left_open():
 )
 def test_one_malformed_call_leaves_the_whole_reply_as_text(inside):
     text = f"{CALL}<tool_call>{inside}</tool_call>"
-    assert split_tool_calls(text, TOKENIZER) == (text, [])
+    assert split_tool_calls(text) == (text, [])

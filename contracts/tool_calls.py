@@ -1,25 +1,16 @@
-"""Tool calls in the Hermes format: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+"""Tool calls in the Hermes format, `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, read as vLLM does."""
 
 import json
 import uuid
 from typing import Any
 
-_OPEN = "<tool_call>"
-_HERMES = {
-    "start_anchor": "<|im_start|>assistant\n",
-    "fields": {
-        "calls": {"open": _OPEN, "close": "</tool_call>", "repeats": True, "content": "json"},
-        "between": {"content": "text"},
-    },
-}
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
-def split_tool_calls(text: str, pretrained_tokenizer: Any) -> tuple[str, list[dict[str, Any]]]:
-    """The text before the first call, and the calls. As in vLLM, one malformed call leaves the whole reply as text."""
-    if _OPEN not in text:
-        return text, []
+def split_tool_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
+    """The text before the first call, and the calls. One malformed call leaves the whole text as it is."""
     try:
-        calls = pretrained_tokenizer.parse_response(text, _HERMES, prefix="")["calls"]
+        calls = [json.loads(piece.partition(_OPEN)[2]) for piece in text.split(_CLOSE) if _OPEN in piece]
         functions = [
             {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)} for call in calls
         ]
