@@ -30,4 +30,5 @@ def load_environment(train: int = 2000, held_out: int = 200, seed: int = 0) -> v
         system_prompt="Answer with a number.",
         few_shot=WORKED_EXAMPLE,
         rubric=vf.Rubric(funcs=[correct]),
+        separate_reasoning=True,
     )

@@ -49,5 +49,6 @@ def load_environment(train: int = 2000, held_out: int = 200, seed: int = 0) -> v
         system_prompt="Answer with one word.",
         few_shot=WORKED_EXAMPLE,
         rubric=vf.Rubric(funcs=[duels_won, correct], weights=[1.0, 0.0]),
+        separate_reasoning=True,
         eval_metric="correct",
     )

@@ -54,6 +54,7 @@ def load_environment(
         eval_dataset=Dataset.from_list(evaluation[:held_out]) if held_out else None,
         system_prompt=SYSTEM_PROMPT,
         rubric=vf.Rubric(funcs=[done_as_asked]),
+        separate_reasoning=True,
         max_turns=max_turns,
     )
     for tool in TOOLS:

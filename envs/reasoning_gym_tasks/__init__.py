@@ -64,13 +64,14 @@ def load_environment(
 
     def solved(prompt: list[Any], completion: list[Any]) -> float:
         task, entry = puzzles[prompt[-1]["content"]]
-        said = completion[-1]["content"].rpartition("</think>")[2]
-        given = None if "<think>" in said else extract_answer(said)
-        return 0.0 if given is None else float(task.score_answer(given, entry))
+        given = extract_answer(completion[-1]["content"])
+        # Below full marks, its graders pay for any text that holds the answer: 12 would earn half of 2.
+        return float(given is not None and task.score_answer(given, entry) >= 1)
 
     return vf.SingleTurnEnv(
         dataset=Dataset.from_list(rows[0]),
         eval_dataset=Dataset.from_list(rows[1]) if held_out else None,
         system_prompt=SYSTEM_PROMPTS["simple"],
         rubric=vf.Rubric(funcs=[solved]),
+        separate_reasoning=True,
     )

@@ -22,8 +22,7 @@ MOST_EXERCISES = 20_000
 
 
 def last_code_block(completion: list[Any]) -> str | None:
-    said = completion[-1]["content"].rpartition("</think>")[2]
-    blocks = re.findall(r"```(\w*)[ \t]*\n(.*?)```", "" if "<think>" in said else said, re.DOTALL)
+    blocks = re.findall(r"```(\w*)[ \t]*\n(.*?)```", completion[-1]["content"], re.DOTALL)
     return next((code for language, code in reversed(blocks) if language in ("python", "python3", "py", "")), None)
 
 
@@ -66,4 +65,5 @@ def load_environment(
         dataset=Dataset.from_list(training),
         eval_dataset=Dataset.from_list(evaluation) if evaluation else None,
         rubric=vf.Rubric(funcs=[all_passed, share_passed], weights=[1.0, 0.0]),
+        separate_reasoning=True,
     )

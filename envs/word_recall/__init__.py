@@ -47,5 +47,6 @@ def load_environment(turns: int = 2, train: int = 2000, held_out: int = 200, see
         system_prompt="Answer with one word.",
         few_shot=WORKED_EXAMPLE,
         rubric=vf.Rubric(funcs=[recalled]),
+        separate_reasoning=True,
         max_turns=turns,
     )

@@ -77,7 +77,7 @@ class Endpoint:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    message: Message  # as the server's chat template and tool parser made it
+    message: Message  # to add to the history
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
@@ -102,6 +102,11 @@ class Reply:
     def reasoning(self) -> str:
         return self._parts.reasoning or ""
 
+    def as_served(self, with_stop: bool = False) -> Message:
+        """The message as an OpenAI client expects it: without the prefill, and with its stop string only if asked."""
+        text = self.text.removeprefix(self.prefill) + (self.dropped_stop if with_stop else "")
+        return self.message if text == self.text else {**self.message, "content": text}
+
     @property
     def _parts(self) -> Parts:
         return self.parts or split_thinking(self.text, self.finish_reason == "length")
@@ -124,6 +129,10 @@ class Policy(Protocol):
         """Those answered so far, with whole prompts."""
 
     @property
+    def last_reply(self) -> Reply | None:
+        """That of the call that was answered last."""
+
+    @property
     def transcript(self) -> list[Message]:
         """The messages of all its calls so far."""
 
@@ -140,6 +149,11 @@ class Policy(Protocol):
 
     async def endpoint(self) -> Endpoint:
         """Its key dies with the rollout."""
+
+
+def met_limit(policy: Policy) -> bool:
+    """Whether a call was refused for want of room, or the last reply was cut off."""
+    return policy.cut_short or (policy.last_reply is not None and policy.last_reply.finish_reason == "length")
 
 
 @dataclass(slots=True)

@@ -20,6 +20,7 @@ class _StreamOptions(Struct):
 class _Generation(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=_MAX_CHOICES)] = 1
     stop: str | list[str] = []
+    include_stop_str_in_output: bool = False
     stream_options: _StreamOptions | None = None
 
     @property
@@ -42,7 +43,8 @@ async def chat(policy: Policy, body: Json) -> Json:
     messages = [plain_message(message) for message in request.messages]
     tools = [] if request.tool_choice == "none" else request.tools
     replies = await asyncio.gather(*(policy.chat(messages, tools=tools, stop=request.stops) for _ in range(request.n)))
-    return _whole(policy, "chat.completion", replies, request.n, [{"message": reply.message} for reply in replies])
+    said = [{"message": reply.as_served(request.include_stop_str_in_output)} for reply in replies]
+    return _whole(policy, "chat.completion", replies, request.n, said)
 
 
 async def complete(policy: Policy, body: Json) -> Json:
@@ -55,7 +57,8 @@ async def complete(policy: Policy, body: Json) -> Json:
         raise RequestError(f"A request may ask for up to {_MAX_CHOICES} completions.")
     calls = (policy.complete(each, stop=request.stops) for each in prompts for _ in range(request.n))
     replies = await asyncio.gather(*calls)
-    return _whole(policy, "text_completion", replies, request.n, [{"text": reply.text} for reply in replies])
+    said = [{"text": reply.as_served(request.include_stop_str_in_output)["content"]} for reply in replies]
+    return _whole(policy, "text_completion", replies, request.n, said)
 
 
 def chunks(whole: Json, body: Json) -> Iterator[Json | str]:

@@ -122,12 +122,13 @@ def _chat_tool(tool: Json) -> Json:
 def _output(reply: Reply) -> list[Json]:
     items: list[Json] = []
     calls = reply.message.get("tool_calls") or []
-    if thought := reply.message.get("reasoning") or reply.message.get("reasoning_content"):
+    if thought := reply.message.get("reasoning"):
         items.append({"type": "reasoning", "id": new_id("rs_"), "summary": [{"type": "summary_text", "text": thought}]})
     if reply.text or not calls:
-        text = {"type": "output_text", "text": reply.text, "annotations": []}
+        text = {"type": "output_text", "text": reply.as_served()["content"], "annotations": []}
+        status = "incomplete" if reply.finish_reason == "length" else "completed"
         items.append(
-            {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": "completed", "content": [text]}
+            {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": status, "content": [text]}
         )
     for call in calls:
         named = {"call_id": call["id"], "name": call["function"]["name"], "arguments": call["function"]["arguments"]}

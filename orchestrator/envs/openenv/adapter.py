@@ -14,7 +14,7 @@ from contracts.network import free_port
 from contracts.records import Message
 from contracts.user_code import named_function
 from orchestrator.envs.blocking import Awaited
-from orchestrator.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, Score
+from orchestrator.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, Reply, Score
 from orchestrator.envs.openenv import dialogue
 from orchestrator.envs.openenv.sessions import InvalidActionError, Session, Sessions, Step
 from orchestrator.envs.remote.arguments import Count, Url, checked, exactly_one, read_rows, require
@@ -116,23 +116,21 @@ class OpenEnvEnvironment(Environment):
             episode = Episode(messages, play := _Play(first))
             while not play.step.done:
                 try:
-                    said = (await policy.chat(messages, tools=tools)).message
+                    reply = await policy.chat(messages, tools=tools)
                 except LimitError:
                     break
-                calls = said.get("tool_calls") if tools else None
-                messages.append({"role": "assistant", "content": said.get("content") or ""})
-                if calls:
-                    messages[-1]["tool_calls"] = calls
-                elif tools:
+                calls = reply.message.get("tool_calls") if tools else None
+                messages.append({**reply.message, "content": reply.text})
+                if tools and not calls:
                     break
                 for call in calls or [None]:
                     if not play.step.done:
-                        text = await self._act(session, episode, said.get("content") or "", call)
+                        text = await self._act(session, episode, reply, call)
                         role = {"role": "tool", "tool_call_id": call["id"]} if call else {"role": "user"}
                         messages.append({**role, "content": text})
         return episode
 
-    async def _act(self, session: Session, episode: Episode, reply: str, call: dict[str, Any] | None) -> str:
+    async def _act(self, session: Session, episode: Episode, reply: Reply, call: dict[str, Any] | None) -> str:
         """Take one action, and return what the model is told of it."""
         play: _Play = episode.state
         try:
@@ -150,10 +148,12 @@ class OpenEnvEnvironment(Environment):
         episode.tool_errors += went_wrong
         return text
 
-    async def _action(self, reply: str) -> dict[str, Any]:
+    async def _action(self, reply: Reply) -> dict[str, Any]:
+        if reply.reasoning and not reply.content:
+            raise InvalidActionError("the reply has only thinking")
         if self.parse is None:
-            return self._schema.parse(reply)
-        if (action := await self.parse(reply)) is None:
+            return self._schema.parse(reply.content)
+        if (action := await self.parse(reply.text)) is None:
             raise InvalidActionError("the reply names none")
         return dict(action)
 

@@ -31,9 +31,9 @@ class ActionSchema:
             return f"Reply with only your {self._lone_field}: {json.dumps(field | definitions)}"
         return f"Reply with only your action, as JSON that fits this schema: {json.dumps(self._schema)}"
 
-    def parse(self, reply: str) -> dict[str, Any]:
+    def parse(self, content: str) -> dict[str, Any]:
         """A JSON object or, where an action needs only one field, that field's value."""
-        text = reply.rpartition("</think>")[2].strip()
+        text = content.strip()
         try:
             value = json.loads(fenced[1] if (fenced := _FENCED.search(text)) else text)
         except (ValueError, RecursionError):

@@ -7,10 +7,22 @@ from typing import Any
 from contracts.errors import ConfigError, leaf_errors
 from contracts.records import Message, unpack_ids
 from orchestrator.envs.blocking import off_the_loop
-from orchestrator.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, RunFacts, Score
+from orchestrator.envs.interface import (
+    Environment,
+    Episode,
+    Example,
+    Examples,
+    LimitError,
+    Policy,
+    Reply,
+    RunFacts,
+    Score,
+    met_limit,
+)
 from orchestrator.envs.plain import trl
 from orchestrator.envs.plain.handle import Handle, as_messages
 from orchestrator.envs.plain.rewards import Fields, Function, Outcome, Rewards
+from orchestrator.envs.thinking import split_thinking
 
 
 class Env(Environment):
@@ -66,9 +78,11 @@ class Env(Environment):
                 own |= {"prompt": as_messages(own["prompt"])} if "prompt" in own else {}
                 result = await off_the_loop(self._rollout, own, handle)
         except Exception as error:
-            # An agent's client makes of a limit what it likes.
-            if not (policy.cut_short and (handle.shared or _follows_from_limit(error))):
+            # An agent's client makes what it likes of a limit, and of a reply that reached max_tokens.
+            agent_met_limit = handle.shared and met_limit(policy)
+            if not (agent_met_limit or (policy.cut_short and _follows_from_limit(error))):
                 raise
+            episode.truncated = True
         finally:
             handle.close()
         returned = dict(result) if isinstance(result, Mapping) else {}
@@ -78,8 +92,10 @@ class Env(Environment):
         said = [message for message in episode.messages if message.get("role") == "assistant"]
         reply = result if isinstance(result, str) else (said[-1].get("content") or "") if said else ""
         ours = {"reply": reply, "messages": episode.messages, "example": own, "result": result, "notes": episode.notes}
-        trl_fields = own | _trl_completion(example.get("prompt"), episode.messages, reply, policy) | returned
-        outcome = Outcome(own | ours | returned, trl_fields if self._rewards.need_group else {}, policy.cut_short)
+        parts = {name: value for name, value in _parts(reply, policy.last_reply).items() if name not in own}
+        trl_fields = own | parts | _trl_completion(example.get("prompt"), episode.messages, reply, policy) | returned
+        cut_short = policy.cut_short or episode.truncated
+        outcome = Outcome(own | ours | parts | returned, trl_fields if self._rewards.need_group else {}, cut_short)
         episode.state = outcome, policy.version
         return episode
 
@@ -128,6 +144,12 @@ def _follows_from_limit(error: BaseException) -> bool:
 
 async def _reply_once(example: Example, policy: Handle) -> None:
     await policy.chat(example["prompt"])
+
+
+def _parts(text: str, last: Reply | None) -> Fields:
+    """Of the text that rewards get, which need not be the last reply's."""
+    parts = last if last and last.text == text else split_thinking(text)
+    return {"content": parts.content, "reasoning": parts.reasoning or "", "finish_reason": last and last.finish_reason}
 
 
 def _trl_completion(prompt: Any, messages: list[Message], reply: str, policy: Policy) -> Fields:

@@ -6,6 +6,7 @@ version and temperature. The ids that it returns only say which of those tokens 
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from orchestrator.envs.blocking import off_the_loop
-from orchestrator.envs.interface import Episode, Policy, Reply, RunFacts
+from orchestrator.envs.chat_template import SAMPLE_CHATS, ChatTemplate
+from orchestrator.envs.interface import Episode, Policy, Reply, RunFacts, met_limit
 from orchestrator.envs.notices import warn_once
 from orchestrator.envs.plain.alignment import loss_masks
 from orchestrator.envs.plain.handle import Handle
+from orchestrator.envs.thinking import split_thinking
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
@@ -38,6 +41,23 @@ class RolloutFunc:
         self._tokenizer = AutoTokenizer.from_pretrained(run.model)
         if run.chat_template:
             self._tokenizer.chat_template = Path(run.chat_template).read_text(encoding="utf-8")
+        self._template = ChatTemplate(self._sample_chat())
+
+    def _sample_chat(self) -> dict[str, int]:
+        for messages in SAMPLE_CHATS:
+            with suppress(Exception):  # a template is a program, and a model may have none
+                ids = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+                return dict(zip(self._tokenizer.convert_ids_to_tokens(ids), ids, strict=True))
+        return {}
+
+    def _text(self, prompt_ids: Sequence[int], ids: list[int], policy: Policy) -> str:
+        """The completion as `policy.chat` would give it. Special tokens stay, since tags may be among them."""
+        tokenizer = self._tokenizer
+        bounds = {*self._template.turn_tokens.values(), tokenizer.eos_token_id, tokenizer.pad_token_id}
+        text: str = self._template.opened_thinking(tokenizer.decode(prompt_ids))
+        text += tokenizer.decode([token for token in ids if token not in bounds])
+        parts = split_thinking(text, met_limit(policy))
+        return parts.content if parts.unfinished or policy.sampling.separate_reasoning else text
 
     async def play(self, prompt: Any, policy: Policy, handle: Handle, episode: Episode) -> dict[str, Any]:
         """Sets the episode's loss masks, and returns the fields for its rewards."""
@@ -56,7 +76,7 @@ class RolloutFunc:
             raise ValueError(f"rollout_func returned an env_mask of {len(mask)} for {len(ids)} completion_ids")
         logprobs = [each[0] if isinstance(each, list) else each for each in output["logprobs"][0]]
         episode.loss_masks = loss_masks(policy.calls, ids, logprobs if len(logprobs) == len(ids) else None, mask)
-        text = self._tokenizer.decode(ids, skip_special_tokens=True)
+        text = self._text([int(token) for token in output["prompt_ids"][0]], ids, policy)
         completion = text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
         extra = {key: value for key, value in output.items() if key not in (*_REQUIRED, "env_mask")}
         rows = {key: next(iter(value), None) if isinstance(value, list) else value for key, value in extra.items()}

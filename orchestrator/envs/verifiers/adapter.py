@@ -18,6 +18,7 @@ from orchestrator.envs.verifiers import rubrics
 from orchestrator.envs.verifiers.client import PolicyClient
 
 _MODEL = "policy"
+_USED_SAMPLING_ARGS = {"n", "extra_body", "stop", "include_stop_str_in_output"}
 _episode: ContextVar[Episode] = ContextVar("episode")
 
 
@@ -34,7 +35,7 @@ class VerifiersEnvironment(Environment):
                 hooks[:] = map(_with_signature, hooks)
             if isinstance(leaf, ToolEnv):
                 leaf.error_formatter = _counting(leaf.error_formatter)
-            if ignored := {*leaf.sampling_args, *leaf.sampling_args["extra_body"]} - {"n", "extra_body", "stop"}:
+            if ignored := {*leaf.sampling_args, *leaf.sampling_args["extra_body"]} - _USED_SAMPLING_ARGS:
                 logger.warning("its own sampling_args ({}) are not used: the config decides", ", ".join(ignored))
 
     def examples(self, held_out: bool) -> Examples:
@@ -42,7 +43,8 @@ class VerifiersEnvironment(Environment):
         return (self._env.build_eval_dataset() if held_out else self._env.build_dataset()) or []
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
-        client, episode, leaf = PolicyClient(policy, _MODEL), Episode(messages=[]), self._leaf(example)
+        episode, leaf = Episode(messages=[]), self._leaf(example)
+        client = PolicyClient(policy, _MODEL, getattr(leaf, "separate_reasoning", False))
         _episode.set(episode)
         _thread_tools(leaf)
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import verifiers as vf
@@ -28,8 +29,9 @@ response_utils.asyncio = _WithoutThreads()
 class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
     """Keeps verifiers' own way to write messages and tools, and skips the `openai` client's costly parsing."""
 
-    def __init__(self, policy: Policy, model: str) -> None:
+    def __init__(self, policy: Policy, model: str, separate_reasoning: bool = False) -> None:
         super().__init__(None)
+        self._separate_reasoning = separate_reasoning
         self._policy = policy
         self._model = model
 
@@ -41,13 +43,17 @@ class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
         self, prompt: list[Message], model: str, sampling_args: dict[str, Any], tools: Any = None, **_: Any
     ) -> Reply:
         # Where a turn ends is the environment's business. How tokens are sampled is the config's.
-        stop = sampling_args.get("stop") or sampling_args.get("extra_body", {}).get("stop") or []
+        asked = {**sampling_args, **sampling_args.get("extra_body", {})}
         try:
-            return await self._policy.chat(
-                _without_nulls(prompt), tools=tools or (), stop=[stop] if isinstance(stop, str) else stop
-            )
+            reply = await self._policy.chat(_without_nulls(prompt), tools=tools or (), stop=asked.get("stop") or ())
         except LimitError as error:
             raise vf.OverlongPromptError from error
+        said = reply.message
+        if self._separate_reasoning:
+            said = {**said, "content": reply.content, "reasoning": reply.reasoning or None}
+        if asked.get("include_stop_str_in_output") and (stop := reply.dropped_stop):
+            said = {**said, "content": (said["content"] or "").removesuffix(stop) + stop}
+        return replace(reply, message=said)
 
     async def raise_from_native_response(self, response: Reply) -> None:
         """An empty reply is something the policy did, so it is scored and trained on like any other."""
@@ -67,7 +73,7 @@ class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
         )
         message = ResponseMessage(
             content=said.get("content") or (None if calls else ""),
-            reasoning_content=said.get("reasoning") or said.get("reasoning_content"),
+            reasoning_content=said.get("reasoning"),
             tool_calls=calls or None,
             finish_reason=response.finish_reason if response.finish_reason in ("length", "tool_calls") else "stop",
             is_truncated=response.finish_reason == "length",

@@ -1,6 +1,7 @@
-"""Holds calls to `model.max_seq_len`, on a server whose own context is larger too."""
+"""Fits each call to its server: to `model.max_seq_len` even where the context is larger, and to the chat template."""
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -8,10 +9,14 @@ import msgspec
 from msgspec import Struct
 
 from orchestrator.envs.interface import PromptTooLongError
-from orchestrator.workers.calls.http import Connections
+from orchestrator.workers.calls.http import Connections, TransportError
+from orchestrator.workers.calls.rendering import Rendering
+from orchestrator.workers.calls.replies import Completion, decoded
 
-_PROMPT_FIELDS = ("model", "messages", "tools", "chat_template_kwargs", "prompt", "add_special_tokens")
+_CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+_PROMPT_FIELDS = ("model", "prompt", "add_special_tokens", *_CHAT_FIELDS)
 _PASSING = (429, 500, 502, 503, 504)
+_RESTORE_TIMEOUT_S = 60
 
 
 class _Model(Struct):
@@ -32,15 +37,28 @@ class Context:
         self._max_seq_len = max_seq_len
         self._sizes: dict[str, int] = {}  # 0 for a server that names none, and so has no /tokenize either
         self._asking: dict[str, anyio.Lock] = defaultdict(anyio.Lock)
+        self._rendering = Rendering(connections)
 
     async def fit(self, url: str, request: dict[str, Any]) -> dict[str, Any]:
         """The request, limited as a server with our context would limit it."""
-        if await self._size(url) <= self._max_seq_len or (tokens := await self._count(url, request)) is None:
+        if size := await self._size(url):
+            request = await self._rendering.prepare(url, request)
+        if size <= self._max_seq_len or (tokens := await self._count(url, request)) is None:
             return request
         if tokens >= self._max_seq_len:
             raise self._too_long(tokens)
         key = "max_tokens" if "prompt" in request else "max_completion_tokens"
         return {**request, key: min(request.get(key, self._max_seq_len), self._max_seq_len - tokens)}
+
+    async def restore(self, url: str, request: dict[str, Any], completion: Completion) -> bool:
+        """Adds what the server left out of a reply. False if the server has gone meanwhile."""
+        room = self._max_seq_len - len(completion.prompt_token_ids or [])
+        with anyio.move_on_after(_RESTORE_TIMEOUT_S), suppress(TransportError):
+            await self._rendering.restore(
+                url, request, completion, min(request.get("max_completion_tokens", room), room)
+            )
+            return True
+        return False
 
     def forget(self, url: str) -> None:
         """It may come back with another context."""
@@ -66,7 +84,7 @@ class Context:
                     status, content = await self._connections.request("GET", f"{url}/models")
                     if status in _PASSING:
                         return 0
-                    models = _decoded(status, content, _Models)
+                    models = decoded(status, content, _Models)
                     self._sizes[url] = max((m.max_model_len or 0 for m in models.data), default=0) if models else 0
         return self._sizes[url]
 
@@ -75,12 +93,5 @@ class Context:
         if not isinstance(prompt, str):
             return len(prompt)
         body = msgspec.json.encode({key: request[key] for key in _PROMPT_FIELDS if key in request})
-        counted = _decoded(*await self._connections.post(f"{url.removesuffix('/v1')}/tokenize", body), _Counted)
+        counted = decoded(*await self._connections.post(f"{url.removesuffix('/v1')}/tokenize", body), _Counted)
         return int(counted.count) if counted else None
-
-
-def _decoded(status: int, content: bytes, kind: type) -> Any:
-    try:
-        return msgspec.json.decode(content, type=kind) if status == 200 else None
-    except msgspec.DecodeError:
-        return None

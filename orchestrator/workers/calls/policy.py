@@ -3,15 +3,20 @@
 import time
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 import msgspec
 
 from contracts.records import Call, Message, pack_floats, pack_ids
 from orchestrator.envs.interface import Endpoint, LimitError, Reply, TurnLimitError
-from orchestrator.workers.calls.replies import Usage
-from orchestrator.workers.calls.routing import CallError, Itinerary, Served, Servers
+from orchestrator.envs.notices import warn_once
+from orchestrator.envs.thinking import Parts, split_thinking
+from orchestrator.workers.calls.rendering import NEUTRAL_SAMPLING
+from orchestrator.workers.calls.replies import Completion, Usage
+from orchestrator.workers.calls.routing import CallError, Itinerary, Served
+from orchestrator.workers.calls.splitting import closed_by_stop, split_reply
+from orchestrator.workers.calls.transcript import Transcript
 from orchestrator.workers.messages import Load, Run
 
 if TYPE_CHECKING:
@@ -27,8 +32,12 @@ def _gateway() -> "Gateway":
     return Gateway()
 
 
+class Caller(Protocol):
+    async def call(self, path: str, request: dict[str, Any], itinerary: Itinerary) -> Served: ...
+
+
 class RecordingPolicy:
-    def __init__(self, servers: Servers, settings: Load, job: Run, needs_ids: bool) -> None:
+    def __init__(self, servers: Caller, settings: Load, job: Run, needs_ids: bool) -> None:
         self.model = settings.model
         self.sampling = settings.eval_sampling if job.evaluation else settings.sampling
         self.max_turns = settings.max_turns
@@ -36,6 +45,7 @@ class RecordingPolicy:
         self.evaluation, self.version = job.evaluation, job.min_version
         self.itinerary = Itinerary(job, job.server)
         self.calls: list[Call] = []  # with whole prompts; in an evaluation, usually with no tokens
+        self.last_reply: Reply | None = None
         self.usage = Usage()
         self.generation_s = 0.0
         # Kept, because an environment may catch what a call raises and carry on as if nothing had happened.
@@ -44,7 +54,7 @@ class RecordingPolicy:
         self._servers = servers
         self._with_ids = needs_ids or not job.evaluation
         self._max_seq_len = settings.max_seq_len
-        self._transcript = _Transcript()
+        self._transcript = Transcript()
         self._endpoint: Endpoint | None = None
         self._running: set[anyio.CancelScope] = set()
         self._busy_since = 0.0
@@ -62,15 +72,31 @@ class RecordingPolicy:
         self, messages: Sequence[Message], *, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()
     ) -> Reply:
         messages = msgspec.to_builtins(messages, enc_hook=_dumped)  # a copy too: the caller will go on changing them
+        turns, prefill = self._transcript.split_prefill(messages)
         request = {
-            "messages": messages,
+            "messages": [*turns, {"role": "assistant", "content": prefill}] if prefill else turns,
+            **({"continue_final_message": True, "add_generation_prompt": False} if prefill else {}),
             "tools": [_plain_tool(tool) for tool in tools] or None,
             "chat_template_kwargs": self.sampling.chat_template_kwargs or None,
             "max_completion_tokens": self.sampling.max_tokens and min(self.sampling.max_tokens, self._max_seq_len),
             "logprobs": self._with_ids or None,
         }
-        reply = await self._call("/chat/completions", request, stop)
-        self._transcript.add(messages, reply.message)
+        stop = [stop] if isinstance(stop, str) else stop
+        completion = await self._call("/chat/completions", request, stop)
+        choice = completion.choices[0]
+        begun = max(prefill, completion.opened_thinking, key=len)  # both are ends of the prompt
+        message, parts = split_reply(
+            choice, begun, has_tools=bool(tools), callers_stops=stop, separate=self.sampling.separate_reasoning
+        )
+        if parts.unfinished:
+            warn_once(
+                "a reply ended inside its thinking. Such a reply has no content, and is graded as empty. "
+                "If many do, raise sampling.max_tokens."
+            )
+        reply = self._reply(completion, message, parts, stop, prefill)
+        self._transcript.add(
+            turns, reply, ended=reply.finish_reason == "stop" and not isinstance(choice.stop_reason, str)
+        )
         return reply
 
     async def complete(self, prompt: str | Sequence[int], *, stop: Sequence[str] = ()) -> Reply:
@@ -81,9 +107,15 @@ class RecordingPolicy:
             "max_tokens": min(self.sampling.max_tokens or self._max_seq_len, self._max_seq_len),
             "logprobs": 0 if self._with_ids else None,
         }
-        reply = await self._call("/completions", request, stop)
+        stop = [stop] if isinstance(stop, str) else stop
+        completion = await self._call("/completions", request, stop)
+        choice, begun = completion.choices[0], completion.opened_thinking
+        closing = closed_by_stop(begun + choice.text, choice)
+        parts = split_thinking(begun + choice.text + closing, choice.finish_reason == "length")
+        message = {"role": "assistant", "content": choice.text + ("" if closing in stop else closing)}
+        reply = self._reply(completion, message, parts, stop)
         text = prompt if isinstance(prompt, str) else f"({len(prompt)} token ids)"
-        self._transcript.add([{"role": "user", "content": text}], reply.message)
+        self._transcript.add([{"role": "user", "content": text}], reply)
         return reply
 
     async def endpoint(self) -> Endpoint:
@@ -100,7 +132,7 @@ class RecordingPolicy:
         for scope in self._running:
             scope.cancel()
 
-    async def _call(self, path: str, request: dict[str, Any], stop: Sequence[str]) -> Reply:
+    async def _call(self, path: str, request: dict[str, Any], stop: Sequence[str]) -> Completion:
         request = {key: value for key, value in (request | self._sampling_fields(stop)).items() if value is not None}
         if not self._running:
             self._busy_since = time.monotonic()
@@ -131,32 +163,28 @@ class RecordingPolicy:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
-            "stop": [*sampling.stop, *([stop] if isinstance(stop, str) else stop)] or None,
+            "stop": [*sampling.stop, *stop] or None,
             "return_token_ids": self._with_ids or None,
         }
-        if not self.evaluation:
-            # Spelled out, or a server that the user started would fill them in from the model's generation config.
-            fields |= {
-                "top_k": 0,
-                "min_p": 0.0,
-                "repetition_penalty": 1.0,
-                "presence_penalty": 0,
-                "frequency_penalty": 0,
-            }
-        return fields
+        return fields if self.evaluation else fields | NEUTRAL_SAMPLING
 
-    def _record(self, served: Served) -> Reply:
-        completion = served.completion
+    def _tokens(self, completion: Completion) -> tuple[list[int], list[int], list[float]]:
+        """The prompt's ids, the sampled ids and their log-probabilities."""
         choice = completion.choices[0]
-        prompt_ids, ids = completion.prompt_token_ids or choice.prompt_token_ids or [], choice.token_ids or []
-        logprobs = choice.logprobs.values() if choice.logprobs else []
+        if not self._with_ids:
+            return [], [], []
+        prompt_ids = completion.prompt_token_ids or choice.prompt_token_ids or []
+        return prompt_ids, choice.token_ids or [], choice.logprobs.values() if choice.logprobs else []
+
+    def _record(self, served: Served) -> Completion:
+        completion = served.completion
+        prompt_ids, ids, logprobs = self._tokens(completion)
         if self._with_ids and not (prompt_ids and ids and len(ids) == len(logprobs)):
             raise CallError(
                 f"{self.itinerary.server} gave {len(prompt_ids)} prompt ids, {len(ids)} sampled ids and "
                 f"{len(logprobs)} log-probabilities. Training needs a server with vLLM's return_token_ids."
             )
-        usage = completion.usage or Usage(len(prompt_ids), len(ids))
-        finish_reason = choice.finish_reason or "stop"
+        usage = completion.usage = completion.usage or Usage(len(prompt_ids), len(ids))
         self.usage.prompt_tokens += usage.prompt_tokens
         self.usage.completion_tokens += usage.completion_tokens
         self.calls.append(
@@ -168,13 +196,30 @@ class RecordingPolicy:
                 temperature=self.sampling.temperature,
                 version=served.version,
                 end_version=served.end_version,
-                finish_reason=finish_reason,
+                finish_reason=completion.choices[0].finish_reason or "stop",
             )
         )
-        said = choice.message or {"role": "assistant", "content": choice.text}
-        # Chat templates test for keys such as `tool_calls`, and fail on finding them null.
-        message = {key: value for key, value in said.items() if value not in (None, []) or key == "content"}
-        return Reply(message, finish_reason, usage.prompt_tokens, usage.completion_tokens, prompt_ids, ids, logprobs)
+        return completion
+
+    def _reply(
+        self, completion: Completion, message: Message, parts: Parts, stop: Sequence[str], prefill: str = ""
+    ) -> Reply:
+        choice, usage = completion.choices[0], completion.usage
+        assert usage is not None
+        finish_reason = choice.finish_reason or "stop"
+        if finish_reason in ("stop", "tool_calls"):  # the server may have taken a draft for a call, or missed a call
+            finish_reason = "tool_calls" if "tool_calls" in message else "stop"
+        self.last_reply = Reply(
+            message,
+            finish_reason,
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            *self._tokens(completion),
+            parts=parts,
+            prefill=prefill,
+            dropped_stop=str(choice.stop_reason) if choice.stop_reason in stop else "",
+        )
+        return self.last_reply
 
 
 def _plain_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
@@ -189,28 +234,3 @@ def _dumped(value: Any) -> Any:
     if not hasattr(value, "model_dump"):
         raise TypeError(f"a message holds a {type(value).__name__}, which is not JSON")
     return value.model_dump(exclude_none=True)
-
-
-class _Transcript:
-    """What the calls said, for reading and for rewards. Training uses their ids instead.
-
-    A call that extends a conversation takes its place. Any other, parallel or rewritten, starts the next.
-    """
-
-    def __init__(self) -> None:
-        self._conversations: list[list[Message]] = []
-
-    def add(self, prompt: Sequence[Message], reply: Message) -> None:
-        self._conversations = [each for each in self._conversations if not _extends(prompt, each)]
-        self._conversations.append([*prompt, dict(reply)])
-
-    def messages(self) -> list[Message]:
-        return [message for conversation in self._conversations for message in conversation]
-
-
-def _extends(prompt: Sequence[Message], conversation: list[Message]) -> bool:
-    """Clients add and drop fields as they send a reply back, so only roles and texts are compared."""
-    return len(prompt) >= len(conversation) and all(
-        first.get("role") == second.get("role") and (first.get("content") or "") == (second.get("content") or "")
-        for first, second in zip(prompt, conversation, strict=False)
-    )

@@ -27,13 +27,19 @@ class VersionSpan(Struct):
 
 class Choice(Struct):
     message: dict[str, Any] = {}
-    text: str = ""
+    text: str = ""  # from the completions route; on the other, `Rendering` fetches it where it is needed
     finish_reason: str | None = None
+    stop_reason: int | str | None = None  # a stop string, or a stop token other than the tokenizer's own
     prompt_token_ids: list[int] | None = None  # from the completions route
     token_ids: list[int] | None = None
     logprobs: Logprobs | None = None
     prompt_logprobs: list[dict[str, TokenLogprob] | None] | None = None
     weight_versions: list[VersionSpan] | None = None
+
+    @property
+    def reasoning(self) -> str:
+        """What the server itself has told apart."""
+        return str(self.message.get("reasoning") or self.message.get("reasoning_content") or "")
 
     def logprobs_of_prompt(self, ids: list[int]) -> list[float]:
         """Of `ids[1:]`, where `ids` was the prompt and `prompt_logprobs` were asked for."""
@@ -49,7 +55,17 @@ class Usage(Struct):
 class Completion(Struct):
     choices: Annotated[list[Choice], Meta(min_length=1)]
     prompt_token_ids: list[int] | None = None
+    prompt_text: str | None = None
     usage: Usage | None = None
+    opened_thinking: str = ""  # set by `Rendering`: the end of the prompt, if it leaves thinking open
+
+
+def decoded(status: int, content: bytes, kind: type) -> Any:
+    """None if the server refused, or answered with something else."""
+    try:
+        return msgspec.json.decode(content, type=kind) if status == 200 else None
+    except msgspec.DecodeError:
+        return None
 
 
 def error_message(content: bytes) -> str:
