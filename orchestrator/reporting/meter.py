@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 
 from contracts.records import Rollout
+from contracts.runtime import clock
 from contracts.secrets import redact
 from orchestrator.scheduling import Scheduler
 from orchestrator.servers.fleet import Fleet
@@ -36,7 +37,7 @@ class Meter:
         self._scheduler = scheduler
         self._fleet = fleet
         self._slots = slots
-        self._booked_until = time.monotonic()
+        self._booked_until = clock.now()
         self._held_back = False
         self._set_aside: set[str] = set()
         self._reset()
