@@ -4,7 +4,6 @@ Nothing here waits, so a freed slot is filled in the same turn of the loop that 
 """
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,8 +13,10 @@ from loguru import logger
 from contracts.config import Config
 from contracts.errors import ConfigError
 from contracts.records import EncodedGroup, Group
+from contracts.runtime import clock
 from orchestrator.evaluation.evaluation import Evaluation
 from orchestrator.failures import FailurePolicy
+from orchestrator.filtering import teaches_despite_equal_rewards
 from orchestrator.log.journal import Chunk, Closing, Transaction
 from orchestrator.reporting.meter import Meter
 from orchestrator.scheduling import Scheduler, events
@@ -50,7 +51,7 @@ class Driver:
         write: Callable[[Transaction, Scheduler], None],
     ) -> None:
         self.meter = Meter(scheduler, fleet, config.orchestrator.slots)
-        self._config = config.orchestrator
+        self._config = config
         self._lineage = lineage
         self._scheduler = scheduler
         self._pool = pool
@@ -64,7 +65,7 @@ class Driver:
         pool.report_to(self)
 
     def handle(self, event: events.Event, scored: EncodedGroup | None = None) -> None:
-        now_s = time.monotonic()
+        now_s = clock.now()
         self.meter.advance(now_s)
         transaction = Transaction(group=scored)
         for decision in self._scheduler.handle(event, now_s):
@@ -78,7 +79,7 @@ class Driver:
         self._evaluation = evaluation
         for env, loaded in evaluation.envs.items():
             size = evaluation.config.rollouts_per_example
-            limits = next(each for each in self._config.evaluated_envs if each.label == env)
+            limits = next(each for each in self._config.orchestrator.evaluated_envs if each.label == env)
             self.handle(events.EvalRequested(evaluation.version, env, loaded.eval_examples, size, limits))
 
     async def keep_time(self) -> None:
@@ -140,7 +141,7 @@ class Driver:
             case events.WriteChunk(step, index, group_ids):
                 transaction.chunks.append(Chunk(step, index, group_ids))
             case events.SealStep(step, chunks, ends_data, position):
-                ends_epochs = self._config.max_epochs if ends_data else None
+                ends_epochs = self._config.orchestrator.max_epochs if ends_data else None
                 transaction.closings.append(Closing(step, chunks, ends_epochs, self.meter.close_step(), position))
             case events.WakeAt(time_s):
                 self._alarm.deadline = anyio.current_time() + time_s - now_s
@@ -194,7 +195,9 @@ class Driver:
             answer=report.answer,
         )
         encoded = EncodedGroup(summary, report.body)
-        event = events.GroupScored(ticket.group_id, tuple(each.reward for each in report.rollouts), report.tokens)
+        teaches = ticket.evaluation is None and teaches_despite_equal_rewards(summary, self._config)
+        rewards = tuple(each.reward for each in report.rollouts)
+        event = events.GroupScored(ticket.group_id, rewards, report.tokens, teaches=teaches)
         if ticket.evaluation is None:
             for counter in ("timeouts", "timeout_penalties"):
                 self.meter.count(ticket.env, counter, sum(each.timed_out for each in report.rollouts))
@@ -208,7 +211,7 @@ class Driver:
         ticket = group.ticket
         if failure.kind == "config":
             raise ConfigError(f"environment {ticket.env}: {failure.summary}")
-        verdict = self._failures.judge(ticket, failure)
+        verdict = self._failures.decide(ticket, failure)
         if failure.kind == "too_long":
             self.handle(events.ExampleUnusable(failure.group_id))
         elif verdict == "set_aside":
@@ -232,8 +235,8 @@ class Driver:
     def _fail(self, group: _Open, indices: list[int], charged: bool, final: bool = False) -> None:
         for index in indices:
             self._leave_server(group, index)
-        for _ in range(1 + final * self._config.max_retries if indices else 0):
-            self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged))
+        if indices:
+            self.handle(events.RolloutsFailed(group.ticket.group_id, tuple(indices), charged, final=final))
         if charged and group.ticket.evaluation is not None and group.ticket.group_id in self._open:
             self._evaluating.note_reruns(group.ticket.env, len(indices))
 

@@ -66,12 +66,12 @@ class FailurePolicy:
         return [failure for outage in self._outages.values() for failure in outage.due(clock.now())]
 
     def opened(self, ticket: Ticket) -> None:
-        self._opened[ticket.env] += ticket.evaluation is None
+        self._opened[ticket.env] += ticket.evaluation is None and not ticket.retried
         self._open[ticket.group_id] = _Record(self._opened[ticket.env])
 
-    def judge(self, ticket: Ticket, failure: Failed) -> Verdict:
+    def decide(self, ticket: Ticket, failure: Failed) -> Verdict:
         try:
-            if failure.kind in ("error", "timeout") and self.outage(ticket).defers(failure, clock.now()):
+            if self.outage(ticket).defers(ticket, failure, clock.now()):
                 if ticket.evaluation is None:
                     self._meter.count(ticket.env, "outage_retries", len(failure.indices))
                     self._meter.note_failure(ticket.env, failure.summary)
@@ -147,7 +147,7 @@ class FailurePolicy:
         "In a row" is in the order of opening: failures end sooner than successes, and would otherwise bunch up.
         """
         env, record = ticket.env, self._open.get(ticket.group_id)
-        if env not in self._trained or record is None or (failure := record.latest) is None:
+        if env not in self._trained or ticket.retried or record is None or (failure := record.latest) is None:
             return False
         self._replaced[env].append(record.number)
         replaced, first, last = set(self._replaced[env]), record.number, record.number

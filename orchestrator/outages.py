@@ -2,6 +2,7 @@
 
 An error that looks like an outage may also be one example's own, as with a dead link in its task. The others tell
 which: it is the example's once more groups have been scored since it first failed than are failing beside it.
+Where no other is running, the group is soon given up, and the one that takes its place tells.
 """
 
 import math
@@ -12,6 +13,7 @@ from loguru import logger
 
 from contracts.runtime.vitals import vitals
 from contracts.text import printable
+from orchestrator.scheduling.events import Ticket
 from orchestrator.workers.messages import Failed
 
 _FIRST_BACKOFF_S = 1.0
@@ -19,6 +21,7 @@ _MAX_BACKOFF_S = 30.0
 _WOKEN_BY_A_SUCCESS = 2  # so that all are back within a few rounds, and yet no crowd meets a service that just came up
 _FIRST_NOTICE_S = 2.0
 _LEAST_NOTICE_INTERVAL_S = 30.0
+_LONE_SHARE = 0.1  # of the timeout
 _SUSPECTED_TIMEOUT_S = 60.0  # errors that name no outage may as well be a bug, which no wait mends
 
 
@@ -30,6 +33,7 @@ class OutageTooLongError(Exception):
 class _Waiting:
     """A group that has met the outage."""
 
+    example: int
     since_s: float
     scored_before: int  # groups of its environment
     backoff_s: float = _FIRST_BACKOFF_S
@@ -46,22 +50,27 @@ class Outage:
         self.suspected = False  # so many groups have failed that any error counts as an outage, until one is scored
         self._env = env
         self._waiting: dict[int, _Waiting] = {}
+        self._given_up: set[int] = set()  # examples that waited in vain, since a group was last scored
         self._recovered_s = -math.inf  # when a group that had waited last got through
         self._began_s: float | None = None
         self._notice_s = 0.0
 
-    def defers(self, failure: Failed, now_s: float) -> bool:
+    def defers(self, ticket: Ticket, failure: Failed, now_s: float) -> bool:
         """Whether the failure is put down to an outage. If so, `due` gives it back after a while."""
-        if not self.timeout_s or not (failure.unreachable or self.suspected):
+        if not self.timeout_s or failure.kind not in ("error", "timeout", "scoring_retry"):
             return False
-        group = self._waiting.setdefault(failure.group_id, _Waiting(now_s, self.scored))
+        if not (failure.unreachable or self.suspected):
+            return False
+        group = self._waiting.setdefault(failure.group_id, _Waiting(ticket.example, now_s, self.scored))
         others = len(self._waiting) - 1
-        if self.scored - group.scored_before > others:
+        if failure.kind == "scoring_retry" or self.scored - group.scored_before > others:
             return False
         timeout_s = self.timeout_s if failure.unreachable else min(self.timeout_s, _SUSPECTED_TIMEOUT_S)
+        if not (others or self._given_up or self.suspected) and ticket.evaluation is None:
+            timeout_s *= _LONE_SHARE
         left_s = max(group.since_s, self._recovered_s) + timeout_s - now_s
         if left_s <= 0:
-            if others or self.suspected:
+            if others or self.suspected or self._given_up - {ticket.example}:
                 raise OutageTooLongError(f"{self._env} has been failing for {timeout_s:g} s")
             return False
         if not group.failures:
@@ -90,6 +99,9 @@ class Outage:
         waited = self._waiting.pop(group_id, None)
         if scored:
             self.scored, self.suspected = self.scored + 1, False
+            self._given_up.clear()
+        elif waited and waited.scored_before == self.scored:
+            self._given_up.add(waited.example)
         if scored and waited:
             self._recovered_s = now_s
             asleep = (group for group in self._waiting.values() if now_s < group.due_s < math.inf)

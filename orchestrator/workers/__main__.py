@@ -30,6 +30,7 @@ from orchestrator.envs.interface import Environment, Examples, RunFacts
 from orchestrator.workers import channel
 from orchestrator.workers.activity import BOARD_BYTES, Activity
 from orchestrator.workers.calls.routing import Servers
+from orchestrator.workers.fingerprints import fingerprint, overlap
 from orchestrator.workers.groups import Groups
 from orchestrator.workers.messages import (
     Command,
@@ -104,20 +105,12 @@ def _load(settings: Load) -> _Ready:
     held_out = env.examples(held_out=True) if evaluates else []
     evaluated = held_out if len(held_out) else train
     count = len(evaluated) if settings.eval_examples is None else min(len(evaluated), settings.eval_examples)
-    report = Loaded(len(train), count, count if evaluated is train else _overlap(train, held_out, count))
+    report = Loaded(len(train), count, count if evaluated is train else overlap(train, held_out, count))
+    if settings.lineage is not None:
+        report.fingerprints = fingerprint(
+            env, settings.id, train, evaluated, count, every_row=settings.fingerprint_rows
+        )
     return _Ready(env, {False: train, True: evaluated}, report)
-
-
-def _overlap(train: Examples, held_out: Examples, count: int) -> int:
-    """How many of the first `count` held-out examples are also among the training ones."""
-
-    def content(examples: Examples, position: int) -> str:
-        return repr([item for item in examples[position].items() if item[0] != "example_id"])
-
-    unseen = [content(held_out, position) for position in range(count)]
-    wanted = set(unseen)
-    shared = {text for position in range(len(train)) if (text := content(train, position)) in wanted}
-    return sum(text in shared for text in unseen)
 
 
 async def _serve(

@@ -7,6 +7,7 @@ from msgspec import Struct
 from contracts.limits import Limits
 from contracts.records import Rollout, Route
 from orchestrator.envs.interface import Sampling
+from orchestrator.workers.fingerprints import Fingerprints
 
 _GRACE_S = 3
 
@@ -50,6 +51,7 @@ class Load(Struct, kw_only=True):
     teacher: Teacher | None
     seed: int | None = None  # of evaluations' calls; None sends the servers none
     limits: Limits = Limits()
+    fingerprint_rows: bool = False
     log: str = ""  # its own file
     json_logs: bool = False
 
@@ -93,6 +95,7 @@ class Loaded(Struct, tag=True):
     train_examples: int
     eval_examples: int
     eval_on_training_rows: int  # how many of those are training rows too
+    fingerprints: Fingerprints | None = None
 
 
 class LoadFailed(Struct, tag=True):

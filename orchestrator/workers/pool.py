@@ -114,6 +114,7 @@ def worker_settings(
         max_seq_len=config.model.max_seq_len,
         max_turns=env.max_turns or config.limits.turns,
         seed=seed,
+        fingerprint_rows=lineage is not None and index == 0,
         limits=config.limits.for_workers,
         json_logs=config.log.json_lines,
         sampling=_sampling(sampling),

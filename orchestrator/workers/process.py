@@ -23,6 +23,7 @@ from contracts.runtime.process import child_environment, python_command, signal_
 from contracts.runtime.pulse import Pulse, is_stopped
 from contracts.store.processes import Listing, Processes
 from orchestrator.workers import activity, channel, venvs
+from orchestrator.workers.fingerprints import edit_between
 from orchestrator.workers.messages import Command, Heartbeat, Load, Loaded, LoadFailed, Notice, Report, SetRoutes
 
 _LOAD_TIMEOUT_S = 3600  # a loader may download a data set
@@ -206,6 +207,10 @@ class Worker:
             raise RunError(
                 f'"{self.label}" had {self.loaded.train_examples} examples, and now loads {loaded.train_examples}. '
                 "An environment must load the same examples every time: give it a seed."
+            )
+        if self.loaded and (edit := edit_between(self.loaded.fingerprints, loaded.fingerprints)):
+            raise CrashError(
+                f'{edit} of "{self.label}" changed while the run was going. Started again, the run takes the change in.'
             )
         self.loaded = loaded
         if self._listing:

@@ -122,7 +122,7 @@ def test_a_judge_that_fails_one_call_in_ten_is_asked_again_and_no_score_is_inven
 
 
 def test_retries_have_a_budget_and_then_the_group_is_replaced(sleeper, tmp_path):
-    env = {"id": ECHO, "args": {"train": 5, "faults": {"3": "judge_down"}}, "rollouts_per_example": 1}
+    env = {"id": ECHO, "args": {"train": 5, "faults": {"3": "judge_down"}}, "outage_timeout_s": 0}
     step = collect_step(tmp_path, sleeper, [env], batch_size=5, rollouts_per_example=1, max_retries=1)
     replaced = step.metrics["replaced"]
     assert replaced >= 1
