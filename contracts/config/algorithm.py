@@ -29,6 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "correction_max": 5.0,
     },
 }
+_OF_THE_RATIO = {"old_policy", "correction", "correction_level", "correction_min", "correction_max"}
 
 
 class AlgorithmConfig(Section):
@@ -88,6 +89,8 @@ class AlgorithmConfig(Section):
     def _apply_preset(self) -> Self:
         # Past `model_fields_set`, so that a saved config holds only what was written.
         self.__dict__.update({k: v for k, v in PRESETS[self.preset].items() if k not in self.model_fields_set})
+        if self.preset == "dapo" and self.minibatches == 1 and not self.model_fields_set & _OF_THE_RATIO:
+            self.__dict__["old_policy"] = "sampler"  # a ratio to the trainer would be 1, and never reach the clip
         if self.loss == "masked_ratio" or self.old_policy == "sampler":
             if "correction" in self.model_fields_set and self.correction != "none":
                 raise ValueError("this loss's ratio is to the sampler, so correction would count it twice. Remove it.")

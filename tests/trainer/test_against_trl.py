@@ -99,7 +99,7 @@ def bounds(mode, low, high):
     [
         ({"preset": "grpo", **STALE}, {"loss_type": "grpo"}),
         ({"preset": "dr_grpo", **STALE}, {"loss_type": "dr_grpo"}),
-        ({"preset": "dapo", **STALE}, {"loss_type": "dapo", "epsilon_high": 0.28}),
+        ({"preset": "dapo"}, {"loss_type": "dapo", "epsilon_high": 0.28}),
         (
             {"preset": "gspo", "minibatches": 1, **STALE},
             {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},

@@ -101,7 +101,7 @@ def test_a_key_that_is_given_beats_the_preset_and_only_it_is_saved():
     ("settings", "message"),
     [
         ({"clip_low": 0.1}, "clip_low would have no effect"),
-        ({"preset": "dapo", "clip_high": 0.3}, "minibatches above 1"),
+        ({"preset": "grpo", "clip_high": 0.3}, "minibatches above 1"),
         ({"loss": "ppo", "drift_penalty": 0.1}, "drift_penalty would have no effect"),
         ({"correction": "mask"}, "count it twice"),
         ({"loss": "ppo", "correction": "mask", "correction_min": 3.0}, "every token is masked"),
