@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from functools import partial
 
 from contracts.config import parse_config_arguments
 from contracts.errors import ConfigError
@@ -10,6 +11,7 @@ from contracts.runtime.logs import log_to_file
 from contracts.runtime.process import run_main
 from contracts.runtime.stopping import stop
 from contracts.store.folder import RunFolder
+from contracts.store.saving import unfinished_bytes
 
 # Libraries read these as they are imported. The user's own values win.
 _ENVIRONMENT = {
@@ -37,6 +39,7 @@ def _start() -> None:
         raise ConfigError('trainer.nodes is above 1. Set trainer.rendezvous to "host:port" of one of the nodes.')
     check_model(config.model)
     folder = RunFolder.claim(config)
+    stop.progress = partial(unfinished_bytes, folder.path)
     log_to_file(folder.logs / "trainer.log", config.log.json_lines)
 
     from trainer.process.launch import launch

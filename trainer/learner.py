@@ -6,6 +6,7 @@ gradient depends neither on the ranks, nor on the micro-batches, nor on the chun
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ from trainer.optimizer import Optimizer
 from trainer.tally import Tally
 from trainer.world import World
 
+Loader = Callable[..., Policy]  # with the parameters of `load_policy`
+
 
 @dataclass(frozen=True)
 class _Work:
@@ -33,24 +36,24 @@ class _Work:
 
 
 class Learner:
-    def __init__(self, config: Config, world: World, text: list[int]) -> None:
-        self._world, self._text = world, text
-        self.policy = load_policy(config, world, text)
+    def __init__(self, config: Config, world: World, text: list[int], load: Loader = load_policy) -> None:
+        self._world, self._load = world, partial(load, world=world, text=text)
+        self.policy = self._load(config)
         self._reference: Policy | None = None
         self.optimizer = Optimizer(self.policy.model, config, world)
         self._flops = resources.Flops(self.policy.model)
         self.between_passes: Callable[[], None] = lambda: None  # called equally often on every rank
         self.configure(config)
-        resources.warn_of_emulation(config, world)
         if world.device.type == "cpu":
             keep_freed_memory()
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # or cuBLAS may sum in bfloat16
 
     def configure(self, config: Config) -> None:
         """Take the settings of the next step. A replayed step gets those that it was first trained with."""
         self._config, self._algorithm = config, config.trainer.algorithm
         self._objective = Objective(self._algorithm)
         if self._algorithm.kl_weight and not config.trainer.lora and self._reference is None:
-            self._reference = load_policy(config, self._world, self._text, frozen=True)
+            self._reference = self._load(config, frozen=True)
         samplings = [config.orchestrator.sampling_of(env) for env in config.orchestrator.env]
         limits = [each.max_tokens for each in samplings or [config.orchestrator.sampling]]
         self._max_tokens = max(limit or config.model.max_seq_len for limit in limits)
@@ -63,6 +66,7 @@ class Learner:
             self._learn_in_minibatches([group for chunk in chunks for group in chunk], tally)
             return tally
         normaliser = sum(self.accumulate(chunk, tally) for chunk in chunks)
+        self._observe(tally)
         if self.optimizer.has_gradient:
             tally.add_update(normaliser, self.optimizer.update(step, normaliser))
         return tally
@@ -72,20 +76,21 @@ class Learner:
         work = self._prepare(groups, tally)
         for paths in work.micro_batches:
             self.between_passes()
-            self._backward(Tree(paths), tally)
+            self.backward(Tree(paths), tally)
         return work.normaliser
 
     def _learn_in_minibatches(self, groups: Sequence[EncodedGroup], tally: Tally) -> None:
         count = self._algorithm.minibatches
         works = [self._prepare(groups[index::count], tally) for index in range(min(count, len(groups)))]
         works = [work for work in works if work.micro_batches]
+        self._observe(tally)
         # The first minibatch meets the old policy itself. The others need its log-probabilities taken now.
         later = [[self.policy.score(Tree(paths))[0] for paths in work.micro_batches] for work in works[1:]]
         for index, work in enumerate(works):
             for number, paths in enumerate(work.micro_batches):
                 if not index:  # after an update, the weights are no longer those of the step before
                     self.between_passes()
-                self._backward(Tree(paths), tally, later[index - 1][number] if index else None)
+                self.backward(Tree(paths), tally, later[index - 1][number] if index else None)
             tally.add_update(work.normaliser, self.optimizer.update(tally.step, work.normaliser))
 
     def _prepare(self, groups: Sequence[EncodedGroup], tally: Tally) -> _Work:
@@ -98,21 +103,29 @@ class Learner:
             has_advantage = group.distill_weight or any(group.rollouts[index].advantage for index in counts)
             if has_advantage or not self._objective.needs_advantage:
                 trees.append(group_paths(group, body))
-            elif tally.step == 1 and not tally.groups:
-                self._audit(group_paths(group, body), tally)
+                if counts:
+                    tally.stand_ins[group.env] = []
+            elif counts and group.env not in tally.stand_ins:
+                tally.stand_ins[group.env] = group_paths(group, body)
             tally.groups.append(group)
         return _Work(self._share(trees), normaliser)
 
     def _share(self, trees: list[list[Path]]) -> list[list[Path]]:
-        budget = resources.micro_batch_tokens(self._config, self._world)
+        budget = resources.micro_batch_tokens(self._config, self._world.device)
         return plan(trees, self._world.size, budget, self.policy.trees)[self._world.rank]
 
-    def _audit(self, paths: list[Path], tally: Tally) -> None:
-        """A server with the wrong model may earn no advantage, ever. So the run's first group is always compared."""
-        for tree in map(Tree, self._share([paths])):
-            tally.add_gaps(tree, self.policy.score(tree)[0])
+    def _observe(self, tally: Tally) -> None:
+        """One forward pass on a group of each environment that has nothing to train on in this step.
 
-    def _backward(self, tree: Tree, tally: Tally, before: Tensor | None = None) -> None:
+        That is when its entropy is most wanted. And a server with the wrong model may earn no advantage, ever.
+        """
+        for tree in map(Tree, self._share(list(tally.stand_ins.values()))):
+            logprobs, entropy = self.policy.score(tree)
+            never = torch.zeros_like(logprobs, dtype=torch.bool)
+            tally.add_gaps(tree, logprobs)
+            tally.add_tokens(tree, entropy, logprobs - self._sampler_logprobs(tree), never, never)
+
+    def backward(self, tree: Tree, tally: Tally, before: Tensor | None = None) -> None:
         """`before`: the log-probabilities as the step began, if the policy has been updated since."""
         reference = self._reference_logprobs(tree)
         logprobs, entropy = self.policy(tree)
@@ -121,7 +134,7 @@ class Learner:
             return
         before = logprobs.detach() if before is None else before
         calls: list[TrainedCall] = tree.calls
-        sampler = self._tensor(joined((call.sampler_logprobs for call in calls), np.float32))
+        sampler = self._sampler_logprobs(tree)
         tokens = Tokens(
             logprobs=logprobs,
             entropy=entropy,
@@ -135,7 +148,11 @@ class Learner:
         loss = terms @ self._tensor(tree.each_target(map(self._weight, calls))).to(terms.dtype)
         loss.backward()
         tally.add_gaps(tree, before)
-        tally.add_pass(tree, loss.item(), self._flops.of(tree), entropy, before - sampler, masked, clipped)
+        tally.add_pass(tree, loss.item(), self._flops.of(tree))
+        tally.add_tokens(tree, entropy, before - sampler, masked, clipped)
+
+    def _sampler_logprobs(self, tree: Tree) -> Tensor:
+        return self._tensor(joined((call.sampler_logprobs for call in tree.calls), np.float32))
 
     def _advantages(self, tree: Tree, logprobs: Tensor) -> Tensor:
         calls: list[TrainedCall] = tree.calls

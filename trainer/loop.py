@@ -45,6 +45,7 @@ class _Loop:
         tokenizer = load_tokenizer(config)
         text = sample_ids(tokenizer)
         self._learner = Learner(config, world, text)
+        resources.warn_of_emulation(config, world)
         self._writer = Writer(config, world)
         self._learner.optimizer.before_update = self._writer.finish
         self._learner.between_passes = self._heed_stop

@@ -1,16 +1,19 @@
 """AdamW on gradients that were summed, not averaged: normalising comes last, so a step can start on half a batch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from loguru import logger
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from contracts.config import Config
 from contracts.errors import RunError
 from trainer.world import World
+
+_BUCKET_BYTES = 2**28
 
 
 def learning_rate(config: Config, step: int) -> float:
@@ -63,12 +66,12 @@ class Optimizer:
         """Divide the gradient by `normaliser`, clip it and apply it. Returns its norm before clipping."""
         trainer, world = self._config.trainer, self._world
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        if isinstance(gradients[0], DTensor):  # FSDP has averaged over the ranks
-            gradients = [gradient.to_local() for gradient in gradients]  # type: ignore[attr-defined]
-            scale, copies = world.size / normaliser, world.size // world.shards
-        else:
-            _sum_over_ranks(gradients, world)
-            scale, copies = 1 / normaliser, world.size
+        shards = 1
+        if isinstance(gradients[0], DTensor):  # FSDP has averaged over the ranks that hold one copy of the model
+            gradients, shards = [gradient.to_local() for gradient in gradients], world.shards  # type: ignore[attr-defined]
+        scale, copies = shards / normaliser, world.size // shards
+        if copies > 1:
+            _sum_over(world.mesh["copy"].get_group() if world.mesh and shards > 1 else None, gradients, world.device)
         squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).sum().item()
         norm = scale * math.sqrt(sum(world.gather(squares)) / copies)
         if math.isfinite(norm):
@@ -93,9 +96,19 @@ class Optimizer:
         logger.warning("step {}: the gradient is not finite, so the update is skipped", step)
 
 
-def _sum_over_ranks(gradients: list[Tensor], world: World) -> None:
-    if world.size > 1:
-        flat = torch.cat([gradient.flatten() for gradient in gradients])
-        torch.distributed.all_reduce(flat)
-        for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+def _sum_over(group: ProcessGroup | None, gradients: list[Tensor], device: torch.device) -> None:
+    """Once an update. Under hybrid sharding, this is all that crosses between the nodes."""
+    for bucket in _buckets(gradients):
+        flat = torch.cat([gradient.flatten() for gradient in bucket]).to(device)
+        torch.distributed.all_reduce(flat, group=group)
+        for gradient, total in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
             gradient.copy_(total.view_as(gradient))
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    start = size = 0
+    for end, tensor in enumerate(tensors, 1):
+        size += tensor.nbytes
+        if size >= _BUCKET_BYTES or end == len(tensors):
+            yield tensors[start:end]
+            start, size = end, 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from contracts.records import Group
-from trainer.layout.paths import TrainedCall
+from trainer.layout.paths import Path, TrainedCall
 from trainer.layout.tree import Tree
 from trainer.losses import k3
 from trainer.watch import Evidence
@@ -22,17 +22,18 @@ class Tally:
     def __init__(self, step: int) -> None:
         self.step = step
         self.groups: list[Group] = []
+        self.stand_ins: dict[str, list[Path]] = {}  # by environment: a group to measure, or none if one is trained on
         self.norms: list[float] = []  # one for each update
         self.sums: defaultdict[Any, float] = defaultdict(float)
         self._gap_max = 0.0
         self._pending_loss = 0.0
 
-    def add_pass(
-        self, tree: Tree, loss: float, flops: float, entropy: Tensor, log_ratio: Tensor, masked: Tensor, clipped: Tensor
-    ) -> None:
+    def add_pass(self, tree: Tree, loss: float, flops: float) -> None:
         self._pending_loss += loss
         self.sums["tokens"] += len(tree.ids)
         self.sums["flops"] += flops
+
+    def add_tokens(self, tree: Tree, entropy: Tensor, log_ratio: Tensor, masked: Tensor, clipped: Tensor) -> None:
         table = torch.stack([entropy.detach(), k3(log_ratio), masked, clipped]).cpu().numpy()
         envs = tree.each_target(call.group.env for call in tree.calls)
         for env in {call.group.env for call in tree.calls}:

@@ -3,11 +3,14 @@ import itertools
 import math
 import random
 
+import msgspec
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from contracts.config.algorithm import PRESETS
 from contracts.errors import ConfigError, RunError
+from contracts.records import EncodedGroup, pack_floats, unpack_floats
 from orchestrator.advantages import assign_advantages
 from tests.trainer.support import (
     TEXT,
@@ -69,6 +72,50 @@ def test_a_group_with_no_advantage_costs_nothing_but_counts(tiny_model, plain_mo
     assert learner_gradients(make_config(tiny_model), [[flat]])[0] == []
     with_bonus = make_config(tiny_model, trainer={"algorithm": {"entropy_weight": 0.1}})
     assert learner_gradients(with_bonus, [[flat]])[1].row()["grad_norm"] > 0
+
+
+def test_an_environment_whose_groups_are_all_constant_still_has_its_entropy_measured(tiny_model, plain_model):
+    def flat(env):
+        return make_group(plain_model, [[([7] * 9, [5, 6])]] * 2, [0, 0], env=env)
+
+    useful = make_group(plain_model, [[(PROMPT, [1])], [(PROMPT, [3])]], [1, -1], env="live")
+    for algorithm in ({}, {"minibatches": 2}):
+        config = make_config(tiny_model, trainer={"algorithm": algorithm, "lr": 0.1})
+        row = learner_gradients(config, [[flat("live"), flat("collapsed")], [useful]])[1].row()
+        found = {env: each["entropy"] for env, each in row["train_env"].items()}
+        expected = {"collapsed": ([7] * 9, [5, 6]), "live": (PROMPT, [1])}
+        assert found == pytest.approx(
+            {env: plain_logprobs(plain_model, *call)[1].mean().item() for env, call in expected.items()}
+        )
+        assert row["train_tokens"] == len(PROMPT)
+
+
+def test_dapo_clips_a_rising_ratio_later_than_a_falling_one(tiny_model, plain_model):
+    def clipped(ratio, advantage):
+        group = make_group(plain_model, [[(PROMPT, [1])]], [advantage])
+        body = group.decode_body()
+        body.calls[0].logprobs = pack_floats([unpack_floats(body.calls[0].logprobs)[0] - math.log(ratio)])
+        stale = EncodedGroup(group.group, msgspec.msgpack.encode(body))
+        config = make_config(tiny_model, trainer={"algorithm": {"preset": "dapo"}})
+        return learner_gradients(config, [[stale]])[1].row()["clipped_share"]
+
+    assert [clipped(1.25, 1), clipped(1.3, 1), clipped(0.82, -1), clipped(0.75, -1)] == [0, 1, 0, 1]
+
+
+def test_an_adapter_computes_in_the_compute_dtype_and_keeps_a_float32_master(tiny_model, plain_model):
+    products = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            if operator is torch.ops.aten.mm.default and 3 in (*arguments[0].shape, *arguments[1].shape):
+                products.add(arguments[0].dtype)
+            return operator(*arguments, **keywords or {})
+
+    learner = Learner(make_config(tiny_model, trainer={"dtype": "bfloat16", "lora": {"rank": 3}}), World(), TEXT)
+    with Products():
+        (gradient,), _ = learner_gradients(learner, [random_groups(plain_model, 0, count=1)])
+    assert products == {torch.bfloat16}
+    assert {each.dtype for each in [*learner.optimizer.weights.values(), *gradient.values()]} == {torch.float32}
 
 
 def test_distillation_adds_the_teachers_lead_to_each_token(tiny_model, plain_model):

@@ -16,6 +16,8 @@ from trainer.model.flex import FlexPlan
 
 NAME = "prefix_tree"
 _BLOCK = 128
+# Models hand these on to their attention, whose result they don't change.
+_BYSTANDERS = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
 
 
 class BlockPlan:
@@ -36,7 +38,8 @@ class BlockPlan:
         # One gather and one split: a slice for each block would fill a whole row of zeros in its backward pass.
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))
         if self._keys is not None:
-            key, value = key.index_select(1, self._keys), value.index_select(1, self._keys)
+            # Through float32, in which the backward pass then sums the many blocks that read a key.
+            key, value = (each.float().index_select(1, self._keys).to(each.dtype) for each in (key, value))
         blocks = query.split(self._sizes, 1), key.split(self._key_counts, 1), value.split(self._key_counts, 1)
         outputs = [
             _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scale, softcap).transpose(1, 2)
@@ -83,15 +86,18 @@ def _attend(
     return (scores + mask).softmax(-1).to(value.dtype) @ value
 
 
+Plan = FlexPlan | BlockPlan
+
+
 class TreeAttention:
     """One micro-batch's plans, shared by all layers with the same window."""
 
-    def __init__(self, tree: Tree, flex: bool) -> None:
+    def __init__(self, tree: Tree, kind: type[Plan]) -> None:
         self._tree = tree
-        self._kind = FlexPlan if flex else BlockPlan
-        self._plans: dict[int | None, FlexPlan | BlockPlan] = {}
+        self._kind = kind
+        self._plans: dict[int | None, Plan] = {}
 
-    def plan(self, window: int | None, device: torch.device) -> FlexPlan | BlockPlan:
+    def plan(self, window: int | None, device: torch.device) -> Plan:
         if window not in self._plans:
             self._plans[window] = self._kind(self._tree, window, device)
         return self._plans[window]
@@ -115,10 +121,22 @@ def _forward(
     tree_attention: TreeAttention,
     scaling: float | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    implemented = {"dropout": 0, "is_causal": True, "sliding_window": attention_mask.size}
+    for name, given in others.items():
+        if given is None or name in _BYSTANDERS:
+            continue
+        if name not in implemented or given != implemented[name]:
+            raise NotImplementedError(f"its attention takes {name}")
     return tree_attention.plan(attention_mask.size, query.device).attend(query, key, value, scaling, softcap), None
 
 
+def _mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Window:
+    if use_vmap:  # which transformers sets for a mask function that is not one of its own
+        raise NotImplementedError("its attention has a mask of its own")
+    return _Window(local_size)
+
+
 AttentionInterface.register(NAME, _forward)
-AttentionMaskInterface.register(NAME, lambda local_size=None, **_: _Window(local_size))
+AttentionMaskInterface.register(NAME, _mask)

@@ -43,8 +43,11 @@ class FlexPlan:
         """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
         padding = (0, 0, 0, self.mask.shape[-1] - self._tokens)
         padded = (pad(each, padding).contiguous() for each in (query, key, value))
-        output = _kernel(scale, softcap)(*padded, self.mask)
+        output = self.kernel(scale, softcap)(*padded, self.mask)
         return output[:, :, : self._tokens].transpose(1, 2).contiguous()
+
+    def kernel(self, scale: float | None, softcap: float | None) -> Callable[..., Tensor]:
+        return _compiled(scale, softcap)
 
 
 def _listed(tiles: Array, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -54,7 +57,7 @@ def _listed(tiles: Array, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _kernel(scale: float | None, softcap: float | None) -> Callable[..., Tensor]:
+def _compiled(scale: float | None, softcap: float | None) -> Callable[..., Tensor]:
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap
 

@@ -22,17 +22,17 @@ class _Chunk:
     temperatures: Tensor | None
 
 
-def score(hidden: Tensor, model: Any, tree: Tree) -> tuple[Tensor, Tensor]:
+def score(hidden: Tensor, model: Any, tree: Tree, chunk_logits: int) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the entropy it was drawn at. `hidden` has a row for each token."""
     head, device = model.get_output_embeddings(), hidden.device
     rows = hidden.index_select(0, torch.as_tensor(tree.row_tokens, device=device))
-    chunks = list(_chunks(tree, head.weight.shape[0], device))
+    chunks = list(_chunks(tree, head.weight.shape[0], chunk_logits, device))
     logprobs, entropy = _Head.apply(rows, head.weight, head.bias, chunks, len(tree.targets), _Shaping.of(model.config))
     return logprobs, entropy.index_select(0, torch.as_tensor(tree.target_rows, device=device))
 
 
-def _chunks(tree: Tree, vocabulary: int, device: torch.device) -> Iterator[_Chunk]:
-    size = max(CHUNK_LOGITS[device.type] // vocabulary, 1)
+def _chunks(tree: Tree, vocabulary: int, chunk_logits: int, device: torch.device) -> Iterator[_Chunk]:
+    size = max(chunk_logits // vocabulary, 1)
     for start in range(0, len(tree.row_tokens), size):
         rows = slice(start, start + size)
         targets = np.flatnonzero((tree.target_rows >= rows.start) & (tree.target_rows < rows.stop))
@@ -74,6 +74,13 @@ def _entropy(logprobs: Tensor) -> Tensor:
     return -torch.linalg.vecdot(logprobs.exp(), logprobs)  # type: ignore[no-any-return]
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=int(not overwrite))
+    else:  # a product of float32 copies would leave a GPU's tensor cores idle
+        (total.copy_ if overwrite else total.add_)(left @ right)
+
+
 class _Head(torch.autograd.Function):
     """The backward pass computes each chunk's logits again, but for the last chunk's, which are still at hand."""
 
@@ -103,10 +110,11 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         rows, weight, bias, last_logits = ctx.saved_tensors
         by_rows = torch.zeros_like(rows)
+        # Chunks are summed in float32, and autograd rounds the sum once. Rounding after each would add up.
         # The first chunk overwrites it, which saves clearing the model's largest tensor.
         blank = torch.empty_like if ctx.chunks else torch.zeros_like
-        by_weight = blank(weight) if ctx.needs_input_grad[1] else None
-        by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        by_weight = blank(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        by_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in ctx.chunks:
             logits = last_logits if chunk is ctx.chunks[-1] else linear(rows[chunk.rows], weight, bias)
             with torch.enable_grad():
@@ -120,7 +128,7 @@ class _Head(torch.autograd.Function):
             (by_logits,) = torch.autograd.grad(total, logits)
             by_rows[chunk.rows] = by_logits @ weight
             if by_weight is not None:
-                by_weight.addmm_(by_logits.T, rows[chunk.rows], beta=int(chunk is not ctx.chunks[0]))
+                _add_product(by_weight, by_logits.T, rows[chunk.rows], overwrite=chunk is ctx.chunks[0])
             if by_bias is not None:
-                by_bias += by_logits.sum(0)
+                by_bias += by_logits.sum(0, dtype=torch.float32)
         return by_rows, by_weight, by_bias, None, None, None

@@ -1,6 +1,7 @@
 """From `model.name` to a policy that is ready to train. Each rank reads only its own shard of the weights."""
 
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,16 +12,20 @@ from safetensors import SafetensorError
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from contracts.config import Config
 from contracts.config.reading.layers import read_text
+from contracts.config.vllm_args import apply_overrides
 from contracts.errors import ConfigError
-from trainer.model import resources
+from trainer.model import memory, resources
 from trainer.model.policy import Policy
 from trainer.model.verify import choose_layout
 from trainer.world import World
 
+Builder = Callable[[Config, torch.dtype, torch.device, Callable[[Any], None]], Any]  # as `_from_pretrained`
+
+ALWAYS_SHARD = "INFLIGHT_ALWAYS_SHARD"  # lets a host with one GPU check FSDP
 _TEXT = "The old ferry left the harbour at dawn, and by noon the twelve passengers could no longer see any land at all."
 
 
@@ -45,22 +50,26 @@ def sample_ids(tokenizer: Any) -> list[int]:
 
 def load_policy(config: Config, world: World, text: list[int], frozen: bool = False) -> Policy:
     """`text` is for the start-up check. A `frozen` policy is the KL penalty's reference."""
+    if not frozen:
+        memory.check_room(skeleton(config), config, world)
+    return assemble(_from_pretrained, config, world, text, frozen)
+
+
+def assemble(build: Builder, config: Config, world: World, text: list[int], frozen: bool = False) -> Policy:
     trainer = config.trainer
     compute = world.dtype(trainer.dtype)
     stored = compute if frozen or trainer.lora else torch.float32
     policies: list[Policy] = []
 
     def prepare(model: Any) -> None:
-        if model.config.get_text_config().tie_word_embeddings:  # transformers ties after loading: too late for FSDP
-            model.get_output_embeddings().weight = model.get_input_embeddings().weight
+        _tie(model)
         policies.append(policy := Policy(model, world.device))
-        if not frozen:
-            resources.check_memory(model, config, world)
         # On one rank and in one dtype, FSDP would only add a copy of every weight and gradient.
-        if world.size > 1 or stored != compute or trainer.cpu_offload:
+        needed = world.size > 1 or stored != compute or trainer.cpu_offload
+        if needed or (world.mesh and os.environ.get(ALWAYS_SHARD) == "1"):
             _shard(policy, config, world)
 
-    model = _from_pretrained(config, stored, world.device, prepare)
+    model = build(config, stored, world.device, prepare)
     (policy,) = policies
     if trainer.cpu_offload:
         policy.cpu()
@@ -77,32 +86,60 @@ def load_policy(config: Config, world: World, text: list[int], frozen: bool = Fa
     for layer in policy.layers():
         if trainer.compile:
             layer.forward = torch.compile(layer.forward, dynamic=True)
-        if resources.recomputes(config, world) and not frozen:
+        if resources.recomputes(config, world.device) and not frozen:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     return policy
 
 
-def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, prepare: Callable[[Any], None]) -> Any:
-    """`prepare` gets the model while it has no weights. transformers then fills whatever shards it finds there."""
+def skeleton(config: Config, dtype: torch.dtype = torch.float32) -> Any:
+    """The model with no weights, from its config alone."""
+    settings = _settings(config)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(settings, dtype=dtype, attn_implementation=_attention(settings))
+    _tie(model)
+    return model
+
+
+def _settings(config: Config) -> Any:
     try:
         settings = AutoConfig.from_pretrained(config.model.name)
         if type(settings) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(settings, "quantization_config", None):
             raise ValueError("it is quantised, or no causal language model")
-        kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+    except (OSError, ValueError) as error:
+        raise _unloadable(config, error) from error
+    apply_overrides(settings, config.inference.vllm.hf_overrides)  # the server's, so that both run one model
+    return settings
 
-        def build(_: type, *arguments: Any, **keywords: Any) -> Any:
-            model = kind(*arguments, **keywords)
-            prepare(model)
-            return model
 
-        loader: Any = type(kind.__name__, (kind,), {"__new__": build, "__module__": kind.__module__})
-        # Older transformers would choose a kernel that ignores the cap.
-        attention = "eager" if getattr(settings.get_text_config(), "attn_logit_softcapping", None) else None
+def _attention(settings: Any) -> str | None:
+    """Older transformers would choose a kernel that ignores the cap."""
+    return "eager" if getattr(settings.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def _tie(model: Any) -> None:
+    """transformers ties after loading, which is too late for FSDP."""
+    if model.config.get_text_config().tie_word_embeddings:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+
+
+def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, prepare: Callable[[Any], None]) -> Any:
+    """`prepare` gets the model while it has no weights. transformers then fills whatever shards it finds there."""
+    settings = _settings(config)
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+
+    def build(_: type, *arguments: Any, **keywords: Any) -> Any:
+        model = kind(*arguments, **keywords)
+        prepare(model)
+        return model
+
+    loader: Any = type(kind.__name__, (kind,), {"__new__": build, "__module__": kind.__module__})
+    try:
         model, report = loader.from_pretrained(
             config.model.name,
+            config=settings if isinstance(settings, kind.config_class) else settings.get_text_config(),
             dtype=dtype,
             device_map={"": device},
-            attn_implementation=attention,
+            attn_implementation=_attention(settings),
             output_loading_info=True,
         )
         if report["missing_keys"]:
@@ -116,8 +153,10 @@ def _shard(policy: Policy, config: Config, world: World) -> None:
     precision = MixedPrecisionPolicy(world.dtype(config.trainer.dtype), torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if config.trainer.cpu_offload else OffloadPolicy()
     placement = partial(_placement, world.shards)
+    # Given both dimensions, FSDP would all-reduce between the nodes in every pass. The optimizer does so once.
+    mesh = world.mesh and world.mesh["shard"]
     for module in [*policy.layers(), policy]:
-        fully_shard(module, mesh=world.mesh, mp_policy=precision, offload_policy=offload, shard_placement_fn=placement)
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, shard_placement_fn=placement)
 
 
 def _placement(shards: int, weight: torch.nn.Parameter) -> Shard:

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig as PeftConfig
 from peft import inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from contracts.config.trainer import LoraConfig
@@ -42,6 +46,19 @@ def add_adapter(policy: Policy, lora: LoraConfig, seed: int) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(policy.device, torch.float32)
+    for layer in _lora_layers(policy):
+        layer.cast_input_dtype_enabled = False
+        for matrix in (layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]):
+            matrix.forward = partial(_in_compute_dtype, matrix)
+
+
+def _in_compute_dtype(matrix: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    """peft would widen the input to the master's float32, which is slow on a GPU and is not what a server computes."""
+    return linear(inputs, matrix.weight.to(inputs.dtype))
+
+
+def _lora_layers(policy: Policy) -> list[Any]:
+    return [module for module in policy.modules() if isinstance(module, LoraLayer)]
 
 
 def published_name(name: str) -> str:
@@ -52,7 +69,7 @@ def published_name(name: str) -> str:
 @contextmanager
 def without_adapter(policy: Policy) -> Iterator[None]:
     # peft's own switch also flips `requires_grad`.
-    layers = [module for module in policy.modules() if isinstance(module, LoraLayer)]
+    layers = _lora_layers(policy)
     for layer in layers:
         layer.set_scale(_ADAPTER, 0)
     try:

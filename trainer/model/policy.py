@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from trainer.layout.tree import Tree
 from trainer.model import head
-from trainer.model.attention import TreeAttention
+from trainer.model.attention import BlockPlan, Plan, TreeAttention
 
 
 class Policy(nn.Module):
@@ -19,7 +19,8 @@ class Policy(nn.Module):
         self.model = model
         self.device = device
         self.trees = False  # until the start-up check has passed, a micro-batch must be one plain sequence
-        self.flex = False
+        self.attention: type[Plan] = BlockPlan
+        self.chunk_logits = head.CHUNK_LOGITS[device.type]
 
     @property
     def vocabulary(self) -> int:
@@ -44,9 +45,9 @@ class Policy(nn.Module):
         inputs: dict[str, Any] = {}
         if self.trees:
             inputs["position_ids"] = torch.as_tensor(tree.positions, device=self.device)[None]
-            inputs["tree_attention"] = TreeAttention(tree, self.flex)
+            inputs["tree_attention"] = TreeAttention(tree, self.attention)
         hidden = self.model.base_model(input_ids=ids, use_cache=False, **inputs)[0]
-        return head.score(hidden.squeeze(0), self.model, tree)
+        return head.score(hidden.squeeze(0), self.model, tree, self.chunk_logits)
 
     @torch.no_grad()
     def score(self, tree: Tree, as_shipped: bool = False) -> tuple[Tensor, ...]:

@@ -1,62 +1,30 @@
-"""Memory and arithmetic: what training will need, and what it used."""
+"""What a device gets by default, and the memory and arithmetic that training used."""
 
 import resource
 import sys
 import time
 from typing import Any
 
-import psutil
 import torch
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import ConfigError
 from trainer.layout.tree import Tree
-from trainer.model.head import CHUNK_LOGITS
 from trainer.world import World
 
 LESS_MEMORY = (
     "Lower trainer.micro_batch_tokens or model.max_seq_len, set trainer.activation_checkpointing or trainer.lora, "
-    "or, on GPUs, raise trainer.ranks or set trainer.cpu_offload."
+    "or, on GPUs, raise trainer.ranks or set trainer.cpu_offload. `rl fit` tells which is enough."
 )
-_GIB = 2**30
 
 
-def micro_batch_tokens(config: Config, world: World) -> int:
-    return config.trainer.micro_batch_tokens or (8192 if world.device.type == "cuda" else 1024)
+def micro_batch_tokens(config: Config, device: torch.device) -> int:
+    return config.trainer.micro_batch_tokens or (8192 if device.type == "cuda" else 1024)
 
 
-def recomputes(config: Config, world: World) -> bool:
+def recomputes(config: Config, device: torch.device) -> bool:
     chosen = config.trainer.activation_checkpointing
-    return world.device.type == "cuda" if chosen is None else chosen
-
-
-def check_memory(model: Any, config: Config, world: World) -> None:
-    """Refuse a model whose weights and optimizer state can't fit. Activations are an estimate, so they only warn."""
-    trainer, settings = config.trainer, model.config.get_text_config()
-    width = world.dtype(trainer.dtype).itemsize
-    # A trained weight has a float32 master, a gradient and two moments.
-    per_weight = width if trainer.lora else 16 + (width if trainer.algorithm.kl_weight else 0)
-    state = sum(parameter.numel() for parameter in model.parameters()) * per_weight / world.shards
-
-    hidden, layers = settings.hidden_size, settings.num_hidden_layers
-    layer = 10 * hidden + 4 * (getattr(settings, "intermediate_size", None) or 4 * hidden)  # values kept, each token
-    kept = layers * hidden + layer if recomputes(config, world) else layers * layer
-    tokens = max(micro_batch_tokens(config, world), config.model.max_seq_len)
-    activations = tokens * kept * width + 16 * CHUNK_LOGITS[world.device.type]
-
-    room = host = psutil.virtual_memory().total / trainer.ranks
-    if world.device.type == "cuda":
-        room = torch.cuda.mem_get_info(world.device)[0]
-    needs = f"{state / _GIB:.1f} GiB for weights and optimizer, and up to {activations / _GIB:.1f} GiB for activations"
-    logger.debug("each rank needs {}", needs)
-    if state > (limit := host if trainer.cpu_offload else room):
-        raise ConfigError(
-            f"each trainer rank needs {needs}, but has {limit / _GIB:.1f} GiB. "
-            "Set trainer.lora, or, on GPUs, raise trainer.ranks or trainer.nodes, or set trainer.cpu_offload."
-        )
-    if activations + (0 if trainer.cpu_offload else state) > room:
-        logger.warning("each rank needs {}, and has {:.1f} GiB. {}", needs, room / _GIB, LESS_MEMORY)
+    return device.type == "cuda" if chosen is None else chosen
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -33,11 +33,13 @@ def choose_layout(policy: Policy, config: Config, world: World, text: list[int])
         own = policy.model.config._attn_implementation
         try:
             problem = _unfit_layers(policy) or _switch_to_trees(policy) or differs([Tree(paths)])
-        except (TypeError, AttributeError, ValueError) as error:  # the model did something else with its mask
-            problem = f"{type(error).__name__}: {error}"
+        except (NotImplementedError, TypeError, AttributeError, ValueError) as error:
+            # The last three: the model did something else with its mask.
+            problem = str(error) if isinstance(error, NotImplementedError) else f"{type(error).__name__}: {error}"
             getattr(policy, "reset_iter_state", lambda: None)()
         if not problem:
-            policy.flex = world.device.type == "cuda" and all(world.gather(_flex_works(policy, dtype)))
+            if world.device.type == "cuda" and all(world.gather(_flex_works(policy, dtype))):
+                policy.attention = FlexPlan
             return
         policy.trees = False
         policy.model.set_attn_implementation(own)
@@ -71,7 +73,7 @@ def _flex_works(policy: Policy, dtype: torch.dtype) -> bool:
     size = getattr(settings, "head_dim", None) or settings.hidden_size // heads
     softcap = getattr(settings, "attn_logit_softcapping", None)
 
-    def run(plan: FlexPlan | attention.BlockPlan, inputs: list[Tensor]) -> Tensor:
+    def run(plan: attention.Plan, inputs: list[Tensor]) -> Tensor:
         output = plan.attend(inputs[0], inputs[1], inputs[2], size**-0.5, softcap)
         gradients = torch.autograd.grad(output.float().square().sum(), inputs)
         return torch.cat([each.flatten().float() for each in (output, *gradients)])

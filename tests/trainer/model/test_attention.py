@@ -4,10 +4,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainer.layout.paths import Path
 from trainer.layout.tree import Tree
-from trainer.model.attention import BlockPlan
+from trainer.model.attention import NAME, BlockPlan, TreeAttention
 from trainer.model.flex import BLOCK, FlexPlan
 
 CPU = torch.device("cpu")
@@ -48,6 +49,24 @@ def assert_attends_densely(kind, tree, window, softcap, device, tolerance):
 @pytest.mark.parametrize("seed", range(3))
 def test_blocks_give_dense_attention(seed, window, softcap):
     assert_attends_densely(BlockPlan, random_tree(seed), window, softcap, CPU, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [{"s_aux": torch.zeros(2)}, {"dropout": 0.1}, {"is_causal": False}, {"sliding_window": 4}, {"one_to_come": 1}],
+)
+def test_an_argument_that_is_not_implemented_is_refused(argument):
+    tree, inputs = Tree([Path.of_text([1, 2, 3])]), [torch.zeros(1, 2, 2, 16)] * 3
+    attend = partial(
+        AttentionInterface()[NAME],
+        None,
+        *inputs,
+        AttentionMaskInterface()[NAME](),
+        tree_attention=TreeAttention(tree, BlockPlan),
+    )
+    attend(**dict.fromkeys(argument))
+    with pytest.raises(NotImplementedError, match=min(argument)):
+        attend(**argument)
 
 
 def test_the_cost_follows_the_edges_not_the_square_of_the_row():

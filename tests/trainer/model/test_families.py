@@ -3,14 +3,18 @@
 import json
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from torch.nn.functional import linear
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from contracts.errors import ConfigError
 from tests.trainer.support import TEXT, default_gradient, learner_gradients, make_config, random_groups, relative_error
+from trainer.layout.paths import Path
+from trainer.layout.tree import Tree
 from trainer.model import head, resources
 from trainer.model.load import load_policy
 from trainer.world import World
@@ -38,6 +42,51 @@ def test_a_model_that_trees_would_falsify_falls_back_and_says_so(family, name, w
     assert "one sequence at a time" in warnings_logged[0]
     with pytest.raises(ConfigError, match="prefix trees don't work"):
         load_policy(make_config(family(name), trainer={"layout": "tree"}), World(), TEXT)
+
+
+def test_attention_sinks_are_never_dropped_however_little_they_show(family, tmp_path, warnings_logged):
+    model = AutoModelForCausalLM.from_pretrained(family("gpt_oss"))
+    for layer in model.model.layers:
+        layer.self_attn.sinks.data.fill_(-20)  # so that no comparison of values could notice
+    model.save_pretrained(tmp_path)
+    policy = load_policy(make_config(tmp_path), World(), TEXT)
+    assert not policy.trees
+    assert "s_aux" in warnings_logged[0]
+
+
+def test_no_kernel_comes_from_the_hub(tiny_model, monkeypatch):
+    def kernelize(*_, **__):
+        raise ConnectionError("the Hub is out of reach")
+
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", kernelize)
+    load_policy(make_config(tiny_model), World(), TEXT)
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    with pytest.raises(ConfigError, match="out of reach"):
+        load_policy(make_config(tiny_model), World(), TEXT)
+
+
+def test_the_trainer_stretches_positions_as_the_server_is_told_to(family):
+    rope = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+    inference = {"vllm": {"args": ["--hf-overrides", json.dumps({"rope_parameters": rope})]}}
+    model = AutoModelForCausalLM.from_pretrained(family("llama"), rope_parameters=rope)
+    groups = random_groups(model, 0, count=1)
+    expected = default_gradient(model, groups)
+    (found,), _ = learner_gradients(make_config(family("llama"), inference=inference), [groups])
+    (unstretched,), _ = learner_gradients(make_config(family("llama")), [groups])
+    assert relative_error(found, expected) < 1e-4 < 0.1 < relative_error(unstretched, expected)
+
+
+def test_the_heads_gradient_in_bfloat16_errs_no_more_for_many_chunks():
+    torch.manual_seed(0)
+    ids = torch.randint(256, (2049,))
+    tree, hidden, direction = Tree([Path.of_text(ids.tolist())]), torch.randn(2048, 32).bfloat16(), torch.randn(2048)
+    layer = torch.nn.Linear(32, 256, dtype=torch.bfloat16)
+    model = SimpleNamespace(get_output_embeddings=lambda: layer, config=LlamaConfig())
+    exact = [each.detach().double().requires_grad_() for each in layer.parameters()]
+    total = linear(hidden.double(), *exact).log_softmax(-1)[range(2048), ids[1:]] @ direction.double()
+    found = torch.autograd.grad(head.score(hidden, model, tree, 16 * 256)[0] @ direction, list(layer.parameters()))
+    for gradient, expected in zip(found, torch.autograd.grad(total, exact), strict=True):
+        assert (gradient - expected).norm() < 0.0035 * expected.norm()  # three roundings; 128 would give 1.3%
 
 
 def test_logits_that_we_cannot_repeat_are_refused(family, monkeypatch):
@@ -114,9 +163,6 @@ def test_a_model_with_a_missing_tensor_is_refused(tiny_model, tmp_path):
 def test_flops_are_those_that_torch_counts(tiny_model):
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
-
-    from trainer.layout.paths import Path
-    from trainer.layout.tree import Tree
 
     policy, tree = load_policy(make_config(tiny_model), World(), TEXT), Tree([Path.of_text(TEXT)])
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

@@ -1,0 +1,1 @@
+"""What the trainer would need on GPUs, found with no GPU and no weights."""
