@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from contracts.config import Config
 from contracts.errors import ConfigError
+from contracts.gpus import gpu_memory_gib
+from inflight_rl.launch.server_memory import sharing_arguments
 from inflight_rl.supervisor.child import Part
-
-# The trainer keeps 16 bytes for each parameter, and the server 2, so the trainer gets the larger part of a shared GPU.
-SHARED_MEMORY_UTILIZATION = 0.35
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,19 @@ def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str], e
         _check_fit("trainer.ranks", config.trainer.ranks, gpus)
     if config.inference.urls or not gpus:
         return [Part(role, arguments) for role in roles]
-    split = _split_for_embedded(config, gpus) if embedded else _split_for_vllm(config, gpus)
+    split = split_gpus(config, gpus, embedded)
     arguments = [*arguments, f"--trainer.ranks={len(split.trainer)}"]
-    if split.shared and not embedded and "gpu_memory_utilization" not in config.inference.vllm.model_fields_set:
-        arguments.append(f"--inference.vllm.gpu_memory_utilization={SHARED_MEMORY_UTILIZATION}")
+    if split.shared and not embedded:
+        arguments += sharing_arguments(config, gpu_memory_gib(split.inference[0]))
     return [
         Part("inference", arguments, {"CUDA_VISIBLE_DEVICES": ",".join(split.inference)}),
         Part("trainer", arguments, {"CUDA_VISIBLE_DEVICES": ",".join(split.trainer)}),
         Part("orchestrator", arguments),
     ]
+
+
+def split_gpus(config: Config, gpus: Sequence[str], embedded: bool) -> GpuSplit:
+    return _split_for_embedded(config, gpus) if embedded else _split_for_vllm(config, gpus)
 
 
 def _split(config: Config, gpus: Sequence[str], serving: int) -> GpuSplit:

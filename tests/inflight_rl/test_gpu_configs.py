@@ -19,7 +19,8 @@ CONFIGS = Path(__file__).parents[2] / "configs"
     ("name", "gpus", "expected"), [("1gpu", "0", ["0", "0"]), ("8gpu", "01234567", ["0,1,2,3", "4,5,6,7"])]
 )
 def test_a_config_uses_all_the_gpus_of_its_host(name, gpus, expected):
-    server, trainer, _ = local_parts(load_config(CONFIGS / f"{name}.toml"), [], list(gpus))
+    config = load_config(CONFIGS / f"{name}.toml", ["--inference.kv_cache_gib=1"])
+    server, trainer, _ = local_parts(config, [], list(gpus))
     assert [part.variables["CUDA_VISIBLE_DEVICES"] for part in (server, trainer)] == expected
 
 

@@ -9,8 +9,10 @@ COPIES = "--inference.vllm.data_parallel_size"
 
 
 @pytest.fixture
-def place(tmp_path):
+def place(tmp_path, monkeypatch):
     """For each role: its GPUs, and the config that it will load."""
+    monkeypatch.setattr("inflight_rl.launch.local.gpu_memory_gib", {"0": 80.0, "7": 8.0}.get)
+    monkeypatch.setattr("inflight_rl.launch.server_memory.tensor_shapes", lambda _: {"weight": [2**15, 2**16]})
     path = tmp_path / "run.toml"
     path.write_text('output_dir = "run"\nmodel.name = "m"\n')
 
@@ -54,6 +56,16 @@ def test_the_server_leaves_room_only_on_a_shared_gpu_and_a_given_share_stands(pl
     assert share("0", "--inference.vllm.gpu_memory_utilization 0.6") == 0.6
 
 
+def test_a_shared_gpu_gets_a_cache_of_a_stated_size(place):
+    def cache(*arguments):
+        return place(*arguments)["inference"][1].inference.kv_cache_gib
+
+    assert cache("0") == 0.35 * 80 - 4 - 5.5  # its share, less the weights and working memory
+    assert cache("0", "--inference.vllm.gpu_memory_utilization 0.5") == 40 - 4 - 5.5
+    assert cache("1", "--inference.kv_cache_gib 3") == 3
+    assert cache("01") is None
+
+
 def test_the_embedded_server_gets_one_gpu_and_none_of_vllms_keys(place):
     assert [gpus for gpus, _ in place("012", embedded=True).values()] == ["0", "1,2", None]
     assert not place("0", embedded=True)["inference"][1].inference.vllm.model_fields_set
@@ -82,6 +94,8 @@ def test_no_server_starts_beside_running_ones(place):
         ("0123", f"{COPIES} 2 --cluster.inference_gpus 3", "Remove one of them"),
         ("", "--cluster.inference_gpus 1", "no GPU is visible"),
         ("01", '--cluster.inference_gpus 1 --inference.urls ["http://127.0.0.1:1/v1"]', "none is started"),
+        ("7", "", "no room for a KV cache"),
+        ("1", "", "Set inference.kv_cache_gib"),
         ("", "--trainer.nodes 2", "only through Slurm"),
     ],
 )
