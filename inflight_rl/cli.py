@@ -21,13 +21,14 @@ COMMANDS = {
     "check": ("orchestrator.commands.check.command", "run a group of each environment, and show likely mistakes"),
     "envs": ("orchestrator.commands.listing", "list the installed environments"),
     "new-env": ("inflight_rl.scaffold.command", "write a working environment package to start from"),
+    "fit": ("inflight_rl.fit.command", "tell whether a run fits its GPUs, with no GPU and no weights"),
     "plan": ("inflight_rl.plan.command", "simulate the scheduler on a workload, or on a run's durations"),
     "export": ("inflight_rl.commands.export", "write a run's weights as a plain model folder"),
     "rewind": ("inflight_rl.commands.rewind", "take a run back to an earlier checkpoint"),
     "fork": ("inflight_rl.commands.fork", "start a new run from another's checkpoint"),
     "schema": ("inflight_rl.scaffold.schema", "print the config's JSON Schema, for editors"),
 }
-_OTHERS_CALL_IT = {"run": "train", "start": "train", "resume": "train", "fit": "train"}
+_OTHERS_CALL_IT = {"run": "train", "start": "train", "resume": "train"}
 
 
 def main() -> NoReturn:

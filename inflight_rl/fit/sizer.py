@@ -1,0 +1,50 @@
+"""Asks the trainer's code for a config's sizes. That needs torch, and so has a process of its own."""
+
+import select
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from contracts.config import Config
+from contracts.errors import ConfigError, RunError
+from contracts.runtime.process import child_environment, python_command
+from contracts.sizes import Answer, Question, Sizes
+
+Sizer = Callable[[Config, bool], Sizes]  # the flag asks for a trace
+
+_TIMEOUT_S = 1800
+_QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@contextmanager
+def sizer() -> Iterator[Sizer]:
+    process = subprocess.Popen(
+        python_command("trainer.fit"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**child_environment(), **_QUIET},
+        start_new_session=True,
+    )
+
+    def ask(config: Config, trace: bool) -> Sizes:
+        assert process.stdin is not None
+        assert process.stdout is not None
+        with suppress(BrokenPipeError):
+            process.stdin.write(msgspec.json.encode(Question(config.as_written(), trace)) + b"\n")
+            process.stdin.flush()
+        if not select.select([process.stdout], [], [], _TIMEOUT_S)[0]:
+            raise RunError(f"the trace of the trainer's step took over {_TIMEOUT_S} s.")
+        if not (line := process.stdout.readline()):
+            raise RunError(f"the process that traces the trainer's step ended with code {process.wait()}.")
+        answer = msgspec.json.decode(line, type=Answer)
+        if answer.sizes is None:
+            raise ConfigError(answer.refusal)
+        return answer.sizes
+
+    with process:
+        try:
+            yield ask
+        finally:
+            process.kill()
