@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
 from urllib.parse import urlsplit
@@ -10,12 +11,28 @@ from urllib.request import url2pathname
 from contracts.errors import ConfigError
 
 _DISTRIBUTION = "inflight-rl"
+_VLLM = "vllm>=0.35,<0.36"
 
 
 def require(module: str, extra: str) -> None:
     """Refuse to go on without `module`, which is not imported."""
     if find_spec(module) is None:
         raise ConfigError(f'this needs the extra "{extra}", which is not installed. Run: {install_command(extra)}')
+
+
+def vllm_advice() -> str:
+    """vLLM and verifiers disagree about dependencies. Only `uv sync` reads the clone's settings that settle it."""
+    command = install_command("vllm")
+    if command.startswith("uv sync"):
+        return f"Install it with `{command}`, or name the environment that has it in inference.vllm.python."
+    if command.startswith("uv "):
+        steps = [["uv", "venv", "--python", sys.executable, "vllm-env"], ["uv", "pip", "install", "-p", "vllm-env"]]
+    else:
+        steps = [[sys.executable, "-m", "venv", "vllm-env"], ["vllm-env/bin/pip", "install"]]
+    return (
+        f"Give it an environment of its own with `{shlex.join(steps[0])} && {shlex.join([*steps[1], _VLLM])}`, "
+        'and set inference.vllm.python = "vllm-env".'
+    )
 
 
 def install_command(extra: str) -> str:

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 
 from contracts.config import Config
+from contracts.cuda_driver import DRIVER_ADVICE
 from contracts.errors import ConfigError
-from contracts.extras import install_command
+from contracts.extras import vllm_advice
 from contracts.gpus import visible_gpus
 from inference.vllm.installation import Installation, find_vllm
-
-_INSTALL = f"Install it with `{install_command('vllm')}`, or name the environment that has it in inference.vllm.python."
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,13 @@ def choose_backend(config: Config) -> Choice:
         )
     if backend == "auto":
         if vllm is None or vllm.on_cpu:
-            return _embedded(config, "vLLM for GPUs is not installed", f"vLLM is much faster on GPUs. {_INSTALL}")
+            raise ConfigError(
+                f"a GPU is visible, but vLLM for GPUs is not installed. {vllm_advice()} {DRIVER_ADVICE} To do without "
+                'vLLM, set inference.backend = "embedded": that server is much slower, and uses only one GPU.'
+            )
         return _vllm(config, vllm, f"it is installed and {len(gpus)} GPU{' is' if len(gpus) == 1 else 's are'} visible")
     if vllm is None:
-        raise ConfigError(f'inference.backend is "vllm", but vLLM is not installed. {_INSTALL}')
+        raise ConfigError(f'inference.backend is "vllm", but vLLM is not installed. {vllm_advice()} {DRIVER_ADVICE}')
     if not vllm.on_cpu and not gpus:
         raise ConfigError(
             f"vLLM {vllm.version} of {vllm.python} is built for GPUs, and none is visible. "
@@ -58,7 +60,7 @@ def _vllm(config: Config, vllm: Installation, reason: str) -> Choice:
     return Choice(vllm, reason, warnings)
 
 
-def _embedded(config: Config, reason: str, *advice: str) -> Choice:
+def _embedded(config: Config, reason: str) -> Choice:
     read = {"python"} if config.inference.backend == "auto" else set()  # it is where "auto" looks for vLLM
     given = config.inference.vllm.model_dump(exclude_defaults=True, exclude=read)
     if ignored := ", ".join(f"inference.vllm.{key}" for key in given):
@@ -66,4 +68,4 @@ def _embedded(config: Config, reason: str, *advice: str) -> Choice:
             f"{ignored} would have no effect: the embedded server is started, because {reason}. "
             'Remove that, or set inference.backend = "vllm".'
         )
-    return Choice(None, reason, list(advice))
+    return Choice(None, reason)

@@ -41,9 +41,13 @@ def record(staged: Path, known: Mapping[str, Checksum] | None = None) -> None:
     (staged / NAME).write_bytes(checked_json.document(_Record(dict(sorted(found.items())))))
 
 
+def recorded(folder: Path) -> dict[str, Checksum]:
+    return files.read_record(folder / NAME, _Record).files
+
+
 def verify(folder: Path, part: int = 0, parts: int = 1) -> None:
     """Raise `DamagedFileError` unless the files are as they were written. Ranks may take a part each."""
-    for name, expected in list(files.read_record(folder / NAME, _Record).files.items())[part::parts]:
+    for name, expected in list(recorded(folder).items())[part::parts]:
         with files.expected(path := folder / name):
             if (size := path.stat().st_size) != expected.bytes:
                 raise DamagedFileError(f"{path} is damaged: it has {size} bytes, not {expected.bytes}")

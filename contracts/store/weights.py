@@ -45,6 +45,11 @@ class Weights:
     def manifest(self, version: int) -> Manifest:
         return files.read_record(self.folder(version) / MANIFEST, Manifest)
 
+    def tensor_checksums(self, version: int) -> dict[str, str]:
+        """Of each file of tensors, as recorded when it was published."""
+        recorded = checksums.recorded(self.folder(version))
+        return {name: checksum.xxh3 for name, checksum in recorded.items() if name.endswith(".safetensors")}
+
     def verify(self, version: int) -> None:
         """Raise `DamagedFileError` unless every file is as it was published. This reads them all."""
         checksums.verify(self.folder(version))

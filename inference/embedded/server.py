@@ -11,11 +11,13 @@ from loguru import logger
 from transformers.utils import logging as transformers_logging
 
 from contracts.config import Config
+from contracts.cuda_driver import check_driver
 from contracts.errors import ConfigError, RunError
+from contracts.open_files import raise_open_file_limit
 from contracts.runtime.allocator import keep_freed_memory
 from contracts.runtime.doing import doing
 from contracts.runtime.vitals import vitals
-from inference.embedded.api.app import build_app
+from inference.embedded.api.app import build_app, shedding_load
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.service import Service
 from inference.embedded.engine.loop import Engine
@@ -27,11 +29,14 @@ from inference.guard import Guard, Rules
 
 _GIB = 2**30
 _BACKLOG = 4096
+_OWN_FILES = 96  # kept free of calls, for logs, weights and the connections that bring updates
 _KEEP_ALIVE_S = 3600  # a client that reuses a connection just as we close it would see an error
 _SHUTDOWN_S = 2
 
 
 def run_server(config: Config, key: str) -> None:
+    check_driver(torch.version.cuda, torch.cuda.is_available())
+    open_files = raise_open_file_limit()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change with every step
@@ -41,8 +46,9 @@ def run_server(config: Config, key: str) -> None:
     engine = build_engine(config)
     service = Service(engine, prompter, config)
     host, port = config.inference.host, config.inference.port
-    app = Guard(build_app(service), Rules(key, host, config.limits.request_mib, config.limits.nesting))
-    server = uvicorn.Server(
+    app = shedding_load(build_app(service), lambda: 0 < open_files < len(server.server_state.connections) + _OWN_FILES)
+    app = Guard(app, Rules(key, host, config.limits.request_mib, config.limits.nesting))
+    server: uvicorn.Server = uvicorn.Server(
         uvicorn.Config(app, log_level="error", lifespan="off", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_S)
     )
     http = threading.Thread(target=server.run, args=([_listen(host, port)],), name="http", daemon=True)

@@ -5,6 +5,7 @@ cores that other processes leave idle, and never fewer than half.
 """
 
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
@@ -35,8 +36,9 @@ class FreeCores:
 
     def threads(self) -> int:
         if time.monotonic() - self._reading.wall_s > _WINDOW_S:
-            before, self._reading = self._reading, self._read()
-            self._threads = threads_for(self._most, before, self._reading)
+            with suppress(OSError):  # a burst of connections may leave no file to open for a moment
+                before, self._reading = self._reading, self._read()
+                self._threads = threads_for(self._most, before, self._reading)
         return self._threads
 
     def _read(self) -> Reading:

@@ -4,6 +4,7 @@ import re
 import signal
 from pathlib import Path
 
+from contracts.cuda_driver import DRIVER_ADVICE
 from contracts.errors import ConfigError, RunError
 
 _TAIL_BYTES = 200_000
@@ -13,6 +14,7 @@ _ERROR = re.compile(r"(?:\b\w*(?:Error|Exception)|\berror): \S.*|\bValue error, 
 _ECHO = re.compile(r"See (?:stack trace|root cause)|EngineDeadError|RuntimeError: cancelled")
 _ARGPARSE_EXIT = 2
 _ADVICE = {
+    r"driver .*(?:too old|insufficient)|unsupported display driver|unsupported toolchain": DRIVER_ADVICE,
     r"KV cache is needed|No available memory for the cache": (
         "Lower model.max_seq_len, or raise inference.vllm.gpu_memory_utilization or inference.kv_cache_gib."
     ),

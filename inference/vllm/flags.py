@@ -1,12 +1,12 @@
 """The flags that `inference.vllm.args` may not hold, each with its reason."""
 
-import re
 from collections.abc import Sequence
 
+from contracts.config.vllm_args import Option, is_flag, options
 from contracts.errors import ConfigError
 
 _SET_BY_KEY = {
-    "--model --served-model-name --revision --tokenizer --tokenizer-revision": "model.name",
+    "--model --served-model-name --revision --code-revision --tokenizer --tokenizer-revision": "model.name",
     "--max-model-len": "model.max_seq_len",
     "--chat-template": "model.chat_template",
     "--default-chat-template-kwargs": "orchestrator.sampling.chat_template_kwargs",
@@ -23,14 +23,14 @@ _SET_BY_KEY = {
     "--reasoning-parser": "inference.vllm.reasoning_parser",
     "--enable-lora --no-enable-lora --max-lora-rank --lora-modules --lora-target-modules": "trainer.lora",
 }
+_SHAPES_SAMPLING = "It changes sampling in a way that the trainer can't see"
+_ANOTHER_MODEL = "The server would run another model than the trainer"
 _HARMFUL = {
     "--logprobs-mode": "The trainer needs log-probabilities that include the temperature",
-    "--generation-config --override-generation-config --logits-processors --masked-token-ids --watermark-config": (
-        "It changes sampling in a way that the trainer can't see"
-    ),
-    "--quantization -q --quantization-config --hf-overrides --hf-config-path --disable-sliding-window": (
-        "The server would run another model than the trainer"
-    ),
+    "--generation-config --override-generation-config --logits-processors --masked-token-ids --watermark-config "
+    "--tool-strict-level --diffusion-config": _SHAPES_SAMPLING,
+    "--quantization -q --quantization-config --hf-config-path --disable-sliding-window --model-class-overrides "
+    "--default-mm-loras": _ANOTHER_MODEL,
     "--skip-tokenizer-init --tokens-only": "The server has to apply the chat template",
     "--config": "Flags in a file can't be checked, so list them here",
     "--grpc --grpc-port --data-parallel-multi-port-external-lb": "It opens a port that the run's key does not guard",
@@ -42,16 +42,48 @@ _REASONS = {
 }
 _NO_ABBREVIATION = {"--watermark"}  # flags in their own right, though a refused one starts with them
 
+_UNQUANTISED = ("auto", "float32", "bfloat16", "float16")
+_READS_THE_FOLDER = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+# Flags, or fields of their JSON, that are harmless only at some values.
+_ALLOWED_VALUES: dict[str, tuple[tuple[object, ...], str]] = {
+    "--kv-cache-dtype --mamba-cache-dtype --mamba-ssm-cache-dtype": (_UNQUANTISED, _ANOTHER_MODEL),
+    "--attention-config.indexer_kv_dtype -ac.indexer_kv_dtype": ((*_UNQUANTISED, "bf16"), _ANOTHER_MODEL),
+    "--attention-config.use_prefill_query_quantization -ac.use_prefill_query_quantization "
+    "--attention-config.use_non_causal -ac.use_non_causal": ((False,), _ANOTHER_MODEL),
+    "--load-format": (_READS_THE_FOLDER, "The server has to read the weights as the trainer publishes them"),
+    "--config-format": (("auto", "hf"), _ANOTHER_MODEL),
+    "--runner": (("auto", "generate"), _ANOTHER_MODEL),
+    "--convert": (("auto", "none"), _ANOTHER_MODEL),
+    "--speculative-config.rejection_sample_method -sc.rejection_sample_method": (
+        ("standard", "block"),
+        _SHAPES_SAMPLING,
+    ),
+}
+
 
 def check_flags(words: Sequence[str]) -> None:
     if words and not words[0].startswith("-"):
         raise ConfigError(f'inference.vllm.args must start with a flag, as in ["--{words[0]}"].')
-    for word in (word for word in words if re.match(r"--?[a-zA-Z]", word)):
-        # vLLM also reads --flag_name, --flag=value, --flag.field and any unambiguous start of a name.
-        flag = re.split(r"[=. ]", word)[0].replace("_", "-")
-        abbreviates = flag.startswith("--") and flag not in _NO_ABBREVIATION and flag not in _REASONS
+    for option in options(words):
+        abbreviates = option.flag not in _NO_ABBREVIATION and option.flag not in _REASONS
         for refused, reason in _REASONS.items():
-            if refused == flag or (abbreviates and refused.startswith(flag)):
+            if refused == option.flag or (abbreviates and option.means(refused)):
                 raise ConfigError(f"inference.vllm.args can't hold {refused}. {reason}.")
+        _check_value(option)
+    for word in filter(is_flag, words):
         if " " in word.partition("=")[0]:
             raise ConfigError(f'inference.vllm.args: "{word}" is several words. Give each as an item of the list.')
+
+
+def _check_value(option: Option) -> None:
+    for names, (allowed, reason) in _ALLOWED_VALUES.items():
+        for name in names.split():
+            flag, _, field = name.partition(".")
+            value = option.value
+            if field:
+                value = value.get(field, allowed[0]) if isinstance(value, dict) else allowed[0]
+            if option.means(flag) and value not in allowed:
+                raise ConfigError(
+                    f"inference.vllm.args can't set {name} to {value!r}. {reason}. "
+                    f"Remove it, or give one of: {', '.join(map(str, allowed))}."
+                )

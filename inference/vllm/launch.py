@@ -17,16 +17,19 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import CrashError
+from contracts.runtime import clock
 from contracts.runtime.doing import doing
 from contracts.runtime.logs import output_to
 from contracts.runtime.process import python_command
 from contracts.runtime.vitals import vitals
 from contracts.runtime.waiting import Wait
 from inference import guard
+from inference.extension import BUSY_FOLDER_VARIABLE
 from inference.vllm.command import EXTENSIONS, Command
 from inference.vllm.failure import explain_exit
 
 _STOP_GRACE_S = 2.0
+_ANSWER_S = 5.0
 
 
 def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
@@ -34,11 +37,13 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
     with _kept_group() as (group, scratch):
         for module, source in EXTENSIONS.items():
             shutil.copy(source, scratch / f"{module}.py")
+        (busy := scratch / "busy").mkdir()
         environment = {
             **command.environment,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch), command.environment.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
             "VLLM_RPC_BASE_PATH": str(scratch),
+            BUSY_FOLDER_VARIABLE: str(busy),
             **guard.Rules(key, config.inference.host, config.limits.request_mib, config.limits.nesting).as_variables(),
         }
         logger.debug("running {}", shlex.join(command.words))
@@ -55,7 +60,7 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
             )
         try:
             has_served = _wait_for_start(process, config, log)
-            _watch_engine(process, config, key)
+            _watch_engine(process, config, key, busy)
             output.last_words()  # waits for them to reach the log
             error = explain_exit(process.returncode, log, start)
             raise CrashError(str(error)) if has_served or process.returncode < 0 else error
@@ -99,12 +104,20 @@ def _wait_for_start(process: subprocess.Popen[bytes], config: Config, log: Path)
     return True
 
 
-def _watch_engine(process: subprocess.Popen[bytes], config: Config, key: str) -> None:
-    """Until vLLM ends, beat whenever its engine answers, which /health does not ask. A frozen one ends the beat."""
+def _watch_engine(process: subprocess.Popen[bytes], config: Config, key: str, busy: Path) -> None:
+    """Until vLLM ends, beat whenever its engine answers, which /health does not ask. A frozen one ends the beat.
+
+    An engine that takes an update answers nothing, and has `inference.reload_timeout_s` for it.
+    """
     url = f"{config.inference.own_url.removesuffix('/v1')}/weight_info"
-    with httpx.Client(trust_env=False, headers={"Authorization": f"Bearer {key}"}) as client:
+    answered, timeout_s = clock.now(), min(_ANSWER_S, config.cluster.heartbeat_timeout_s / 2)
+    with httpx.Client(trust_env=False, headers={"Authorization": f"Bearer {key}"}, timeout=timeout_s) as client:
         while process.poll() is None:
-            with suppress(httpx.TransportError):
+            try:
                 client.get(url)
+                answered = clock.now()
                 vitals.beat()
+            except httpx.TransportError:
+                if any(busy.glob("*")) and clock.now() - answered < config.inference.reload_timeout_s:
+                    vitals.beat()
             time.sleep(0.5)

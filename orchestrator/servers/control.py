@@ -1,5 +1,7 @@
 """One server's control routes, as vLLM defines them and the embedded server repeats them."""
 
+import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,12 +15,18 @@ from orchestrator.workers.calls.replies import Completion, error_message
 
 ADAPTER = "policy"
 BASE_LABEL = "default"  # what a server calls the weights it started with
+_INCOMPLETE_LABEL = "incomplete"
+_LAST_WORDS_S = 1.0  # a busy engine gets to a request later, though we have hung up
 
 T = TypeVar("T")
 
 
 class ServerError(Exception):
     """The server is not fit to serve now. It may be later."""
+
+
+class _NoRouteError(ConfigError):
+    pass
 
 
 class Model(msgspec.Struct):
@@ -37,6 +45,10 @@ class _Tokens(msgspec.Struct):
 
 class _WeightInfo(msgspec.Struct):
     weight_version: str
+
+
+class _Checksums(msgspec.Struct):
+    checksums: dict[str, str]
 
 
 def control_client() -> Connections:
@@ -77,23 +89,64 @@ class Control:
             return (await self._client.request("GET", f"{self._root}/weight_info"))[0] == 200
         return False
 
-    async def load(self, label: str, weights: str | None = None, adapter: str | None = None) -> None:
-        """Swap weights under the running requests, which wait and then go on."""
+    async def copies(self) -> int:
+        """Of the model, under data parallelism. Its metrics list those that this address reaches."""
+        with suppress(ConfigError):
+            metrics = await self._request("GET", "/metrics")
+            return len(set(re.findall(rb'^vllm:num_requests_running\{.*engine="(\d+)"', metrics, re.MULTILINE))) or 1
+        return 1
+
+    async def checksums(self, adapter: bool) -> dict[str, str] | None:
+        """Of its live tensors, if it can tell."""
+        route = "/adapter_checksums" if adapter else "/weight_checker"
+        with suppress(_NoRouteError):
+            content = await self._request("POST", route, {"action": "checksum"}, self._config.reload_timeout_s)
+            return self._decode(content, _Checksums).checksums
+        return None
+
+    async def load(
+        self,
+        label: str,
+        weights: str | None = None,
+        adapter: str | None = None,
+        check: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Swap weights under the running requests, which wait and then go on. `check` runs before they do."""
         slow_s = self._config.reload_timeout_s
         clear_cache = str(self._config.recompute_on_update).lower()
-        await self._request("POST", f"/pause?mode=keep&clear_cache={clear_cache}", timeout_s=slow_s)
-        if weights:
-            reload = {"method": "reload_weights", "kwargs": {"weights_path": weights}}
-            await self._request("POST", "/collective_rpc", reload, slow_s)
-        if adapter:
-            lora = {"lora_name": ADAPTER, "lora_path": adapter, "load_inplace": True}
-            await self._request("POST", "/v1/load_lora_adapter", lora, slow_s)
-        await self._request("POST", "/update_weight_version", {"new_version": label}, slow_s)
-        await self._request("POST", "/resume", timeout_s=slow_s)
+        if folder := weights or adapter:
+            with suppress(_NoRouteError):
+                await self._request("POST", "/prefetch_weights", {"weights_path": folder}, slow_s)
+        try:
+            await self._request("POST", f"/pause?mode=keep&clear_cache={clear_cache}", timeout_s=slow_s)
+            if weights:
+                reload = {"method": "reload_weights", "kwargs": {"weights_path": weights}}
+                await self._request("POST", "/collective_rpc", reload, slow_s)
+            if adapter:
+                lora = {"lora_name": ADAPTER, "lora_path": adapter, "load_inplace": True}
+                await self._request("POST", "/v1/load_lora_adapter", lora, slow_s)
+            if check:
+                await check()
+            await self._request("POST", "/update_weight_version", {"new_version": label}, slow_s)
+            await self._request("POST", "/resume", timeout_s=slow_s)
+        except BaseException:
+            await self._leave_running(may_have_changed=bool(folder))
+            raise
+
+    async def _leave_running(self, may_have_changed: bool) -> None:
+        """A paused server would hold every request for ever. The label keeps anyone from trusting half a reload."""
+        with anyio.CancelScope(shield=True):
+            if may_have_changed:
+                with suppress(ServerError, ConfigError):
+                    label = {"new_version": _INCOMPLETE_LABEL}
+                    await self._request("POST", "/update_weight_version", label, _LAST_WORDS_S)
+            with suppress(ServerError, ConfigError):
+                await self._request("POST", "/resume", timeout_s=_LAST_WORDS_S)
 
     async def score(self, model: str, ids: list[int]) -> list[float]:
         """The log-probabilities of `ids[1:]`."""
         request = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        request["priority"] = -1  # ahead of the rollouts that wait
         content = await self._request("POST", "/v1/completions", request, self._config.reload_timeout_s)
         try:
             return self._decode(content, Completion).choices[0].logprobs_of_prompt(ids)
@@ -118,7 +171,7 @@ class Control:
         if status == 404 and route.endswith("/models"):
             raise ConfigError(f"{self.url} is not an OpenAI-compatible server. Check the address, as in host:port/v1.")
         if status == 404 and route != "/v1/completions":
-            raise ConfigError(
+            raise _NoRouteError(
                 f"{self.url} has no {route}, so it can't take new weights. Start it with `inference CONFIG`, "
                 "or start vLLM with VLLM_SERVER_DEV_MODE=1 (for LoRA, also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1)."
             )

@@ -14,6 +14,7 @@ _HELD_SHARE = 4  # one server in this many is held for an evaluation
 class Server:
     url: str
     model: str = ""
+    copies: int = 1
     version: int | None = None  # None while we can't vouch for its weights
     loading: int | None = None
     complaint: ServerFailed | None = None  # from a worker: it gets no new calls until its keeper has had a look
@@ -27,7 +28,7 @@ class Server:
     def route(self) -> Route | None:
         if self.version is None or self.complaint:
             return None
-        return Route(self.url, self.model, self.version, max(self.version, self.loading or 0))
+        return Route(self.url, self.model, self.version, max(self.version, self.loading or 0), self.copies)
 
 
 class Fleet:

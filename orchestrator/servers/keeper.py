@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -13,6 +14,7 @@ from contracts.errors import RunError, leaf_errors
 from contracts.records import weights_label
 from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
+from orchestrator.servers.checksums import LiveWeightsCheck
 from orchestrator.servers.control import ADAPTER, BASE_LABEL, Control, ServerError
 from orchestrator.servers.fleet import Fleet, Server
 from orchestrator.servers.verify import ProbeCheck
@@ -30,6 +32,7 @@ class Keeper:
         self._config = config
         self._folder = folder
         self._probes = ProbeCheck(server.url)
+        self._live_weights = LiveWeightsCheck(server.url, config.inference.weight_check_share)
         self._base_model = ""
         self._has_joined = False
         self._backoff_s = _FIRST_BACKOFF_S
@@ -49,7 +52,9 @@ class Keeper:
         self._base_model = model.id
         # Weights that we did not see it load are not trusted, whatever their label: a crash may have cut a load short.
         untouched = await self._control.label() == BASE_LABEL
+        self._server.copies = await self._control.copies()
         self._probes = ProbeCheck(self._server.url)
+        self._live_weights.forget()
         await self._load(self._fleet.target(self._server), untouched)
         if self._has_joined:
             logger.info("{} is back, serving version {}", self._server.url, self._server.version)
@@ -109,10 +114,13 @@ class Keeper:
             tasks.start_soon(self._watch_health)  # a frozen server should not cost the whole reload timeout
             if manifest is None:
                 await self._control.load(label, weights=None if untouched else self._base_weights())
-            elif manifest.adapter:
-                await self._control.load(label, adapter=path)
             else:
-                await self._control.load(label, weights=path)
+                published = self._folder.weights.tensor_checksums(version)
+                ask = partial(self._control.checksums, manifest.adapter)
+                weights, adapter = (None, path) if manifest.adapter else (path, None)
+                await self._control.load(
+                    label, weights, adapter, partial(self._live_weights.check, version, published, ask)
+                )
             if manifest and manifest.probe:
                 server.probe_gap = self._probes.check(manifest, await self._control.score(model, manifest.probe.ids))
             tasks.cancel_scope.cancel()
@@ -143,6 +151,19 @@ class Keeper:
         self._backoff_s = min(2 * self._backoff_s, _MAX_BACKOFF_S if self._has_joined else _FIRST_BACKOFF_S)
 
 
+async def _comes_back_by_loading(fleet: Fleet, config: InferenceConfig) -> bool:
+    """A reload that is under way has its own deadline, which may be longer than an outage's."""
+    loading = {server for server in fleet.servers.values() if server.loading is not None}
+
+    def has_ended() -> bool:
+        loading.difference_update([server for server in loading if server.loading is None])
+        return bool(fleet.routes) or not loading
+
+    with anyio.move_on_after(config.reload_timeout_s):
+        await fleet.changed.until(has_ended)
+    return bool(fleet.routes)
+
+
 async def watch_for_outage(fleet: Fleet, config: InferenceConfig, is_mending: Callable[[], bool] = bool) -> None:
     """Ends the run when no server has taken calls for too long. One that is being restarted gets a start's time."""
 
@@ -156,7 +177,9 @@ async def watch_for_outage(fleet: Fleet, config: InferenceConfig, is_mending: Ca
         try:
             await wait.until(has_changed, poll_s=0.1)
         except RunError as error:
-            causes = [f"{s.url}: {s.complaint.reason if s.complaint else s.trouble}" for s in fleet.servers.values()]
-            raise RunError(f"{error} ({'; '.join(causes)})") from None
+            if not await _comes_back_by_loading(fleet, config):
+                servers = fleet.servers.values()
+                causes = [f"{s.url}: {s.complaint.reason if s.complaint else s.trouble}" for s in servers]
+                raise RunError(f"{error} ({'; '.join(causes)})") from None
         starting = not fleet.routes
         await fleet.changed.until(lambda: not fleet.routes)

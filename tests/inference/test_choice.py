@@ -21,7 +21,6 @@ def test_visible_gpus_follow_the_variable(gpus, monkeypatch, variable, visible):
     [
         ("auto", 2, "0.35.0", "vLLM 0.35.0", "2 GPUs are visible"),
         ("auto", 0, "0.35.0", "the embedded server", "no GPU"),
-        ("auto", 2, "0.35.0+cpu", "the embedded server", "vLLM for GPUs is not installed"),
         ("embedded", 2, "0.35.0", "the embedded server", "inference.backend"),
         ("vllm", 0, "0.35.0+cpu", "vLLM 0.35.0+cpu", "inference.backend"),
         ("vllm", 1, "0.1.dev5+g1a2b", "vLLM 0.1.dev5+g1a2b", "inference.backend"),

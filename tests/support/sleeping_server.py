@@ -20,6 +20,8 @@ from contracts.runtime.waiting import Wait
 class App:
     def __init__(self):
         self.state = {"label": "default", "statuses": [], "sleep_s": 0.0, "calls": 0, "loaded": [], "salts": {}}
+        # A route may fail with a status, or "hang". With `live`, the route /weight_checker gives those checksums.
+        self.state |= {"faults": {}, "paused": False, "live": None}
 
     async def __call__(self, scope, receive, send):
         body, more = b"", True
@@ -35,6 +37,9 @@ class App:
 
     async def answer(self, path, request):
         state = self.state
+        if fault := state["faults"].get(path):
+            await asyncio.sleep(3600 if fault == "hang" else 0)
+            return fault, {"error": {"message": "injected"}}
         if path == "/v1/chat/completions":
             if state["statuses"]:
                 return state["statuses"].pop(0), {"error": {"message": "injected"}}
@@ -42,7 +47,11 @@ class App:
         if path == "/v1/completions":
             scores = [None, *({str(token): {"logprob": -1.0}} for token in request["prompt"][1:])]
             return 200, {"choices": [{"prompt_logprobs": scores}]}
-        if path == "/update_weight_version":
+        if path in ("/weight_checker", "/adapter_checksums"):
+            return 200, {"checksums": state["live"] or {"dp0:weight": "".join(state["loaded"][-1:])}}
+        if path in ("/pause", "/resume"):
+            state["paused"] = path == "/pause"
+        elif path == "/update_weight_version":
             state["label"] = request["new_version"]
         elif path == "/collective_rpc":
             state["loaded"].append(request["kwargs"]["weights_path"])

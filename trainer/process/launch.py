@@ -13,9 +13,9 @@ from multiprocessing.connection import wait
 from typing import Any
 
 import torch
-from contracts.cuda_driver import check_driver
 
 from contracts.config import Config
+from contracts.cuda_driver import check_driver
 from contracts.errors import ConfigError, CrashError, ExitCode, RunError
 from contracts.runtime.pulse import Pulse, is_stopped
 from contracts.runtime.stopping import stop, stop_signals

@@ -1,6 +1,7 @@
 """The table of routes, and those that only report."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 
 from starlette.applications import Starlette
@@ -8,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inference.embedded.api import control, generation
 from inference.embedded.api.protocol import ApiError, json_response
@@ -28,6 +30,9 @@ def build_app(service: Service) -> Starlette:
         ("POST", "/collective_rpc", control.collective_rpc),
         ("POST", "/update_weight_version", control.update_weight_version),
         ("GET", "/weight_info", control.weight_info),
+        ("POST", "/weight_checker", control.weight_checker),
+        ("POST", "/adapter_checksums", control.adapter_checksums),
+        ("POST", "/prefetch_weights", control.prefetch),
         ("POST", "/v1/load_lora_adapter", control.load_adapter),
         ("POST", "/v1/unload_lora_adapter", control.unload_adapter),
     ]
@@ -35,6 +40,20 @@ def build_app(service: Service) -> Starlette:
         routes=[Route(path, partial(handler, service), methods=[method]) for method, path, handler in routes],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _refuse),
     )
+
+
+def shedding_load(app: ASGIApp, lacks_files: Callable[[], bool]) -> ASGIApp:
+    """Turns calls away, and hangs up on them, before their connections take the last files that may be open."""
+
+    async def shed(scope: Scope, receive: Receive, send: Send) -> None:
+        answer = app
+        if scope["path"].endswith("/completions") and lacks_files():
+            error = ApiError("The server has too many connections. Try again later, or raise its `ulimit -n`.", 503)
+            answer = response = json_response(error.body, error.status)
+            response.headers["Connection"] = "close"
+        await answer(scope, receive, send)
+
+    return shed
 
 
 async def _refuse(http: Request, error: Exception) -> Response:

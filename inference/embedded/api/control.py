@@ -13,6 +13,7 @@ from inference.embedded.api.protocol import ApiError, json_response, parse, read
 from inference.embedded.api.service import Service
 from inference.embedded.model.lora import read_adapter
 from inference.embedded.model.weights import reload_weights
+from inference.extension import checksums, prefetch_weights
 
 Name = Annotated[str, Meta(min_length=1, max_length=4096)]
 
@@ -31,6 +32,11 @@ class _Rpc(Struct):
 
 class _Version(Struct):
     new_version: Name
+
+
+class _Check(Struct):
+    action: Literal["checksum", "compare", "reset"]
+    baseline: dict[str, str] | None = None
 
 
 class _AdapterName(Struct):
@@ -98,6 +104,38 @@ async def update_weight_version(service: Service, http: Request) -> Response:
 async def weight_info(service: Service, http: Request) -> Response:
     service.check_engine()  # the orchestrator's health check between two reloads
     return json_response({"weight_version": service.engine.version})
+
+
+async def prefetch(service: Service, http: Request) -> Response:
+    await prefetch_weights(parse(await read_fields(http), _ReloadArguments).weights_path)
+    return json_response({"status": "prefetched"})
+
+
+async def weight_checker(service: Service, http: Request) -> Response:
+    request, model = parse(await read_fields(http), _Check), service.engine.runner.model
+    if request.action == "reset":
+        await service.command(lambda: [weight.zero_() for weight in model.parameters()])
+        return json_response({"status": "reset"})
+    if request.action == "compare" and request.baseline is None:
+        raise ApiError("To compare, give the earlier checksums as `baseline`.", param="baseline")
+    live = await service.command(lambda: checksums(model.named_parameters()))
+    if request.action == "checksum":
+        return json_response({"checksums": live})
+    mismatches = sorted({name for name, _ in live.items() ^ (request.baseline or {}).items()})
+    return json_response({"match": not mismatches, "mismatches": mismatches})
+
+
+async def adapter_checksums(service: Service, http: Request) -> Response:
+    def act() -> dict[str, str]:
+        return checksums(
+            (f"{name}:{layer}.{side}", tensor)
+            for name, adapter in service.adapters.items()
+            for layer, module in service.engine.runner.model.named_modules()
+            if module in adapter.layers
+            for side, tensor in adapter.layers[module]._asdict().items()
+        )
+
+    return json_response({"checksums": await service.command(act)})
 
 
 async def load_adapter(service: Service, http: Request) -> Response:

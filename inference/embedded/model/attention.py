@@ -12,6 +12,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from inference.embedded.model.tiles import CPU_COSTS, GPU_COSTS, Span, stack_tiles
 
 IMPLEMENTATION = "inflight_cached"
+# The window comes with the mask, as it does in eager attention.
+_IMPLEMENTED = {"scaling", "softcap", "s_aux", "sliding_window", "step_attention"}
+# Models hand these down through every layer, and eager attention ignores them too.
+_NOT_FOR_ATTENTION = {"position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict"}
+_NEUTRAL = {"dropout": 0, "is_causal": True}
 
 
 class KVCache:
@@ -99,6 +104,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: di
 def _forward(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: int | None, **options: Any
 ) -> tuple[Tensor, None]:
+    for name in options.keys() - _IMPLEMENTED - _NOT_FOR_ATTENTION:
+        value = options[name]
+        if not (value is None or name.startswith("output_") or (name in _NEUTRAL and value == _NEUTRAL[name])):
+            raise NotImplementedError(f"its attention takes `{name}`, which is not implemented")
     step: StepAttention = options["step_attention"]
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     return step.attend(layer, query, key, value, attention_mask, options)[None], None

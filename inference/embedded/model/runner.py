@@ -64,6 +64,8 @@ class Runner:
             self.forward(other + text[:half], [Span(slots[size:], 0, 0), Span(slots[:half], 0, size)], [0])
             actual = self.forward(text[half:], [Span(slots[:size], half, 0)], list(range(size - half)))
             error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+        except NotImplementedError as failure:
+            raise ConfigError(f"{refusal}: {failure}. {_USE_VLLM}") from None
         except (TypeError, KeyError, ValueError, RuntimeError, IndexError, AttributeError) as failure:
             raise ConfigError(f"{refusal}: it doesn't take packed tokens ({failure!r}). {_USE_VLLM}") from None
         tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.2

@@ -28,6 +28,10 @@ class TransportError(Exception):
     """No whole reply came."""
 
 
+class ConnectError(TransportError):
+    """The request never reached the server."""
+
+
 class Connections:
     """A request has no deadline of its own for the reply: its caller's deadline ends it."""
 
@@ -42,16 +46,16 @@ class Connections:
         for target in self._targets.values():
             target.close_idle(for_s=-1)
 
-    async def post(self, url: str, body: bytes) -> Answer:
-        return await self.request("POST", url, body)
+    async def post(self, url: str, body: bytes, headers: bytes = b"") -> Answer:
+        return await self.request("POST", url, body, headers=headers)
 
-    async def request(self, method: str, url: str, body: bytes = b"", key: str = "") -> Answer:
-        """Cancelling this closes the connection, which stops the request on the server."""
+    async def request(self, method: str, url: str, body: bytes = b"", key: str = "", headers: bytes = b"") -> Answer:
+        """Cancelling this closes the connection, which stops the request on the server. `headers` are whole lines."""
         if (target := self._targets.get((method, url, key))) is None:
             target = self._targets[method, url, key] = _Target(method, url, key or self._key)
         connection = target.reuse() or await target.connect()
         try:
-            answer = await connection.exchange(b"%b%d\r\n\r\n%b" % (target.head, len(body), body))
+            answer = await connection.exchange(b"%b%d\r\n%b\r\n%b" % (target.head, len(body), headers, body))
         except BaseException:
             connection.transport.abort()
             raise
@@ -103,7 +107,7 @@ class _Target:
                 tls = _tls() if self._secure else None
                 return (await loop.create_connection(partial(_Connection, loop), self._host, self._port, ssl=tls))[1]
         except OSError as error:
-            raise TransportError(f"could not connect: {str(error) or 'timed out'}") from None
+            raise ConnectError(f"could not connect: {str(error) or 'timed out'}") from None
 
 
 @cache

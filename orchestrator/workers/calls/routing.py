@@ -1,25 +1,26 @@
 """A worker's view of the servers: sends each call to one that may take it, and elsewhere if that one fails."""
 
 import random
-import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import anyio
 import msgspec
 
 from contracts.records import Route, label_version, weights_label
+from contracts.runtime import clock
 from orchestrator.envs.interface import PromptTooLongError
 from orchestrator.wakeup import Wakeup
 from orchestrator.workers.calls.context import Context
-from orchestrator.workers.calls.http import Connections, TransportError
+from orchestrator.workers.calls.http import ConnectError, Connections, TransportError
 from orchestrator.workers.calls.replies import Completion, error_message, is_too_long
 from orchestrator.workers.messages import Load, Run, ServerFailed, SetRoutes
 
 _OVERLOADED = (429, 503)
-_MAX_SERVER_ERRORS = 3  # of one call: more, and it is the request that breaks the server
+_MAX_FAILURES = 5  # of one call. A server's restart may cost it two or three; more, and the request is at fault
 _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 5.0
 
@@ -28,11 +29,26 @@ class CallError(Exception):
     """A server refused a call, or gave a reply that can't be trained on."""
 
 
+class _AttemptError(Exception):
+    """Trying again may help. An attempt that no server took on is not counted against the call."""
+
+    def __init__(self, cause: str, counts: bool = True) -> None:
+        super().__init__(cause)
+        self.counts = counts
+
+
 @dataclass(frozen=True, slots=True)
 class Served:
     completion: Completion
     version: int
     end_version: int
+
+
+@dataclass
+class _Copy:
+    """The data-parallel copy of the model that has a group's prompt in its prefix cache."""
+
+    rank: int
 
 
 @dataclass(slots=True)
@@ -43,6 +59,8 @@ class Itinerary:
     server: str | None
     stranded: bool = False  # its latest call has yet to find a server that works
     delayed_s: float = 0.0  # lost to servers that failed, or were not there
+    calls: int = 0  # begun so far
+    copy: _Copy | None = None
 
 
 class Servers:
@@ -50,10 +68,14 @@ class Servers:
         self._connections = Connections(settings.key)
         self._context = Context(self._connections, settings.max_seq_len)
         self._lineage = settings.lineage
+        self._seed = None if settings.seed is None else f"{settings.seed} {settings.label}"
         self._report = report
         self._routes: dict[str, Route] = {}
         self._newest: dict[str, int] = {}
         self._calls: dict[str, set[anyio.CancelScope]] = defaultdict(set)
+        # By server and group, for as long as one of the group's rollouts is there to hold it.
+        self._copies: WeakValueDictionary[tuple[str, int], _Copy] = WeakValueDictionary()
+        self._calls_of_copy: Counter[tuple[str, int | None]] = Counter()
         self._changed = Wakeup()
 
     def set_routes(self, message: SetRoutes) -> None:
@@ -66,26 +88,34 @@ class Servers:
         self._changed.notify()
 
     async def call(self, path: str, request: dict[str, Any], itinerary: Itinerary) -> Served:
-        """Tries until a server answers. The rollout's deadline, and the fleet's for an outage, end the trying."""
-        backoff_s, server_errors = _FIRST_BACKOFF_S, 0
-        since = time.monotonic()
+        """The rollout's deadline, and the fleet's for an outage, end a wait for a server that takes the call."""
+        request = self._seeded(request, itinerary)
+        backoff_s, failures = _FIRST_BACKOFF_S, 0
+        since = clock.now()
         while True:
             route = await self._choose(itinerary)
-            itinerary.delayed_s += time.monotonic() - since
-            since = time.monotonic()
-            status, content = await self._post(route, path, request)
-            if status == 200:
-                if served := self._accept(route, content, itinerary.job):
-                    return served
-            elif status in _OVERLOADED:
-                self._report(ServerFailed(route.url, f"it is overloaded (HTTP {status})", overloaded=True))
-            elif status is not None:
-                server_errors += 1
-                if status < 500 or server_errors >= _MAX_SERVER_ERRORS:
-                    raise CallError(f"{route.url} answered HTTP {status}: {error_message(content)}")
+            itinerary.delayed_s += clock.now() - since
+            since = clock.now()
+            try:
+                return self._accept(route, await self._post(route, path, request, itinerary), itinerary.job)
+            except _AttemptError as error:
+                failures += error.counts
+                if failures >= _MAX_FAILURES:
+                    raise CallError(
+                        f"a call failed {failures} times. The last time, {route.url} {error}. See the server's log."
+                    ) from None
             itinerary.server, itinerary.stranded = None, True
             await anyio.sleep(backoff_s * random.uniform(0.5, 1.5))
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+
+    def _seeded(self, request: dict[str, Any], itinerary: Itinerary) -> dict[str, Any]:
+        """An evaluation draws the same numbers in any order of arrival. Training doesn't: seeds slow vLLM down."""
+        job = itinerary.job
+        itinerary.calls += 1
+        if self._seed is None or not job.evaluation:
+            return request
+        draws = random.Random(f"{self._seed} {job.example} {job.index} {itinerary.calls}")
+        return {**request, "seed": draws.getrandbits(31)}
 
     async def _choose(self, itinerary: Itinerary) -> Route:
         job = itinerary.job
@@ -99,44 +129,70 @@ class Servers:
         itinerary.server, itinerary.stranded = route.url, False
         return route
 
-    async def _post(self, route: Route, path: str, request: dict[str, Any]) -> tuple[int | None, bytes]:
-        """The status is None if no answer came."""
+    def _choose_copy(self, route: Route, itinerary: Itinerary) -> int | None:
+        """The least busy one when the group arrives. Left to itself, vLLM would deal its calls out to them all."""
+        if route.copies == 1:
+            return None
+        group_id = itinerary.job.group_id
+        copy = self._copies.get((route.url, group_id))
+        if copy is None or copy.rank >= route.copies:
+            ranks = [(group_id + offset) % route.copies for offset in range(route.copies)]  # other workers choose too
+            copy = _Copy(min(ranks, key=lambda rank: self._calls_of_copy[route.url, rank]))
+        itinerary.copy = self._copies[route.url, group_id] = copy
+        return copy.rank
+
+    async def _post(self, route: Route, path: str, request: dict[str, Any], itinerary: Itinerary) -> bytes:
         request = {**request, "model": route.model}
         if self._lineage:
             # Salting by version keeps a call from reading what older weights left in the prefix cache.
             request |= {"cache_salt": weights_label(self._lineage, route.version), "return_weight_versions": True}
+        rank = self._choose_copy(route, itinerary)
+        headers = b"" if rank is None else b"X-data-parallel-rank: %d\r\n" % rank
         with anyio.CancelScope() as scope:
             self._calls[route.url].add(scope)
+            self._calls_of_copy[route.url, rank] += 1
             try:
                 request = await self._context.fit(route.url, request)
-                status, content = await self._connections.post(route.url + path, msgspec.json.encode(request))
-                if status == 400 and is_too_long(refusal := error_message(content)):
-                    raise await self._context.explain(route.url, request, refusal)
-                if status == 413:
-                    raise PromptTooLongError(error_message(content))
-                return status, content
+                status, content = await self._connections.post(route.url + path, msgspec.json.encode(request), headers)
+                if status == 200:
+                    return content
+                raise await self._refusal(route, request, status, error_message(content))
             except TransportError as error:
                 self._report(ServerFailed(route.url, f"a call failed ({error})", overloaded=False))
+                raise _AttemptError(f"gave no reply ({error})", counts=not isinstance(error, ConnectError)) from None
             finally:
                 self._calls[route.url].discard(scope)
-        return None, b""
+                self._calls_of_copy[route.url, rank] -= 1
+        raise _AttemptError("was taken out while it ran the call")
 
-    def _accept(self, route: Route, content: bytes, job: Run) -> Served | None:
-        """None if other weights than were promised made the reply, as when the server has just restarted."""
+    async def _refusal(self, route: Route, request: dict[str, Any], status: int, message: str) -> Exception:
+        if status == 400 and is_too_long(message):
+            return await self._context.explain(route.url, request, message)
+        if status == 413:
+            return PromptTooLongError(message)
+        cause = f"answered HTTP {status}: {message}"
+        if status in _OVERLOADED:
+            self._report(ServerFailed(route.url, f"it is overloaded (HTTP {status})", overloaded=True))
+            return _AttemptError(cause, counts=False)
+        return _AttemptError(cause) if status >= 500 else CallError(f"{route.url} {cause}")
+
+    def _accept(self, route: Route, content: bytes, job: Run) -> Served:
         try:
             completion = msgspec.json.decode(content, type=Completion)
         except msgspec.DecodeError as error:
             raise CallError(f"{route.url} gave a reply that is not an OpenAI completion: {error}") from None
         choice = completion.choices[0]
         if choice.finish_reason in ("abort", "error"):
-            self._report(ServerFailed(route.url, "it aborted a call", overloaded=False))
-            return None
+            raise self._complaint(route, f'ended a call with finish_reason "{choice.finish_reason}"')
         if not (self._lineage and choice.weight_versions):
             return Served(completion, route.version, max(route.newest, self._newest[route.url]))
         found = [label_version(span.version, self._lineage) for span in choice.weight_versions]
         versions = [version for version in found if version is not None and version >= route.version]
         if len(versions) < len(found) or (job.max_version is not None and max(versions) > job.max_version):
-            self._report(ServerFailed(route.url, "it answered from other weights than it was given", overloaded=False))
-            return None
+            raise self._complaint(route, "answered from other weights than it was given")  # as after a restart
         # The route's version, not the first token's: the prompt may have been computed before an update landed.
         return Served(completion, route.version, max(versions))
+
+    def _complaint(self, route: Route, cause: str) -> _AttemptError:
+        self._report(ServerFailed(route.url, f"it {cause}", overloaded=False))
+        return _AttemptError(cause)
