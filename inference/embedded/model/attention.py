@@ -105,8 +105,8 @@ def _forward(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: int | None, **options: Any
 ) -> tuple[Tensor, None]:
     for name in options.keys() - _IMPLEMENTED - _NOT_FOR_ATTENTION:
-        value = options[name]
-        if not (value is None or name.startswith("output_") or (name in _NEUTRAL and value == _NEUTRAL[name])):
+        given = options[name]
+        if not (given is None or name.startswith("output_") or (name in _NEUTRAL and given == _NEUTRAL[name])):
             raise NotImplementedError(f"its attention takes `{name}`, which is not implemented")
     step: StepAttention = options["step_attention"]
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))

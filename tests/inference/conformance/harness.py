@@ -78,6 +78,9 @@ class Control:
     def load_adapter(self, folder):
         self.post("/v1/load_lora_adapter", {"lora_name": "adapter", "lora_path": str(folder), "load_inplace": True})
 
+    def checksums(self, route="/weight_checker"):
+        return self.post(route, {"action": "checksum"}).json()["checksums"]
+
     def resume(self):
         self.post("/resume")
 

@@ -1,10 +1,15 @@
 """New weights and adapters, arriving while requests run."""
 
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import openai
 import pytest
 
+from contracts.config.inference import InferenceConfig
+from orchestrator.servers.control import Control as RunControl
+from orchestrator.servers.control import ServerError, control_client
 from tests.inference.conformance.harness import TOLERANCE, close_to, streamed_tokens
 
 PROMPT = [40, 41, 42, 43, 44]
@@ -31,6 +36,43 @@ def test_a_reload_changes_the_weights_and_the_label(complete, control, models):
     assert_served_by(models.other, complete(PROMPT))
     control.update(models.taught.folder, "8")
     assert_served_by(models.taught, complete(PROMPT))
+
+
+def test_checksums_follow_the_live_weights(control, models):
+    first = control.checksums()
+    control.post("/prefetch_weights", {"weights_path": str(models.other.folder)})
+    control.post("/update_weight_version", {"new_version": "1"})
+    assert control.checksums() == first
+    control.update(models.other.folder, "2")
+    assert control.checksums() != first
+    control.update(models.taught.folder, "3")
+    assert control.checksums() == first
+    norm = hashlib.sha256(models.taught.model.model.norm.weight.detach().numpy()).hexdigest()
+    assert [digest for name, digest in first.items() if name.endswith(":model.norm.weight")] == [norm]
+
+
+def test_checksums_follow_the_live_adapter(control, models):
+    found = []
+    for adapter in (*models.adapters, models.adapters[0]):
+        control.load_adapter(adapter.folder)
+        found.append(control.checksums("/adapter_checksums"))
+    assert found[0] == found[2] != found[1]
+    control.post("/v1/unload_lora_adapter", {"lora_name": "adapter"})
+
+
+def test_the_orchestrator_can_probe_and_leaves_no_server_paused(server, control, models, tmp_path):
+    async def act():
+        async with control_client() as client:
+            ours = RunControl(client, server.url, server.key, InferenceConfig())
+            with pytest.raises(ServerError):
+                await ours.load("1", weights=str(tmp_path / "gone"))
+            found = await ours.label(), control.http.get("/is_paused").json()["is_paused"], await ours.copies()
+            await ours.load("2", weights=str(models.other.folder))
+            return found, await ours.score(server.model, PROMPT)
+
+    found, probe = anyio.run(act)
+    assert found == ("incomplete", False, 1)
+    assert probe == close_to(models.other.logprobs(PROMPT[:1], PROMPT[1:]))
 
 
 @pytest.mark.parametrize("clear_cache", [False, True])
