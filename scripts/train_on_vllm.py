@@ -39,6 +39,7 @@ class Findings:
     switched: int = 0  # of those checked, how many began on one version and ended on the next
     gaps: list[float] = field(default_factory=list)  # of each checked call to its version
     stale_gaps: list[float] = field(default_factory=list)  # to the version before, which a dead sync would serve
+    tool_gaps: list[float] = field(default_factory=list)  # as `gaps`, of the calls that ended in a tool call
 
 
 def vllm_overrides() -> list[str]:
@@ -52,7 +53,8 @@ def check_calls(run: Path, base_model: str) -> Findings:
     def weights(version: int) -> Reference:
         return Reference(RunFolder(run).weights.folder(version) if version else base_model)
 
-    calls = [call for rollout in rl_lines("rollouts", run, "--tokens") for call in rollout["calls"]]
+    rollouts = rl_lines("rollouts", run, "--tokens")
+    calls = [call for rollout in rollouts for call in rollout["calls"]]
     findings = Findings(len(calls), sum(call["version"] < call["end_version"] for call in calls))
     # A group's calls share a prompt, so many are alike. The longest have the most room for a switch.
     unique = {(*_versions(call), *call["prompt_ids"], *call["completion_ids"]): call for call in calls}.values()
@@ -64,6 +66,11 @@ def check_calls(run: Path, base_model: str) -> Findings:
                 findings.stale_gaps += [max(_gaps(call, weights(version - 1)))] if version else []
             else:
                 findings.switched += _switched(call, weights(version), weights(end_version))
+    for rollout in rollouts:
+        replies = [message for message in rollout["messages"] if message["role"] == "assistant"]
+        for reply, call in zip(replies, rollout["calls"], strict=False):
+            if reply.get("tool_calls") and call["version"] == call["end_version"]:
+                findings.tool_gaps.append(max(_gaps(call, weights(call["version"]))))
     return findings
 
 

@@ -1,5 +1,13 @@
+import re
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
 import pytest
 
+from contracts import extras
+from contracts.cuda_driver import check_driver
 from contracts.errors import ConfigError
 from contracts.gpus import visible_gpus
 from inference.choice import choose_backend
@@ -41,6 +49,35 @@ def test_a_vllm_that_cannot_serve_is_refused(gpus, other_environment, configure,
     gpus(0)
     with pytest.raises(ConfigError, match=message):
         choose_backend(configure({"python": other_environment(version)}, backend="vllm"))
+
+
+@pytest.mark.parametrize("version", [None, "0.35.0+cpu"])
+def test_on_a_gpu_the_embedded_server_has_to_be_asked_for(gpus, other_environment, configure, monkeypatch, version):
+    gpus(1)
+    monkeypatch.setattr(sys, "executable", f"{other_environment(version)}/bin/python")
+    with pytest.raises(ConfigError, match=r'driver 580.*backend = "embedded"'):
+        choose_backend(configure())
+
+
+@pytest.mark.parametrize("tool", ["pip install", "uv pip install"])
+def test_without_the_clones_settings_vllm_is_installed_apart_from_verifiers(monkeypatch, tool):
+    monkeypatch.setattr(extras, "install_command", lambda extra: f"{tool} '.[{extra}]'")
+    create, install = map(shlex.split, re.search("`(.*)`", extras.vllm_advice())[1].split(" && "))
+    [wanted] = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]["vllm"]
+    assert install[-1] == wanted.partition(";")[0]
+    assert any(word.startswith(create[-1]) for word in install)
+
+
+def test_a_gpu_that_torch_cannot_use_names_the_driver(gpus, monkeypatch):
+    gpus(1)
+    with pytest.raises(ConfigError, match="driver 580"):
+        check_driver("13.0", is_available=False)
+    check_driver("13.0", is_available=True)
+    check_driver(None, is_available=False)  # a build for CPUs
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    check_driver("13.0", is_available=False)
 
 
 def test_a_missing_environment_is_named(configure, tmp_path):

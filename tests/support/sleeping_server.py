@@ -20,8 +20,8 @@ from contracts.runtime.waiting import Wait
 class App:
     def __init__(self):
         self.state = {"label": "default", "statuses": [], "sleep_s": 0.0, "calls": 0, "loaded": [], "salts": {}}
-        # A route may fail with a status, or "hang". With `live`, the route /weight_checker gives those checksums.
-        self.state |= {"faults": {}, "paused": False, "live": None}
+        # A route may fail with a status, or "hang". `routes` are the latest that were asked for.
+        self.state |= {"faults": {}, "paused": False, "routes": [], "metrics": ""}
 
     async def __call__(self, scope, receive, send):
         body, more = b"", True
@@ -29,7 +29,7 @@ class App:
             message = await receive()
             body, more = body + message.get("body", b""), message.get("more_body", False)
         status, reply = await self.answer(scope["path"], msgspec.json.decode(body or b"{}"))
-        content = msgspec.json.encode(reply)
+        content = reply.encode() if isinstance(reply, str) else msgspec.json.encode(reply)
         await send(
             {"type": "http.response.start", "status": status, "headers": [(b"content-length", b"%d" % len(content))]}
         )
@@ -37,6 +37,8 @@ class App:
 
     async def answer(self, path, request):
         state = self.state
+        if path not in ("/v1/chat/completions", "/state"):
+            state["routes"] = [*state["routes"][-20:], path]
         if fault := state["faults"].get(path):
             await asyncio.sleep(3600 if fault == "hang" else 0)
             return fault, {"error": {"message": "injected"}}
@@ -47,8 +49,10 @@ class App:
         if path == "/v1/completions":
             scores = [None, *({str(token): {"logprob": -1.0}} for token in request["prompt"][1:])]
             return 200, {"choices": [{"prompt_logprobs": scores}]}
-        if path in ("/weight_checker", "/adapter_checksums"):
-            return 200, {"checksums": state["live"] or {"dp0:weight": "".join(state["loaded"][-1:])}}
+        if path == "/metrics":
+            return 200, state["metrics"]
+        if path == "/weight_checker":
+            return 200, {"checksums": {"dp0:weight": "".join(state["loaded"][-1:])}}
         if path in ("/pause", "/resume"):
             state["paused"] = path == "/pause"
         elif path == "/update_weight_version":

@@ -16,6 +16,8 @@ from starlette.testclient import TestClient
 
 from contracts.config import Config
 from contracts.errors import ConfigError, ExitCode
+from contracts.runtime.process import python_command
+from contracts.runtime.vitals import vitals
 from contracts.runtime.waiting import Wait
 from inference.embedded.api.app import build_app
 from inference.embedded.api.prompts import Prompter
@@ -23,6 +25,7 @@ from inference.embedded.api.protocol import MAX_CHOICES, ChatRequest, Completion
 from inference.embedded.api.service import MAX_SEQUENCES, Service
 from inference.embedded.server import build_engine
 from tests.inference.conformance.harness import Control, Reference
+from tests.support import servers
 from tests.support.malformed import assert_clear, bodies, examples
 from tests.support.servers import running_server
 
@@ -34,10 +37,10 @@ def connect(server):
     return httpx.Client(base_url=server.root, headers={"Authorization": f"Bearer {server.key}"}, timeout=60)
 
 
-def service_for(model, **inference):
+def service_for(model, seed=0, **inference):
     """In this process. Nothing turns its engine."""
     model = {"name": str(model), "max_seq_len": 64}
-    config = Config.model_validate({"output_dir": "run", "model": model, "inference": inference})
+    config = Config.model_validate({"output_dir": "run", "seed": seed, "model": model, "inference": inference})
     return Service(build_engine(config), Prompter(config.model), config)
 
 
@@ -182,6 +185,72 @@ def test_health_fails_while_the_engine_is_stuck_but_not_while_it_obeys_a_long_co
         while not command.done():
             engine.turn()
         assert command.result() == [200, 200]
+
+
+@pytest.mark.parametrize(("reload_timeout_s", "beating"), [(600, True), (0.01, False)])
+def test_a_reload_keeps_the_heartbeat_going_until_its_own_deadline(tiny_model, reload_timeout_s, beating):
+    service = service_for(tiny_model, reload_timeout_s=reload_timeout_s)
+
+    def beats_during_a_reload():
+        before = vitals.beats
+        time.sleep(1)
+        return vitals.beats > before
+
+    with TestClient(build_app(service)) as client:
+        command = client.portal.start_task_soon(service.command, beats_during_a_reload)
+        while not command.done():
+            service.engine.turn()
+    assert command.result() == beating
+
+
+def test_requests_without_a_seed_draw_from_the_runs_seed_and_the_servers_address(tiny_model):
+    def reply(**settings):
+        service = service_for(tiny_model, **settings)
+        with TestClient(build_app(service)) as client, ThreadPoolExecutor() as pool:
+            asked = pool.submit(client.post, "/v1/completions", json={"prompt": "a", "return_token_ids": True})
+            while not asked.done():
+                service.engine.turn()
+        return tuple(asked.result().json()["choices"][0]["token_ids"])
+
+    first, again, *others = (reply(**settings) for settings in ({}, {}, {"seed": 1}, {"port": 8001}))
+    assert first == again
+    assert len({first, *others}) == 3
+
+
+def test_weights_are_compared_with_a_baseline_and_reset(http, tiny_model):
+    control = Control(http)
+    compare = {"action": "compare", "baseline": control.checksums()}
+    assert http.post("/weight_checker", json={"action": "compare"}).status_code == 400
+    control.post("/weight_checker", {"action": "reset"})
+    zeroed = control.post("/weight_checker", compare).json()
+    control.reload(tiny_model)
+    assert zeroed == {"match": False, "mismatches": sorted(compare["baseline"])}
+    assert control.post("/weight_checker", compare).json() == {"match": True, "mismatches": []}
+
+
+def test_more_calls_than_files_may_be_open_are_turned_away_and_the_server_goes_on(tiny_model, tmp_path, monkeypatch):
+    limited = ["sh", "-c", 'ulimit -S -n 64; ulimit -H -n 256; exec "$@"', "sh"]
+    monkeypatch.setattr(servers, "python_command", lambda *words: [*limited, *python_command(*words)])
+    body = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
+    request = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+    def status(call):
+        with call, suppress(ConnectionError):
+            return call.recv(12)[9:]
+
+    with running_server(tiny_model, tmp_path, settings={"inference.cpu_threads": "None"}) as server:
+        with connect(server) as http:
+            Control(http).pause()
+            calls = [socket.create_connection(("127.0.0.1", server.port), 60) for _ in range(400)]
+            time.sleep(1)  # for the engine's loop to turn with no file to be had
+            for call in calls:
+                with suppress(ConnectionError):
+                    call.sendall(request)
+            Wait("calls to be held", 60, "").block_until(lambda: Control(http).metric("num_requests_waiting") > 64)
+            Control(http).update(tiny_model, "1")
+        assert {b"200", b"503"} <= set(map(status, calls))
+        assert httpx.post(f"{server.url}/completions", content=body).is_success
+    assert "Traceback" not in server.output.read_text()
 
 
 def test_a_bad_folder_leaves_the_old_weights_serving(http, tiny_model, tmp_path):

@@ -38,6 +38,35 @@ def test_asking_for_more_gpus_than_there_are_is_refused(configure, gpus):
         build_command(configure({"tensor_parallel_size": 4}), FOR_GPUS)
 
 
+def test_a_cache_of_a_given_size_needs_no_share_of_the_gpu_to_be_free(configure, gpus):
+    gpus(1)
+    flags = flags_of(configure(kv_cache_gib=4), FOR_GPUS)
+    assert (int(flags["--kv-cache-memory-bytes"]), float(flags["--gpu-memory-utilization"])) == (2**32, 0.01)
+    given = configure({"gpu_memory_utilization": 0.3}, kv_cache_gib=4)
+    assert flags_of(given, FOR_GPUS)["--gpu-memory-utilization"] == "0.3"
+
+
+def test_no_variable_or_parser_brings_a_grammar_or_other_weights(configure, monkeypatch):
+    grammars = ["VLLM_ENFORCE_STRICT_TOOL_CALLING", "VLLM_BEAM_ALWAYS_CONSTRAIN_OUTPUT"]
+    others = ["VLLM_TEST_FORCE_LOAD_FORMAT", "VLLM_MODEL_REDIRECT_PATH", "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"]
+    for name in grammars + others:
+        monkeypatch.setenv(name, "1")
+    environment = build_command(configure(), FOR_CPUS).environment
+    assert [environment.get(name) for name in grammars + others] == ["0", "0", None, None, None]
+    assert flags_of(configure({"tool_call_parser": "mistral"}))["--tokenizer-mode"] == "hf"
+    with pytest.raises(ConfigError, match="grammar"):
+        build_command(configure({"reasoning_parser": "cohere_command4"}), FOR_CPUS)
+
+
+def test_vllms_deadlines_follow_ours(configure, monkeypatch):
+    monkeypatch.setenv("VLLM_ENGINE_READY_TIMEOUT_S", "600")
+    config = configure(start_timeout_s=2400.5, reload_timeout_s=3000)
+    assert build_command(config, FOR_CPUS).environment["VLLM_ENGINE_READY_TIMEOUT_S"] == "2401"
+    flags = flags_of(config)
+    assert flags["--distributed-timeout-seconds"] == flags["--cpu-distributed-timeout-seconds"] == "3000"
+    assert flags["--data-parallel-coordinator-startup-timeout-seconds"] == "2401"
+
+
 def test_servers_differ_in_their_seeds_and_keep_them(configure):
     first, again, second = (flags_of(configure(port=port))["--seed"] for port in (8000, 8000, 8001))
     assert first == again != second
@@ -52,6 +81,8 @@ def test_lora_is_served_at_the_next_rank_that_vllm_takes(configure):
 
 def test_other_flags_pass_through_word_for_word(configure):
     words = ["--max-num-seqs", "512", "--watermark", "0.1", "-O3", "--compilation-config", '{"a": "b c"}', "--x", "-1"]
+    words += ["--kv-cache-dtype=bfloat16", "--load-format", "safetensors", "--kv-cache-dtype-skip-layers", "0"]
+    words += ["--hf-overrides", '{"max_position_embeddings": 9000}', "--speculative-config", '{"method": "ngram"}']
     assert build_command(configure({"args": words}), FOR_CPUS).words[-len(words) - 1 : -1] == words
 
 
@@ -62,6 +93,14 @@ def test_other_flags_pass_through_word_for_word(configure):
         (["--logprobs_mode=raw_logprobs"], "include the temperature"),
         (["--logprobs-m", "raw_logprobs"], "include the temperature"),
         (["--override-generation-config.top_k", "5"], "changes sampling"),
+        (["--tool-strict-level", "function"], "changes sampling"),
+        (["-sc", '{"rejection_sample_method": "synthetic"}'], "changes sampling"),
+        (["--speculative_config.rejection_sample_method=fly"], "changes sampling"),
+        (["--kv-cache-dtype", "fp8"], "another model"),
+        (["--kv_cache_dtype=nvfp4"], "another model"),
+        (["--attention-config.use_non_causal", "true"], "another model"),
+        (["--load-format", "dummy"], "read the weights"),
+        (["--load-f=dummy"], "read the weights"),
         (["-tp", "2"], "Set inference.vllm.tensor_parallel_size"),
         (["--api-key", "k"], "Set inference.api_key_env"),
         (["--config", "flags.yaml"], "list them here"),

@@ -2,12 +2,21 @@
 
 import signal
 import socket
+import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import anyio
 import pytest
 
+from contracts.network import free_port
+from contracts.runtime.vitals import vitals
 from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
+from inference.extension import BUSY_FOLDER_VARIABLE, Routes
+from inference.vllm.failure import explain_exit
+from inference.vllm.launch import _watch_engine
 from tests.support.servers import start_server, wait_until_gone
 
 # Answers /health, holds shared memory, has a child, and like that child ignores SIGTERM.
@@ -99,6 +108,33 @@ def test_the_cause_is_dug_out_from_under_the_tracebacks(start, other_environment
     (log,) = (tmp_path / "run" / "logs").glob("*.vllm.log")
     assert str(log) in output
     assert "a frame" in log.read_text()
+
+
+def test_a_driver_that_is_too_old_is_named(tmp_path):
+    (log := tmp_path / "log").write_text(
+        "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."
+    )
+    assert "driver 580" in str(explain_exit(1, log, 0))
+
+
+@pytest.mark.parametrize(
+    ("route", "reload_timeout_s", "beating"),
+    [("/collective_rpc", 600, True), ("/collective_rpc", 0.01, False), ("/a", 600, False)],
+)
+def test_a_silent_engine_has_a_heartbeat_only_within_an_update(
+    configure, tmp_path, monkeypatch, route, reload_timeout_s, beating
+):
+    (busy := tmp_path / "busy").mkdir()
+    monkeypatch.setenv(BUSY_FOLDER_VARIABLE, str(busy))
+    config = configure(port=free_port(), reload_timeout_s=reload_timeout_s)  # nothing answers there
+    exits, before = iter([None, 0]), vitals.beats
+
+    async def engine(scope, receive, send):
+        _watch_engine(SimpleNamespace(poll=lambda: time.sleep(0.02) or next(exits)), config, "key", busy)
+
+    scope = {"type": "http", "method": "POST", "path": route, "app": SimpleNamespace(state=Mock())}
+    anyio.run(Routes(engine), scope, None, None)
+    assert (vitals.beats > before, list(busy.iterdir())) == (beating, [])
 
 
 def test_a_start_that_hangs_has_a_deadline(start, other_environment):

@@ -150,3 +150,14 @@ def test_running_out_of_memory_fails_the_step_and_caches_none_of_it(engine, mode
     with engine.runner.model.model.layers[1].register_forward_pre_hook(fail):
         assert "out of memory" in generate(engine, PROMPT).error
     assert error_against(model, generate(engine, PROMPT)) < 1e-4
+
+
+def test_an_urgent_request_passes_the_queue_though_the_engine_is_full(monkeypatch):
+    monkeypatch.setattr("inference.embedded.engine.scheduler.MAX_RUNNING", 2)
+    engine = start_engine(random_model())
+    rollouts = [submit(engine, [1, 2], max_tokens=20, seed=seed) for seed in range(5)]
+    engine.turn()
+    probe = submit(engine, [3, 4, 5], max_tokens=1, prompt_logprobs=0, priority=-1)
+    engine.turn()
+    assert probe.finished
+    assert [len(sequence.sampled) for sequence in rollouts] == [2, 2, 0, 0, 0]

@@ -2,9 +2,11 @@ import random
 
 import pytest
 import torch
+from transformers import AttentionInterface
 
 from contracts.errors import ConfigError
 from inference.embedded.engine.sampling import Distribution
+from inference.embedded.model.attention import IMPLEMENTATION
 from inference.embedded.model.runner import Runner
 from tests.inference.embedded.harness import (
     DEVICES,
@@ -82,4 +84,14 @@ def test_mixing_tokens_outside_attention_is_noticed_though_the_config_is_silent(
     model = random_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output.cumsum(1))
     with pytest.raises(ConfigError, match="other means than plain attention"):
+        Runner(model, max_seq_len=512)
+
+
+@pytest.mark.parametrize("argument", [{"position_bias": torch.zeros(1)}, {"is_causal": False}, {"dropout": 0.1}])
+def test_an_attention_argument_that_is_not_implemented_is_refused(monkeypatch, argument):
+    """In bfloat16, comparing results could miss it."""
+    model, attend = random_model().bfloat16(), AttentionInterface()[IMPLEMENTATION]
+    passing = lambda *tensors, **options: attend(*tensors, **options | argument)  # noqa: E731
+    monkeypatch.setitem(AttentionInterface._global_mapping, IMPLEMENTATION, passing)
+    with pytest.raises(ConfigError, match=f"`{next(iter(argument))}`"):
         Runner(model, max_seq_len=512)
