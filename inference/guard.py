@@ -18,7 +18,8 @@ _KEY_VARIABLE = "INFLIGHT_GUARD_KEY"
 BODY_TIMEOUT_S = 120.0
 
 _ALWAYS_OPEN = frozenset({"/health"})
-_OPEN_ON_LOOPBACK = _ALWAYS_OPEN | {"/v1/chat/completions", "/v1/completions", "/v1/models", "/tokenize", "/metrics"}
+_GENERATING = {"/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"}
+_OPEN_ON_LOOPBACK = _ALWAYS_OPEN | _GENERATING | {"/v1/models", "/metrics"}
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, 1 and -1
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 

@@ -21,7 +21,7 @@ class VllmConfig(Section):
     tool_call_parser: str = "auto"
     """The name of a vLLM tool parser. "auto" chooses one from the chat template."""
     reasoning_parser: str | None = None
-    """The name of a vLLM reasoning parser, such as "qwen3". Without one, reasoning stays in the reply's text."""
+    """The name of a vLLM reasoning parser, for a model whose thinking has tags that we don't know."""
     args: list[str] = []
     """More words for `vllm serve`, such as ["--max-num-seqs", "512"]. Those that would break training are refused."""
 

@@ -21,6 +21,7 @@ def build_app(service: Service) -> Starlette:
         ("POST", "/v1/chat/completions", generation.chat),
         ("POST", "/v1/completions", generation.completions),
         ("POST", "/tokenize", generation.tokenize),
+        ("POST", "/detokenize", generation.detokenize),
         ("GET", "/health", _health),
         ("GET", "/v1/models", _models),
         ("GET", "/metrics", _metrics),

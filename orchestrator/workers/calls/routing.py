@@ -97,7 +97,10 @@ class Servers:
             itinerary.delayed_s += clock.now() - since
             since = clock.now()
             try:
-                return self._accept(route, await self._post(route, path, request, itinerary), itinerary.job)
+                served = self._accept(route, await self._post(route, path, request, itinerary), itinerary.job)
+                if not await self._context.restore(route.url, request, served.completion):
+                    raise _AttemptError("did not give the text of a reply's tokens")
+                return served
             except _AttemptError as error:
                 failures += error.counts
                 if failures >= _MAX_FAILURES:
