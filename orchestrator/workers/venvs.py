@@ -32,7 +32,10 @@ WORKER_LIBRARIES = (
     "websockets>=15",
 )
 # Linked in one by one: putting their folder on the path would bring along all our dependencies, in our versions.
-_OUR_PACKAGES = [Path(__file__).resolve().parents[2] / name for name in ("contracts", "orchestrator", "inflight_rl")]
+_OUR_PACKAGES = [
+    Path(__file__).resolve().parents[2] / name
+    for name in ("contracts", "orchestrator", "inflight_rl", "inflight_grading")
+]
 # An environment's package may depend on us. It gets the links, rather than a second copy and torch.
 _WITHOUT_US = "inflight-rl ; sys_platform == 'never'\n"
 _BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
