@@ -1,54 +1,30 @@
-"""Competition-style mathematics, generated or from a Hugging Face data set, graded by math-verify."""
+"""Competition-style mathematics, generated or from a Hugging Face data set."""
 
+import asyncio
 import zlib
 from collections.abc import Iterable, Iterator
 from random import Random
 from typing import Any
 
-import math_verify
 import verifiers as vf
 from datasets import Dataset, load_dataset
-from math_verify.errors import TimeoutException
 
+from inflight_grading.marks import final_answer, last_box
+from inflight_grading.values import states_value
 from math_problems.problems import FAMILIES
 
 INSTRUCTION = "\n\nPut your final answer in \\boxed{}."
 MOST_GENERATED = 100_000
-TIMEOUT_S = 5
 
 
-def last_boxed(text: str) -> str | None:
-    """What stands in the last `\\boxed{}`, if that is closed."""
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for position, character in enumerate(rest if found else ""):
-        depth += (character == "{") - (character == "}")
-        if not depth:
-            return rest[:position]
-    return None
-
-
-def final_answer(completion: list[Any]) -> str | None:
-    said = completion[-1]["content"].rpartition("</think>")[2]
-    return None if "<think>" in said else last_boxed(said)
-
-
-def correct(completion: list[Any], answer: str) -> float:
-    given = final_answer(completion)
-    if given is None or given == answer:
-        return float(given == answer)
-    try:
-        gold, guess = (
-            math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=TIMEOUT_S, raise_on_error=True)
-            for text in (answer, given)
-        )
-        return float(math_verify.verify(gold, guess, timeout_seconds=TIMEOUT_S, raise_on_error=True))
-    except TimeoutException:  # a BaseException, which would end the process
-        raise TimeoutError(f"math-verify took over {TIMEOUT_S} s to compare {given!r} with {answer!r}") from None
+async def correct(completion: list[Any], answer: str) -> float:
+    said = completion[-1]["content"] or ""
+    return float(bool(last_box(said)) and await asyncio.wrap_future(states_value(said, answer)))
 
 
 async def boxed(completion: list[Any]) -> float:
-    return float(final_answer(completion) is not None)
+    box = last_box(completion[-1]["content"] or "")
+    return float(bool(box and box.text))
 
 
 def generated(level: int, seed: int) -> Iterator[tuple[str, str]]:
@@ -70,7 +46,7 @@ def published(name: str, subset: str | None, split: str, columns: list[str], see
         if not isinstance(question, str) or solution in (None, ""):
             raise ValueError(f"{name} has a row without a question in text and an answer: {row!r:.200}")
         # A worked solution ends in its answer: boxed in MATH, after #### in GSM8K.
-        yield question, last_boxed(str(solution)) or str(solution).rpartition("####")[2].strip()
+        yield question, final_answer(str(solution)).rpartition("####")[2].strip()
 
 
 def divide(problems: Iterable[tuple[str, str]], train: int, held_out: int) -> tuple[dict[str, str], dict[str, str]]:
@@ -116,4 +92,5 @@ def load_environment(
         dataset=Dataset.from_list(training),
         eval_dataset=Dataset.from_list(evaluation) if evaluation else None,
         rubric=vf.Rubric(funcs=[correct, boxed], weights=[1.0, 0.0]),
+        separate_reasoning=True,
     )

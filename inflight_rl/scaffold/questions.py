@@ -12,7 +12,7 @@ from typing import Any
 from loguru import logger
 
 from contracts.errors import ConfigError
-from orchestrator.envs.qa.grading.grader import marked
+from inflight_grading.marks import final_answer
 from orchestrator.envs.qa.question import Question
 from orchestrator.envs.qa.reading.rows import MissingColumnsError, column_key
 from orchestrator.envs.qa.reading.sources import read_file
@@ -111,7 +111,7 @@ def _prepare_grader(questions: list[Question]) -> str:
         with suppress(ConfigError):
             GRADERS["number"]().prepare(questions)
             return "number"
-    return "math" if any(re.search(r"\\(boxed|d?frac|sqrt|pi)\b", marked(each)) for each in answers) else "exact"
+    return "math" if any(re.search(r"\\(boxed|d?frac|sqrt|pi)\b", final_answer(each)) for each in answers) else "exact"
 
 
 def _most_tokens(text: str) -> int:

@@ -7,7 +7,6 @@ from functools import cache
 from itertools import count
 from random import Random
 
-import math_problems
 import numpy as np
 import pytest
 from math_problems.problems import FAMILIES
@@ -92,7 +91,11 @@ def env():
         ("<think>\\boxed{5}</think> \\boxed{-2^{3}}", "-8", 1),
         ("\\boxed{\\frac{4}{3}}", "3/4", 0),
         ("\\boxed{7} or \\boxed{8}", "7", 0),
+        ("\\boxed{7} or \\boxed{8}", "8", 0),
         ("\\boxed{7, 8}", "7", 0),
+        ("\\boxed{7\\,250}", "7250", 1),
+        ("\\boxed{0.000001}", "1/777600", 0),
+        ("\\boxed{\\sum_{k=1}^{4} \\lfloor \\frac{3k}{2} \\rfloor}", "14", 0),
         ("<think>It may be \\boxed{7}", "7", 0),
         ("\\boxed{7", "7", 0),
         ("\\boxed{}", "7", 0),
@@ -102,13 +105,6 @@ def env():
 )
 async def test_only_the_last_box_after_the_thinking_counts(env, reply, answer, reward):
     assert (await play(env, {**env.examples(False)[0], "answer": answer}, reply)).reward == reward
-
-
-@pytest.mark.anyio
-async def test_a_comparison_that_times_out_is_a_failure(env, monkeypatch):
-    monkeypatch.setattr(math_problems, "TIMEOUT_S", 1)
-    with pytest.raises(TimeoutError, match="math-verify took over 1 s"):
-        await play(env, env.examples(False)[0], "\\boxed{9^{9^{8}}!}")
 
 
 def test_another_seed_trains_on_nothing_held_out(env):

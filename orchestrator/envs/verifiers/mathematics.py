@@ -1,16 +1,17 @@
-"""Makes `MathRubric`'s failures visible. It grades in a process pool, and scores 0 whatever goes wrong there."""
+"""Grades for `MathRubric`, which would score a part of a value or a hedge as right, and any failure as 0."""
 
-import time
+import re
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, InvalidStateError, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Executor, Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from inflight_grading.marks import BOX, marked_text
+from inflight_grading.values import states_value
 from orchestrator.envs.interface import DeadlineError
 
-_TIMED_PARTS = 3  # two parses and a comparison, each with the rubric's timeout
+_TWO_WORDS = re.compile(r"(?<!\S)[a-zA-Z]{2,}+:? (?:[a-zA-Z]{2}|\$)")
 
 
 class WatchedPool(Executor):
@@ -18,59 +19,44 @@ class WatchedPool(Executor):
 
     def __init__(self, rubric: Any, errors: Callable[[], list[Exception]]) -> None:
         self._rubric = rubric
-        self._pool: ProcessPoolExecutor = rubric.executor
+        self._pool: Executor = rubric.executor
         self._errors = errors
+        extract = getattr(rubric.parser, "extract_fn", None)
+        if getattr(getattr(extract, "func", extract), "__name__", "") == "extract_boxed_answer":
+            rubric.parser.extract_fn = partial(_unless_hedged, extract)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        errors, started, timeout_s = self._errors(), time.monotonic(), self._rubric.timeout_seconds
-        late = DeadlineError(f"MathRubric outlasted its timeout_seconds = {timeout_s:g}")
-        grades = getattr(fn, "__name__", "") == "verify_response"
-        work = partial(_verify if grades else fn, *args, **kwargs)
-        try:
-            running = self._pool.submit(work)
-        except BrokenProcessPool:  # its process was killed: the rubric would score 0 from then on
-            self._pool = ProcessPoolExecutor(max_workers=1)
-            running = self._pool.submit(work)
+        if getattr(fn, "__name__", "") != "verify_response":
+            return self._pool.submit(fn, *args, **kwargs)
+        errors, (response, answer, *_) = self._errors(), args
+        is_prose = BOX.search(response) or _TWO_WORDS.search(re.sub(r"\{[^{}]*\}", "", response))
+        reply = response if is_prose else f"\\boxed{{{response}}}"
+        grading = states_value(reply, str(answer), cpu_s=self._rubric.timeout_seconds)
         result: Future[Any] = Future()
-        pool = self._pool
 
         def on_done(_: object) -> None:
             with suppress(InvalidStateError):
-                if running.cancelled():
+                if grading.cancelled():
                     result.cancel()
-                elif isinstance(error := running.exception(), BaseException):
-                    errors.append(error if isinstance(error, Exception) else late)  # math-verify's timeout is none
-                    result.set_exception(errors[-1])
+                elif isinstance(error := grading.exception(), Exception):
+                    errors.append(error)
+                    result.set_exception(error)
                 else:
-                    errors.extend([late] if grades and running.result()[1] > timeout_s else [])
-                    result.set_result(running.result())
+                    result.set_result((float(grading.result()), 0.0))  # the rubric scores a slow verdict 0
 
         def on_given_up(_: object) -> None:
             if result.cancelled():
-                errors.append(late)
-                if not running.cancel() and time.monotonic() - started > _TIMED_PARTS * timeout_s:
-                    _kill(pool)  # its own alarm can't stop native code, and everything else queues behind it
+                errors.append(DeadlineError("MathRubric outlasted its HARD_TIMEOUT_SECONDS"))
+                grading.cancel()
 
         result.add_done_callback(on_given_up)
-        running.add_done_callback(on_done)
+        grading.add_done_callback(on_done)
         return result
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        _kill(self._pool)
         self._pool.shutdown(wait, cancel_futures=cancel_futures)
 
 
-def _kill(pool: ProcessPoolExecutor) -> None:
-    for process in list((pool._processes or {}).values()):
-        process.kill()
-
-
-def _verify(response: str, answer: str, most_characters: int, timeout_s: int) -> tuple[float, float]:
-    """The verdict of verifiers' `verify_response` and the time it took, with its errors raised."""
-    from verifiers.legacy.rubrics import math_rubric
-
-    started = time.perf_counter()
-    if not 0 < len(response) <= most_characters:
-        return 0.0, 0.0
-    right, given = (math_rubric.parse(f"\\boxed{{{text}}}", parsing_timeout=timeout_s) for text in (answer, response))
-    return float(math_rubric.verify(right, given, timeout_seconds=timeout_s)), time.perf_counter() - started
+def _unless_hedged(extract: Callable[[str], str], text: str) -> str:
+    """verifiers takes the last box, whatever stands beside it."""
+    return "" if marked_text(text) == "" else extract(text)

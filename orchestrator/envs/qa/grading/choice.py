@@ -8,16 +8,30 @@ from itertools import takewhile
 from string import ascii_uppercase
 from typing import Literal
 
-from orchestrator.envs.qa.grading.grader import Grader, marked, plain
+from inflight_grading.marks import HEDGE, is_hedged, marked_text, plain, unstyled
+from orchestrator.envs.qa.grading.grader import Grader
 from orchestrator.envs.qa.question import Question
 from orchestrator.envs.qa.reading.rows import Row
 
 LETTERS = ascii_uppercase
 _INSTRUCTION = "Answer with the letter of the right choice."
-_BARE_LETTER = re.compile(r"\(?([a-z])\)?")
-_STATED = re.compile(r"\b(?:answer|choice|option)(?: is\b:?|:)\s*", re.IGNORECASE)
-_LEADING_LETTER = re.compile(r"\(?([A-Z])(?:[.):,]|\s*$|\s*\n| -| \(| because\b)")
-_ANOTHER_LETTER = re.compile(r"\A\W*(?:or |and )?\(?[A-Z](?:\W*$|[.),])|^\s*\(?[A-Z][.)] ", re.MULTILINE)
+_DECORATION = re.compile(r"\*+|[`$\"]|\\[][()]")
+_CUES = [re.compile(rf"\b{word}(?: is\b:?|:)", re.IGNORECASE) for word in ("answer", "(?<!other )(?:choice|option)")]
+_NAMED = re.compile(r"\A(?:option|choice) ", re.IGNORECASE)
+_BARE_LETTER = re.compile(r"[(\[]?([a-z])[)\]]?!?")
+_LEADING_LETTER = re.compile(
+    r"[(\[]?([A-Z])(?:[.):,\]]|\s*+\Z|[ \t]*+\n| [-\u2013\u2014(]|(?= (?:because|since)\b)| is (?:correct|right)\b)"
+)
+# A and I are also words.
+_LETTER = re.compile(
+    r"(?<![\w'.-])(?!I['\u2019]|[AI] (?!is\b|or\b|and\b|could\b|might\b|may\b)[a-z])[A-Z](?![\w-])"
+    r"|\(([a-z])\)|\bor ([b-z])\b"
+)
+_SENTENCE_END = re.compile(r"\n|(?<=\w\w)[.!?] ")
+_OFFERS = re.compile(rf"\b(?:{HEDGE}|also|too\W*\Z|either|possible|probably|actually|wait|if not)\b", re.IGNORECASE)
+_RULES_OUT = re.compile(
+    r"n't\b|\b(?:not|wrong|incorrect|false|because|since|whereas|while|unlike|rather than|out)\b", re.I
+)
 
 
 class Choice(Grader):
@@ -32,15 +46,23 @@ class Choice(Grader):
                 listed = "\n".join(f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False))
                 question.messages[-1]["content"] += f"\n\n{listed}\n\n{_INSTRUCTION}"
 
-    def matches(self, reply: str, answer: str, question: Question) -> bool:
-        given = _STATED.split(marked(reply).replace("**", ""))[-1].strip()
-        if bare := _BARE_LETTER.fullmatch(plain(given)):
-            return bare[1].upper() == answer
+    async def matches(self, reply: str, answer: str, question: Question) -> bool:
+        marked = marked_text(reply)
+        text = _DECORATION.sub("", unstyled(reply if marked is None else marked))
         choices = [plain(choice) for choice in self._choices(question.row)]
-        if plain(given) in choices:
-            return choices[LETTERS.index(answer)] == plain(given)
+        cues = next(filter(None, (list(cue.finditer(text)) for cue in _CUES)), None)
+        start = cues[-1].end() if cues and not is_hedged(text, cues[-1].start(), len(text)) else 0
+        given = _NAMED.sub("", text[start:].strip())
+        bare = _BARE_LETTER.fullmatch(plain(given).rstrip())
+        if bare and bare[1].upper() in LETTERS[: len(choices) or None]:
+            return bare[1].upper() == answer
+        # As it was written first, since a choice may be a formula.
+        for whole in (plain(marked or reply), plain(given)):
+            for spelled in (choices, [_DECORATION.sub("", unstyled(choice)) for choice in choices]):
+                if whole in spelled:
+                    return spelled[LETTERS.index(answer)] == whole
         leading = _LEADING_LETTER.match(given)
-        return bool(leading and leading[1] == answer and not _ANOTHER_LETTER.search(given[leading.end() :]))
+        return bool(leading and leading[1] == answer and not _offers_another(given[leading.end() :], answer, choices))
 
     def _choices(self, row: Row) -> list[str]:
         """Empty where the question itself lists them."""
@@ -74,3 +96,28 @@ class Choice(Grader):
                 "with first_choice = 0 or 1 in args, its position"
             )
         return meant[plain(answer)]
+
+
+def _offers_another(rest: str, letter: str, choices: list[str]) -> bool:
+    """Whether what follows a letter takes it back, or names another choice other than to rule it out."""
+    texts = dict(zip(LETTERS, choices, strict=False))
+    if own := texts.pop(letter, ""):  # which may hold letters and hedges, as "A or B" does
+        rest = re.sub(rf"\A\W*{re.escape(own)}(?!\w)", "", rest, flags=re.IGNORECASE)
+    if is_hedged(rest, 0, 0):
+        return True
+    for number, sentence in enumerate(_SENTENCE_END.split(rest)):
+        named = {(found[1] or found[2] or found[0]).upper() for found in _LETTER.finditer(sentence)}
+        by_letter = named & (texts.keys() if choices else set(LETTERS) - {letter})
+        said = plain(sentence).strip(" ,:-()")
+        by_text = any(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", said) for text in texts.values() if text in said)
+        offered, ruled_out = _OFFERS.search(sentence), _RULES_OUT.search(sentence)
+        # "Not A or D" rules both out, and "maybe D, I'm not sure" does not.
+        if (
+            (by_letter or by_text)
+            and offered
+            and not (ruled_out and offered[0] == "or" and ruled_out.end() < offered.start())
+        ):
+            return True
+        if (by_letter and not ruled_out) or (not number and said in texts.values()):
+            return True
+    return False

@@ -1,19 +1,22 @@
 """Graders that compare text."""
 
+import asyncio
 import re
 from collections.abc import Sequence
 
 from contracts.errors import ConfigError
-from orchestrator.envs.qa.grading.grader import Grader, marked, plain
+from inflight_grading import bounded
+from inflight_grading.marks import marked_text, plain
+from orchestrator.envs.qa.grading.grader import Grader
 from orchestrator.envs.qa.question import Question
 
 
 class Exact(Grader):
     case_sensitive: bool = False
 
-    def matches(self, reply: str, answer: str, question: Question) -> bool:
+    async def matches(self, reply: str, answer: str, question: Question) -> bool:
         wanted = plain(answer, self.case_sensitive)
-        return any(plain(given, self.case_sensitive) == wanted for given in (reply, marked(reply)))
+        return any(plain(given, self.case_sensitive) == wanted for given in (reply, marked_text(reply)) if given)
 
 
 class Regex(Grader):
@@ -30,9 +33,7 @@ class Regex(Grader):
             except re.error as error:
                 raise ConfigError(f"{place}: {pattern!r} is not a regular expression: {error}. Correct it.") from None
 
-    def matches(self, reply: str, answer: str, question: Question) -> bool:
-        found = list(re.finditer(self.pattern or answer, reply, re.NOFLAG if self.case_sensitive else re.IGNORECASE))
-        if not (self.pattern and found):
-            return bool(found)
-        given = next((group for group in found[-1].groups() if group is not None), found[-1][0])
-        return plain(given, self.case_sensitive) == plain(answer, self.case_sensitive)
+    async def matches(self, reply: str, answer: str, question: Question) -> bool:
+        # Many an innocent pattern backtracks for years on some text.
+        searching = bounded.verdict("inflight_grading.patterns:found", reply, answer, self.pattern, self.case_sensitive)
+        return await asyncio.wrap_future(searching)

@@ -7,7 +7,6 @@ import openai
 import pytest
 
 from contracts.errors import ConfigError
-from orchestrator.envs.interface import DeadlineError
 from orchestrator.envs.qa import load_environment
 from orchestrator.envs.qa.grading.judge import UnclearVerdictError
 from tests.envs.support import play, question
@@ -34,6 +33,48 @@ def load(tmp_path):
             [" new  york.\n", "**NYC**", "<think>Rome</think>NYC", "So \\boxed{\\text{NYC}}", "<answer>NYC</answer>"],
             ["York", "New York or Rome", "", "<think>\\boxed{NYC}", "\\boxed{NYC} \\boxed{Rome}"],
         ),
+        (
+            {"grader": "exact"},
+            {"answer": "Lima"},
+            ["\\boxed{Quito} is wrong. It is \\boxed{Lima}", "<answer>\\boxed{Lima}</answer>", "Peru?\n#### Lima"],
+            [
+                *("\\boxed{Quito} or \\boxed{Lima}", "\\boxed{Quito}, \\boxed{Lima}", "\\boxed{Lima} or Quito"),
+                *("not \\boxed{Lima}", "\\boxed{Lima", "\\boxed{Lima} <answer>Quito</answer>"),
+            ],
+        ),
+        ({"grader": "number"}, {"answer": 2}, ["\\boxed{2 \\text{ cm}^2}"], ["\\boxed{36 \\text{ cm}^2}"]),
+        ({"grader": "number"}, {"answer": 7250}, ["\\boxed{7\\,250}"], ["\\boxed{7, 250}"]),
+        ({"grader": "number"}, {"answer": "12%"}, ["12", "12 %", "0.12"], ["0.12%"]),
+        (
+            {"grader": "math"},
+            {"answer": "1.6 \\times 10^{-19}"},
+            ["\\boxed{16 \\cdot 10^{-20}}"],
+            ["\\boxed{9.1 \\times 10^{-31}}", "\\boxed{0}"],
+        ),
+        ({"grader": "math", "tolerance": 0.01}, {"answer": "\\pi"}, ["3.14", "22/7"], ["3.1"]),
+        (
+            {"grader": "choice"},
+            {"choices": ["Rome", "Paris", "Vitamin A or B", "Oslo"], "answer": "C"},
+            [
+                *("Answer: $C$", "\\boxed{\\text{(C)}}", "The answer is \\( \\textbf{C} \\).", "Option C", "[C]"),
+                *("C. Vitamin A or B", "vitamin a or b", "C because D is a city.", "C is correct.", "C. Not A or D."),
+                "Answer: C\nI think so. A city is no vitamin.",
+            ],
+            [
+                *(
+                    "Answer: C, or maybe D",
+                    "Answer: D, or maybe C",
+                    "C (or D)",
+                    "C, or d",
+                    "C, or Oslo",
+                    "C. Oslo",
+                    "C/D",
+                ),
+                *("C. D is also possible.", "C, maybe D, I'm not sure", "C. Or maybe not.", "\\boxed{C} or D", "not C"),
+                *("The answer is D, or the answer is C", "Answer: D. Another option is C", "\\boxed{D}, \\boxed{C}"),
+            ],
+        ),
+        ({"grader": "choice"}, {"choices": ["$x^2$", "$x$"], "answer": "B"}, ["$x$", "$B$"], ["$x^2$", "B, A"]),
         ({"grader": "exact"}, {"answer": "007"}, ["007"], ["7", "-007", ".007"]),
         ({"grader": "exact", "case_sensitive": True}, {"answer": "Co"}, ["Co"], ["CO"]),
         (
@@ -55,7 +96,12 @@ def load(tmp_path):
         ),
         ({"grader": "math"}, {"answer": "2"}, ["It must be 2.", "4/2"], ["2\\sqrt{3}", "x+2", "2\\pi r"]),
         ({"grader": "regex"}, {"answer": r"\bcolou?r\b"}, ["A Color."], ["colours"]),
-        ({"grader": "regex", "pattern": r"Final: (\w+)"}, {"answer": "b"}, ["Final: a\nFinal: B!"], ["b", "Final: bb"]),
+        (
+            {"grader": "regex", "pattern": r"Final: (\w+)"},
+            {"answer": "b"},
+            ["Final: a\nFinal: B!"],
+            ["b", "Final: bb", "Final: b or c"],
+        ),
         (
             {"grader": "choice"},
             {**CITIES, "answer": "paris"},
@@ -97,11 +143,42 @@ def test_an_answer_that_cannot_be_graded_is_refused(load, grader, rows, message)
         load(rows, grader=grader)
 
 
-async def test_math_that_times_out_is_no_zero(load, monkeypatch):
-    monkeypatch.setattr("orchestrator.envs.qa.grading.numbers._MATH_TIMEOUT_S", 1)
-    env = load([{"answer": "2"}], grader="math")
-    with pytest.raises(DeadlineError):
-        await play(env, env.examples(False)[0], "\\boxed{9^{9^{8}}!}")
+@pytest.mark.parametrize(
+    ("args", "answer", "endless"),
+    [({"grader": "math"}, "2", "\\boxed{9^{9^{9^9}}}"), ({"grader": "regex"}, r"^(\d+ ?)+$", "1" * 60 + "!")],
+)
+async def test_a_reply_that_would_never_be_graded_is_wrong_and_the_next_is_graded(
+    load, monkeypatch, args, answer, endless
+):
+    env = load([{"answer": answer}], **args)
+    with monkeypatch.context() as patch:
+        patch.setattr("inflight_grading.bounded.CPU_S", 0.3)
+        assert (await play(env, env.examples(False)[0], endless)).reward == 0
+    assert (await play(env, env.examples(False)[0], "2" if args["grader"] == "regex" else "\\sqrt{4}")).reward == 1
+
+
+@pytest.mark.parametrize("grader", ["exact", "number", "math", "choice"])
+async def test_long_repetitive_replies_are_graded(load, grader):
+    """Any of these would outlast the test's timeout if reading took quadratic time."""
+    env = load([{"answer": "B" if grader == "choice" else "5"}], grader=grader)
+    pieces = [
+        "\\boxed{",
+        "<answer>",
+        "answer: ",
+        "\\(",
+        "$1 ",
+        " ",
+        "\n",
+        "1,",
+        "or ",
+        "a",
+        "#### \n",
+        "\\text{",
+        "C. ",
+    ]
+    for piece in pieces:
+        for reply in (piece * 25_000 + "x", "B. " + piece * 25_000 + "\nor A"):
+            assert (await play(env, env.examples(False)[0], reply)).reward == 0, piece
 
 
 class ScriptedJudge(BaseHTTPRequestHandler):

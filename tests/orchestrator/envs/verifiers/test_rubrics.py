@@ -1,9 +1,8 @@
 """Real verifiers rubrics. Each failure here is one that verifiers itself would score 0."""
 
 import math
-import os
 import signal
-import time
+from concurrent.futures import Future
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
@@ -129,24 +128,28 @@ async def test_a_judge_is_asked_again_without_generating_again_and_its_replies_a
     assert [(row["reward"], row["notes"]) for row in played.kept("judges")] == [(1.0, ["maybe", "yes"])]
 
 
-async def test_math_rubric_grades_and_its_hidden_zeros_are_failures(table, monkeypatch):
-    def verify(right, given, **options):
-        trouble = {7: lambda: 1 / 0, 8: lambda: os._exit(1), 9: lambda: time.sleep(1.1), 10: lambda: time.sleep(600)}
-        trouble.get(given[0] if given else 9, lambda: None)()
-        return real_verify(right, given, **options)
+async def test_math_rubric_grades_whole_values_and_its_hidden_zeros_are_failures(table, monkeypatch):
+    rubric = math_rubric.MathRubric()
+    played = table(scored_by(rubric, answer="1.6 \\times 10^{-19}"), lambda _: reply)
+    rewards = {
+        "\\boxed{16 \\cdot 10^{-20}}": 1,
+        "\\boxed{2^4 \\cdot 10^{-20}}": 1,
+        "\\boxed{9.1 \\times 10^{-31}}": 0,
+        "\\boxed{1} or \\boxed{1.6e-19}": 0,
+        "\\boxed{\\frac{}}": 0,
+        "1.6e-19": 0,
+    }
+    for reply, reward in rewards.items():
+        assert (await played.rollout()).reward == reward, reply
+    rubric.timeout_seconds, reply = 0.3, "\\boxed{9^{9^{9^9}}}"
+    assert (await played.rollout()).reward == 0
 
-    real_verify = math_rubric.verify
-    monkeypatch.setattr(math_rubric, "verify", verify)  # its pool's process is a fork of this one
-    math_rubric.parse("\\boxed{\\frac{1}{2}}", parsing_timeout=None)  # so that the first timed parse is quick
-    rubric = math_rubric.MathRubric(timeout_seconds=60)
-    played = table(scored_by(rubric, answer="\\frac{1}{2}"), lambda _: f"\\boxed{{{reply}}}")
-    for reply, cause in [(7, "ZeroDivisionError"), (8, "BrokenProcessPool"), (9, "outlasted"), (10, "outlasted")]:
-        rubric.timeout_seconds, rubric.HARD_TIMEOUT_SECONDS = {9: (1, 60), 10: (0.1, 0.5)}.get(reply, (60, 60))
+    killed = Future()
+    killed.set_exception(ChildProcessError("it was killed"))
+    for grading, cause in [(lambda *_, **__: killed, "it was killed"), (lambda *_, **__: Future(), "outlasted")]:
+        monkeypatch.setattr("inflight_grading.bounded.verdict", grading)
         assert cause in (await played.failure()).summary
-    rubric.timeout_seconds = rubric.HARD_TIMEOUT_SECONDS = 60
-    played.settings.scoring_retries = 1  # the pool that was killed may not have noticed yet
-    for reply, reward in [("0.5", 1.0), ("3", 0.0)]:  # noqa: B007
-        assert (await played.rollout()).reward == reward
+        rubric.HARD_TIMEOUT_SECONDS = 0.05
     await played.env.close()
 
 
