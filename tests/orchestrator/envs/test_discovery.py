@@ -30,10 +30,28 @@ def test_a_module_in_the_current_folder_gets_its_arguments(env_id):
 
 
 @pytest.mark.parametrize(
+    ("env_id", "file"),
+    [
+        ("mine/math_problems.py", "mine/math_problems.py"),
+        ("mine/math_problems", "mine/math_problems/__init__.py"),
+        ("json.py", "json.py"),
+        ("other/own_env.py", "other/own_env.py"),
+    ],
+)
+def test_a_path_loads_that_file_whatever_else_has_its_name(tmp_path, env_id, file):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(SOURCE.replace('"train"', repr(file)))
+    assert discovery.load("own_env.py", {}).examples(False)[0]["prompt"] == "train"
+    assert discovery.load(env_id, {}).examples(False)[0]["prompt"] == file
+
+
+@pytest.mark.parametrize(
     ("env_id", "args", "message"),
     [
         ("larger-numbr", {}, "Did you mean larger-number"),
         ("Questions.CSV", {}, 'Write id = "qa"'),
+        ("mine/math_problems.py", {}, "there is no file"),
+        ("mine/math-problems", {}, "inflight-rl's own"),
         ("json", {}, "has no load_environment"),
         ("own_env", {"sise": 3}, r"'sise'. Its arguments are: size\.$"),
         ("own_env", {"evaluated": True}, "Remove it"),
