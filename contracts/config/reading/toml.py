@@ -19,9 +19,11 @@ _TOKEN = re.compile(
 )
 _PLAIN_MARKS = {"\xa0": " ", "\u202f": " ", "\u200b": "", "\u2013": "-", "\u2212": "-"}
 _BEFORE_PATH = re.compile(
-    r"(?:(?<![\w-])(?:path|\w+_(?:path|dir|file)|chat_template|python)|model(?:\][^[]*\n\s*|\.|\s*=\s*\{\s*)name)"
-    r"\s*=\s*\Z"
+    r"(?:(?<![\w-])(?:path|\w+_(?:path|dir|file)|(?P<or_code>chat_template|python))"
+    r"|model(?:\][^[]*\n\s*|\.|\s*=\s*\{\s*)name)\s*=\s*\Z"
 )
+_IN_NO_PATH = re.compile(r'[<>"|\n]|\{[{%]')
+_FILE_NAME = re.compile(r"\\[^\\(){}=]*(\.\w+|python\d*)\Z")
 # \b and \f are valid, but whoever writes "\boxed" or "\frac" means no backspace or form feed.
 _ESCAPE = re.compile(r'\\(?:["\\nrt\n ]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(?P<stray>.))')
 _FIXES = {
@@ -78,7 +80,7 @@ def _mend(text: str, path: Path) -> str:
             word = quote + word[1:-1] + quote
         if "\\" not in word or word.startswith("#"):
             return _PLAIN_MARKS.get(word, word)
-        if _BEFORE_PATH.search(text, max(0, token.start() - 1000), token.start()):
+        if _is_path(word, text[max(0, token.start() - 1000) : token.start()]):
             return re.sub(r'\\\\|\\(?!"|u[0-9a-fA-F]{4})', "/", word)
         if word[0] == '"' and (stray := next((each for each in _ESCAPE.finditer(word) if each["stray"]), None)):
             line = text.count("\n", 0, token.start() + stray.start()) + 1
@@ -89,3 +91,12 @@ def _mend(text: str, path: Path) -> str:
         return word
 
     return _TOKEN.sub(mended, re.sub(r"(?s)\A(\s*)```\w* *(\n.*\n)```\s*\Z", r"\1\2", text))  # as pasted from a chat
+
+
+def _is_path(quoted: str, before: str) -> bool:
+    """An environment's `chat_template` or `python` may hold code, whose escapes mean what TOML says."""
+    key, value = _BEFORE_PATH.search(before), quoted.strip(quoted[0])
+    if not key or _IN_NO_PATH.search(value):
+        return False
+    is_invalid = quoted[0] == '"' and any(escape["stray"] for escape in _ESCAPE.finditer(value))
+    return not key["or_code"] or is_invalid or bool(_FILE_NAME.search(value))

@@ -130,6 +130,23 @@ def test_a_file_from_windows_or_a_word_processor_reads_alike(saved):
     assert load("saved.toml", saved=saved) == load("base.toml")
 
 
+@pytest.mark.parametrize(
+    ("key", "written", "read"),
+    [
+        ("chat_template", r'"a\nb"', "a\nb"),
+        ("chat_template", r"'''{{ '\n' }}'''", "{{ '\\n' }}"),
+        ("chat_template", r'"templates\new.jinja"', "templates/new.jinja"),
+        ("chat_template", r'"templates\chat"', "templates/chat"),
+        ("python", r'"import os\nprint(os.sep)"', "import os\nprint(os.sep)"),
+        ("python", r"'env\bin\python3'", "env/bin/python3"),
+        ("input_file", r'"<a>\n</a>"', "<a>\n</a>"),
+    ],
+)
+def test_code_keeps_its_escapes_under_a_key_that_may_hold_a_path(key, written, read):
+    text = f'output_dir = "r"\nmodel.name = "m"\n[[orchestrator.env]]\nid = "a"\nargs.{key} = {written}'
+    assert load("code.toml", code=text).orchestrator.env[0].args == {key: read}
+
+
 def test_backslashes_are_mended_in_paths_and_nowhere_else():
     text = r"""
 output_dir = "runs\test\new"
