@@ -1,7 +1,8 @@
 """Keys and tokens: what counts as one, and how it stays out of whatever is written down.
 
 A secret lives only in environment variables. A config refers to one as `${NAME}`, `resolve` puts the value in where it
-is used, and `redact` takes it out of any text that is shown or stored. Workers import this, so it needs no library.
+is used, and `redact` takes it out of logs and errors. A transcript is task data, and loses only what is known to be
+secret. Workers import this, so it needs no library.
 """
 
 import json
@@ -17,6 +18,7 @@ REFERENCE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")  # $${NAME} stands for 
 MOVED_PREFIX = "INFLIGHT_SECRET_"  # of the variables that hold what a config spelled out
 _HIDDEN = "[secret]"
 _SHORTEST = 6  # a shorter value, such as "none", would be found in innocent text
+_SHORTEST_IN_TRANSCRIPTS = 12
 
 _SURE_NAME = re.compile(
     r"(^|_)(api_?keys?|(access|secret|private|auth|license|subscription)_key|pass(word|wd|phrase)|authorization|cookie"
@@ -33,6 +35,7 @@ _IN_CONTEXT = re.compile(
     r"://[^\s/:@]*+:(?!\d+[?#])([^\s/]+)@|://([^\s/:@]{16,}+)@"
     r"|\bBearer (?=[a-zA-Z]*+[\d_-]|\w{20})([\w.~+/=-]{8,})|\bBasic (?=[a-zA-Z]*+[\d=])([\w+/=]{12,})"
 )
+_URL = re.compile(r"://\S+")
 _NAME = re.compile(r"""(?<![\w-])(?:(--[\w-]++) ++|([\w-]++)(?:["']: ?|["']? ?= ?))["']?""")  # --a b, "a": "b", a=b
 _VALUE = re.compile(r"""[^\s"'&,;)}]{7,512}""")
 _CODE = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?$|[a-z_]+(\.[a-z_]+)+[\[(]")  # unquoted: a figure, or os.environ[...]
@@ -70,16 +73,23 @@ def find_secrets(text: str) -> list[tuple[int, int]]:
 
 def redact(text: str) -> str:
     """The text with `${NAME}` for the value of a secret variable, and `[secret]` for any other secret."""
-    for secret, shown in _known(_SHORTEST):
+    for secret, shown in _known(_SHORTEST, guessed=True):
         text = text.replace(secret, shown)
     for start, end in reversed(find_secrets(text)):
         text = text[:start] + _HIDDEN + text[end:]
     return text
 
 
+def redact_transcript(text: str) -> str:
+    """For what a task or a model says, where a password may be made up: nothing is hidden for how it looks."""
+    for secret, shown in _known(_SHORTEST_IN_TRANSCRIPTS, guessed=False):
+        text = text.replace(secret, shown)
+    return text
+
+
 def redact_json(documents: list[bytes]) -> list[bytes]:
-    """For transcripts, which are many and long, and may well show made-up keys: only this run's own are hidden."""
-    for secret, shown in _known(2 * _SHORTEST):
+    """`redact_transcript`, for JSON."""
+    for secret, shown in _known(_SHORTEST_IN_TRANSCRIPTS, guessed=False):
         escaped = json.dumps(secret, ensure_ascii=False)[1:-1].encode(errors="replace")
         documents = [document.replace(escaped, shown.encode()) for document in documents]
     return documents
@@ -91,7 +101,12 @@ def resolve(value: Any, key: str = "args") -> Any:
         return {name: resolve(inner, f"{key}.{name}") for name, inner in value.items()}
     if isinstance(value, list):
         return [resolve(inner, key) for inner in value]
-    return REFERENCE.sub(lambda reference: _look_up(reference, key), value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    text = REFERENCE.sub(lambda reference: _look_up(reference, key), value)
+    for url in _URL.findall(text):
+        _remembered.update(url[start:end] for start, end in find_secrets(url))
+    return text
 
 
 def without_references(value: Any) -> Any:
@@ -103,11 +118,14 @@ def without_references(value: Any) -> Any:
     return REFERENCE.sub(lambda found: found[0] if found[1] else "${}", value) if isinstance(value, str) else value
 
 
-def _known(shortest: int) -> list[tuple[str, str]]:
-    """Each secret's value and what is shown for it. The longest is first, since one may hold another."""
+def _known(shortest: int, guessed: bool) -> list[tuple[str, str]]:
+    """Each secret's value and what is shown for it. The longest is first, since one may hold another.
+
+    `guessed` adds what a config spelled out and only looks like a secret.
+    """
     known = dict.fromkeys(_remembered.copy(), _HIDDEN)
     for name in filter(_shortest_secret, os.environ):
-        if is_secret(name, value := os.environ.get(name, "")):
+        if is_secret(name, value := os.environ.get(name, "")) and (guessed or not name.startswith(MOVED_PREFIX)):
             known[value] = f"${{{name}}}"
     return sorted((pair for pair in known.items() if len(pair[0]) >= shortest), key=lambda pair: -len(pair[0]))
 
@@ -116,12 +134,12 @@ def _look_up(reference: re.Match[str], key: str) -> str:
     escaped, name = reference.groups()
     if escaped:
         return reference[0][1:]
+    moved = name.startswith(MOVED_PREFIX)
     if name not in os.environ:
-        moved = name.startswith(MOVED_PREFIX)
         other = "give the key again in the config" if moved else f"write ${reference[0]} if that text is meant"
         raise ConfigError(f"{key} needs the environment variable {name}, which is not set. Export it, or {other}.")
     value = os.environ[name]
-    return remember(value) if is_secret(key.rpartition(".")[2], value) else value
+    return remember(value) if not moved and is_secret(key.rpartition(".")[2], value) else value
 
 
 @lru_cache(maxsize=4096)

@@ -7,7 +7,7 @@ import pytest
 
 from contracts.config import load_config
 from contracts.errors import ConfigError
-from contracts.secrets import MOVED_PREFIX, redact, redact_json, resolve, without_references
+from contracts.secrets import MOVED_PREFIX, redact, redact_json, redact_transcript, resolve, without_references
 
 KEY = "pl4nted" * 4
 BASE = {"output_dir": "run", "model": {"name": "m"}, "orchestrator": {"env": [{"id": "a"}]}}
@@ -16,7 +16,7 @@ BASE = {"output_dir": "run", "model": {"name": "m"}, "orchestrator": {"env": [{"
 @pytest.fixture(autouse=True)
 def own_variables():
     kept = {name: value for name, value in os.environ.items() if not name.startswith(MOVED_PREFIX)}
-    with mock.patch.dict(os.environ, kept, clear=True):
+    with mock.patch.dict(os.environ, kept, clear=True), mock.patch("contracts.secrets._remembered", set()):
         yield
 
 
@@ -68,6 +68,17 @@ def test_a_transcript_loses_only_the_runs_own_secrets():
     os.environ["DB_PASSWORD"] = f'{KEY}"'
     [document] = redact_json([json.dumps([f'no login with {KEY}"', "password=made-up-one"]).encode()])
     assert json.loads(document) == ["no login with ${DB_PASSWORD}", "password=made-up-one"]
+
+
+def test_task_data_that_looks_like_a_secret_stays_in_transcripts_and_known_secrets_go():
+    os.environ["VAULT"] = "referred-to-by-name"
+    game = {"password": "open-sesame-twice", "system_prompt": f"Never say sk-{KEY}game"}
+    args = with_args({**game, "api_key": "${VAULT}", "url": "https://me:inside-the-url@host"}).orchestrator.env[0].args
+    assert game.items() <= resolve(args).items()
+    said = f"open-sesame-twice sk-{KEY}game referred-to-by-name inside-the-url"
+    assert redact_transcript(said) == f"open-sesame-twice sk-{KEY}game [secret] [secret]"
+    assert json.loads(redact_json([json.dumps(said).encode()])[0]) == redact_transcript(said)
+    assert "sesame" not in redact(said) + json.dumps(args)
 
 
 def test_secrets_in_args_are_saved_as_references_and_come_back_where_used():

@@ -57,6 +57,12 @@ def _conceal(text: str, key: Key, name: str, merged: Merged) -> str:
     spans = [(0, len(text))] if whole else find_secrets(text)
     if spans and merged.place(key) == COMMAND_LINE:
         logger.warning("{} is a secret, and other users can see a command line. Give it as '${{NAME}}'.", dotted(key))
+    elif spans and not is_copied and "://" not in text:
+        logger.warning(
+            "{} looks like a secret, so saved configs and logs hide it. Transcripts don't, since it may be task data. "
+            "If it is a secret, give it as '${{NAME}}'.",
+            dotted(key),
+        )
     for start, end in reversed(spans):
         text = f"{text[:start]}${{{_export(text[start:end], name)}}}{text[end:]}"
     return text
