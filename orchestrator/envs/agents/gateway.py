@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from orchestrator.envs.agents import routes
+from orchestrator.envs.agents import responses, routes
 from orchestrator.envs.agents.http import Request, Response, handling, refusal, serve
 from orchestrator.envs.agents.protocol import Json, RequestError, decode
 from orchestrator.envs.interface import Endpoint, LimitError, Policy
@@ -30,8 +30,11 @@ class Gateway:
         return await respond(policy, request)
 
 
-async def respond(policy: Policy | None, request: Request) -> Response:
-    """`policy` is that of the rollout that the request belongs to, if there is one."""
+async def respond(policy: Policy | None, request: Request, tell_incomplete: bool = True) -> Response:
+    """`policy` is that of the rollout that the request belongs to, if there is one.
+
+    Some agents crash on a response that is `incomplete`. Where that would cost the episode its score, don't tell them.
+    """
     if policy is None:
         return refusal(401, "invalid_api_key", "This key belongs to no running rollout.")
     path = request.path.removeprefix("/v1").rstrip("/")
@@ -52,6 +55,8 @@ async def respond(policy: Policy | None, request: Request) -> Response:
     except Exception as error:
         # The policy has noted the failure, and has retried what can be. A 5xx would only be retried again.
         return refusal(400, "call_failed", f"{type(error).__name__}: {error}")
+    if reply.get("status") == "incomplete" and not tell_incomplete:
+        reply = responses.as_completed(reply)
     if body.get("stream"):
         return Response(_event_stream(routes.ROUTES[path].chunks(reply, body)), content_type="text/event-stream")
     return Response(msgspec.json.encode(reply))

@@ -55,6 +55,11 @@ async def respond(policy: Policy, body: Json) -> Json:
     }
 
 
+def as_completed(response: Json) -> Json:
+    output = [{**item, "status": "completed"} if "status" in item else item for item in response["output"]]
+    return {**response, "status": "completed", "incomplete_details": None, "output": output}
+
+
 def to_messages(items: Sequence[Json]) -> list[Message]:
     """The reasoning, text and calls of one reply are separate items, and become one message again."""
     messages: list[Message] = []

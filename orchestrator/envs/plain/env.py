@@ -92,10 +92,13 @@ class Env(Environment):
         said = [message for message in episode.messages if message.get("role") == "assistant"]
         reply = result if isinstance(result, str) else (said[-1].get("content") or "") if said else ""
         ours = {"reply": reply, "messages": episode.messages, "example": own, "result": result, "notes": episode.notes}
-        parts = {name: value for name, value in _parts(reply, policy.last_reply).items() if name not in own}
-        trl_fields = own | parts | _trl_completion(example.get("prompt"), episode.messages, reply, policy) | returned
-        cut_short = policy.cut_short or episode.truncated
-        outcome = Outcome(own | ours | parts | returned, trl_fields if self._rewards.need_group else {}, cut_short)
+        trl_fields = own | _trl_completion(example.get("prompt"), episode.messages, reply, policy) | returned
+        outcome = Outcome(
+            own | ours | returned,
+            trl_fields if self._rewards.need_group else {},
+            _parts(reply, policy.last_reply),
+            cut_short=policy.cut_short or episode.truncated,
+        )
         episode.state = outcome, policy.version
         return episode
 

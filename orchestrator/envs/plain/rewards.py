@@ -24,6 +24,7 @@ class Outcome:
 
     fields: Fields  # for a function of one rollout
     trl_fields: Fields  # for a function of a group, which gets a list of each
+    parts: Fields  # of the reply, for a function that names them, unless a column has the name
     cut_short: bool  # then fields may be missing, since the rollout function may not have returned
 
 
@@ -90,7 +91,8 @@ class Rewards:
 
 
 async def _score_one(reward: _Reward, outcome: Outcome) -> Any:
-    return await (reward(outcome.fields, None) if outcome.cut_short else reward(outcome.fields))
+    fields = {name: outcome.parts[name] for name in reward.names & outcome.parts.keys()} | outcome.fields
+    return await (reward(fields, None) if outcome.cut_short else reward(fields))
 
 
 async def _score_group(
@@ -105,7 +107,8 @@ async def _score_group(
             outcome.fields["notes"].append(f"{column}: {value}")
 
     keys = dict.fromkeys(key for outcome in outcomes for key in outcome.trl_fields)
-    fields: Fields = {_TRL_COLUMNS.get(key, key): [each.trl_fields.get(key) for each in outcomes] for key in keys}
+    fields: Fields = {name: [each.parts[name] for each in outcomes] for name in reward.names & outcomes[0].parts.keys()}
+    fields |= {_TRL_COLUMNS.get(key, key): [each.trl_fields.get(key) for each in outcomes] for key in keys}
     fields |= {"trainer_state": trainer_state, "log_metric": log_metric, "log_extra": log_extra}
     all_cut = all(outcome.cut_short for outcome in outcomes)
     values = await (reward(fields, [None] * len(outcomes)) if all_cut else reward(fields))

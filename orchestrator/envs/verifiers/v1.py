@@ -90,7 +90,8 @@ class V1Environment(Environment):
         task = self._tasks[example["example_id"]]
         # The variable is one that nobody sets: by default, the user's Prime key would be sent.
         client = EvalClientConfig(base_url=self._switchboard.base_url, api_key_var="INFLIGHT_NO_KEY")
-        with self._switchboard.ticket(partial(respond, policy)) as ticket:
+        # verifiers does not score an episode whose harness has crashed.
+        with self._switchboard.ticket(partial(respond, policy, tell_incomplete=False)) as ticket:
             context = ModelContext(model=ticket, client=client)
             if self._address is None:
                 played = await self._env.run_episode(task, context)

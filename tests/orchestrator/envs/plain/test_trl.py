@@ -43,9 +43,6 @@ async def test_a_reward_gets_what_trl_gives_it_once_for_the_group(table):
     state = given.pop("trainer_state")
     assert (state.global_step, state.max_steps) == (0, 10)
     assert given == {
-        "content": ["a", "a"],
-        "reasoning": ["hm", ""],
-        "finish_reason": ["stop", "stop"],
         "prompts": ["Say a."] * 2,
         "completions": ["a"] * 2,
         "completion_ids": [[97]] * 2,
