@@ -8,6 +8,7 @@ from contracts.runtime.logs import log_to_file
 from contracts.runtime.process import run_main
 from contracts.runtime.stopping import stop
 from contracts.runtime.vitals import vitals
+from contracts.store import rewinding
 from contracts.store.folder import RunFolder
 from orchestrator.loop import run_interruptibly
 from orchestrator.preflight import check_environments, warn_of_likely_mistakes
@@ -32,7 +33,7 @@ def _orchestrate() -> None:
     with folder.processes.hold("orchestrator"):
         log_to_file(folder.logs / "orchestrator.log", config.log.json_lines)
         warn_of_likely_mistakes(config)
-        folder.record_config(config)
+        rewinding.make_way(folder, starting=True)
         run_interruptibly(lambda: orchestrate(config, folder))
         vitals.state = "finished"
 

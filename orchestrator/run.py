@@ -6,7 +6,7 @@ import anyio
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import ConfigError, RunError
+from contracts.errors import RunError
 from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
@@ -17,7 +17,8 @@ from orchestrator.log.writer import LogWriter
 from orchestrator.reporting.moment import show_moments
 from orchestrator.reporting.progress import Progress
 from orchestrator.reporting.trackers.keeper import tracking
-from orchestrator.scheduling import LaneSpec, events
+from orchestrator.resuming import Environments
+from orchestrator.scheduling import Scheduler, events
 from orchestrator.servers.control import Control, control_client
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.keeper import Keeper, watch_for_outage
@@ -29,7 +30,16 @@ async def orchestrate(config: Config, folder: RunFolder) -> None:
     pool = pool_for(config, folder)
     async with tracking(config, folder), pool.running():
         gc.freeze()  # what is loaded by now lives for good, and scanning it would stall the loop
-        await Run(config, folder, pool).run()
+        writer = LogWriter(folder, config)
+        scheduler = await anyio.to_thread.run_sync(_resume, config, folder, pool, writer)
+        await Run(config, folder, pool, writer, scheduler).run()
+
+
+def _resume(config: Config, folder: RunFolder, pool: Pool, writer: LogWriter) -> Scheduler:
+    loaded = Environments(config, pool)
+    scheduler = writer.restore(loaded.lanes, loaded.rows, loaded.held_out)
+    loaded.record(folder, scheduler.sealed_step + 1)
+    return scheduler
 
 
 def pool_for(config: Config, folder: RunFolder) -> Pool:
@@ -45,12 +55,12 @@ def pool_for(config: Config, folder: RunFolder) -> Pool:
 
 
 class Run:
-    def __init__(self, config: Config, folder: RunFolder, pool: Pool) -> None:
+    def __init__(self, config: Config, folder: RunFolder, pool: Pool, writer: LogWriter, scheduler: Scheduler) -> None:
         self._config = config
         self._folder = folder
         self._pool = pool
-        self._writer = LogWriter(folder, config)
-        self._scheduler = self._writer.restore(_lanes(config, pool))
+        self._writer = writer
+        self._scheduler = scheduler
         self._fleet = Fleet(config.inference.server_urls, 0, pool.set_routes)
         self._driver = Driver(config, folder.lineage, self._scheduler, pool, self._fleet, self._writer.put)
         self._progress = Progress(folder, config)
@@ -69,7 +79,8 @@ class Run:
             background.start_soon(
                 watch_for_outage, fleet, config.inference, lambda: self._folder.processes.is_mending("inference")
             )
-            background.start_soon(show_moments, self._scheduler, fleet)
+            background.start_soon(show_moments, self._scheduler, fleet, driver.meter)
+            background.start_soon(self._progress.watch_health, driver.meter)
             await check_teachers(client, config, fleet, self._folder.key(config))
             for task in (self._writer.run, driver.keep_time, driver.meter.watch_loop, housekeeping.run):
                 background.start_soon(task)
@@ -134,13 +145,3 @@ class Run:
                 if counts["rollouts_inflight"] or counts["groups_scoring"]
             ]
             raise RunError(f"{error} ({'; '.join(owing) or 'none is running'})") from None
-
-
-def _lanes(config: Config, pool: Pool) -> list[LaneSpec]:
-    lanes = [LaneSpec(env.label, pool.loaded(env.label, False).train_examples, env) for env in config.orchestrator.env]
-    for lane in lanes:
-        if not lane.examples:
-            raise ConfigError(
-                f'"{lane.name}" has no training examples. Give it a dataset, or list it in [[orchestrator.eval.env]].'
-            )
-    return lanes

@@ -21,6 +21,17 @@ _OF_THE_DATA = [
     "orchestrator.env.*.args.*",
     "orchestrator.env.*.rollouts_per_example",
 ]
+_OF_THE_CURVES = [
+    "model.max_seq_len",
+    "orchestrator.sampling.*",
+    "orchestrator.eval.sampling.*",
+    "orchestrator.dynamic_sampling",
+    "orchestrator.rollout_timeout_s",
+    "orchestrator.env.*",
+    "trainer.lr",
+    "trainer.algorithm.*",
+]
+_OF_SPEED_ALONE = ["*.workers", "*.threads", "*.max_inflight_rollouts", "*.max_rollouts_per_s", "*.max_concurrent_*"]
 _ENVS = "orchestrator.env"
 
 
@@ -29,6 +40,7 @@ class Change:
     key: str
     old: Any
     new: Any
+    env: str | None = None  # the training environment whose key it is
 
     def __str__(self) -> str:
         if isinstance(self.old, dict | list) or isinstance(self.new, dict | list):
@@ -38,18 +50,28 @@ class Change:
     @property
     def unfits_weights(self) -> bool:
         """Not even a fork can take it."""
-        return any(fnmatchcase(self.key, pattern) for pattern in _OF_THE_WEIGHTS)
+        return self._is_among(_OF_THE_WEIGHTS)
+
+    @property
+    def moves_curves(self) -> bool:
+        return self._is_among(_OF_THE_CURVES) and not self._is_among(_OF_SPEED_ALONE)
 
     @property
     def is_harmful(self) -> bool:
         removed_env = self.key.startswith(f"{_ENVS}.") and self.new is None and isinstance(self.old, dict)
-        of_the_data = any(fnmatchcase(self.key, pattern) for pattern in _OF_THE_DATA)
-        return self.unfits_weights or of_the_data or (removed_env and "id" in self.old)
+        return self.unfits_weights or self._is_among(_OF_THE_DATA) or (removed_env and "id" in self.old)
+
+    def _is_among(self, patterns: list[str]) -> bool:
+        return any(fnmatchcase(self.key, pattern) for pattern in patterns)
 
 
 def changed_keys(resolved: dict[str, Any], config: Config) -> list[Change]:
     """`resolved` has every key, so that a default which a new release has changed is noticed too."""
-    return list(_differences("", _comparable(resolved), _comparable(config.model_dump(mode="json"))))
+    return changes_between(resolved, config.model_dump(mode="json"))
+
+
+def changes_between(resolved: dict[str, Any], later: dict[str, Any]) -> list[Change]:
+    return list(_differences("", _comparable(resolved), _comparable(later)))
 
 
 def _comparable(resolved: dict[str, Any]) -> dict[str, Any]:
@@ -59,12 +81,13 @@ def _comparable(resolved: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _differences(key: str, old: Any, new: Any) -> Iterator[Change]:
+def _differences(key: str, old: Any, new: Any, env: str | None = None) -> Iterator[Change]:
     if isinstance(old, dict) and isinstance(new, dict):
         # Elsewhere, a key that only one side has came or went with a release.
         users_own = key == _ENVS or any(word.endswith("args") for word in key.split("."))
         for name in {**old, **new}:
             if users_own or (name in old and name in new):
-                yield from _differences(f"{key}.{name}" if key else name, old.get(name), new.get(name))
+                inner = f"{key}.{name}" if key else name
+                yield from _differences(inner, old.get(name), new.get(name), name if key == _ENVS else env)
     elif old != new:
-        yield Change(key, old, new)
+        yield Change(key, old, new, env)

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -19,7 +20,7 @@ from contracts.store.batches import Batches, read_position
 from contracts.store.lineages import Lineage, Lineages
 from contracts.store.metrics import Metrics
 from contracts.store.processes import Processes
-from contracts.store.starts import Role, Starts
+from contracts.store.starts import LoadedEnv, Role, Starts
 from contracts.store.weights import Weights
 
 # A folder may hold these before it is a run's: a replay starts from `batches`, and parts start in any order.
@@ -39,6 +40,7 @@ class RunFolder:
         self.starts = Starts(self.path / "config")
         self.checkpoints = self.path / "checkpoints"  # the trainer's, as step_N
         self.journal = self.path / "journal"  # the orchestrator's
+        self.examples = self.path / "examples"  # likewise
         self.evals = self.path / "evals"
         self.logs = self.path / "logs"
         self.set_aside = self.path / "aside"
@@ -73,6 +75,20 @@ class RunFolder:
         folder._refuse_too_few_steps(config)
         return folder
 
+    @classmethod
+    def check(cls, config: Config) -> Self | None:
+        """Refuses what `claim` would, and writes nothing. Returns the folder if it holds a run to resume."""
+        folder = cls(config.output_dir)
+        if folder.path.is_dir():
+            folder._refuse_foreign_files()
+        if not folder.lineages.file(0).exists():
+            return None
+        with suppress(DamagedFileError):  # a start mends that
+            folder._refuse_another_run(config)
+            folder._refuse_too_few_steps(config)
+            return folder if folder._is_taken() else None
+        return None
+
     @cached_property
     def lineage(self) -> str:
         return self.lineages.newest().name
@@ -93,6 +109,17 @@ class RunFolder:
         """The newest step that has been trained. Its row of metrics is written before its weights."""
         return max(self.weights.newest(), self.metrics.last_step("trainer"), self.origin)
 
+    def has_trained_on(self, env: str) -> bool:
+        """Whether a batch holds one of its groups. Where that can't be told, it is taken to."""
+        rows, sealed = self.metrics.read("orchestrator")[0], max(self.batches.newest(), self.trained_step())
+        for step in range(self.origin + 1, sealed + 1):
+            if step not in rows or rows[step].get("env", {}).get(env, {}).get("groups"):
+                return True
+        try:
+            return any(group.env == env for group in self.batches.summaries(sealed + 1))
+        except DamagedFileError:
+            return True
+
     def position(self, step: int) -> bytes | None:
         """The scheduler's state as a step was sealed. None where the run's data begins."""
         if step == self.origin:
@@ -105,18 +132,25 @@ class RunFolder:
         return read_position(self.checkpoint(step))
 
     def saved_config(self) -> Config:
-        """The config that the run last started with."""
-        if not (start := self.starts.newest()):
+        """The config that the run last worked with."""
+        if not (start := self.starts.current()):
             raise ConfigError(f"{self.path} has no saved config. Give the output_dir of a run that has started.")
         return start.as_config()
 
-    def record_config(self, config: Config, role: Role = "orchestrator") -> None:
+    def record_config(
+        self,
+        config: Config,
+        role: Role = "orchestrator",
+        *,
+        first_batch: int | None = None,
+        environments: dict[str, LoadedEnv] | None = None,
+    ) -> None:
         """Keep this start's config and packages beside the earlier ones. The part must hold its place by now."""
         rewinding.make_way(self, starting=True)
         if (before := self.starts.newest(role)) and (changes := changed_keys(before.resolved, config)):
             level = "INFO" if role == "orchestrator" else "DEBUG"  # each part's log has it, and the terminal once
             logger.log(level, "resuming with changes: {}", "; ".join(map(str, changes)))
-        self.starts.add(role, config, self.lineages.newest(), self.trained_step() + 1)
+        self.starts.add(role, config, self.lineages.newest(), self.trained_step() + 1, first_batch, environments)
 
     def mend_records(self) -> None:
         self.starts.mend()
@@ -137,20 +171,29 @@ class RunFolder:
                 "Set output_dir to a new or empty folder."
             )
 
-    def _take_for(self, config: Config) -> None:
-        saved = self.starts.newest()
+    def _refuse_another_run(self, config: Config) -> None:
+        saved = self.starts.current()
         changes = changed_keys(saved.resolved, config) if saved else []
-        taken = self._is_taken()
-        if refused := [each for each in changes if (each.is_harmful if taken else self.origin and each.unfits_weights)]:
+        if self._is_taken():
+            # An environment that never got a group into a batch may still be corrected or removed.
+            refused = [each for each in changes if each.is_harmful and (not each.env or self.has_trained_on(each.env))]
+        else:
+            refused = [each for each in changes if self.origin and each.unfits_weights]
+        if refused:
             forkable = not any(each.unfits_weights for each in refused)
             raise ConfigError(
                 f"{self.path} holds another run: {'; '.join(map(str, refused))}. "
                 "Set another output_dir, or restore the old values to resume it."
                 + (" To go on from its weights with the new values, use `rl fork`." if forkable else "")
             )
+
+    def _take_for(self, config: Config) -> None:
+        self._refuse_another_run(config)
+        saved = self.starts.current()
+        changes = changed_keys(saved.resolved, config) if saved and not self._is_taken() else []
         if self.journal.exists() and any(each.is_harmful for each in changes):
             files.move(self.journal, next_place(self.path, "false-start") / self.journal.name)
-        if not saved or (changes and not taken):
+        if not saved or changes:
             self.starts.add("run", config, self.lineages.newest(), self.trained_step() + 1)
 
     def _is_taken(self) -> bool:

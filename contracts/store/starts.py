@@ -20,6 +20,13 @@ from contracts.store.lineages import Lineage
 Role = Literal["run", "orchestrator", "trainer"]  # "run": whichever made the folder
 
 
+class LoadedEnv(msgspec.Struct, omit_defaults=True):
+    code: dict[str, str]  # a digest for each module
+    examples: int = 0  # for training
+    contents: str = ""  # a digest of those, whatever their order; empty if they were not read
+    held_out: str = ""  # likewise, of the examples that it is evaluated on
+
+
 class Start(msgspec.Struct, kw_only=True):
     role: Role
     time: float
@@ -28,6 +35,12 @@ class Start(msgspec.Struct, kw_only=True):
     config: dict[str, Any]  # the keys that were given
     resolved: dict[str, Any]  # all of them, with defaults and presets applied
     packages: dict[str, str]
+    first_batch: int | None = None  # of an orchestrator: the first step that was not sealed
+    environments: dict[str, LoadedEnv] = {}  # likewise
+
+    @property
+    def holds_from(self) -> int:
+        return self.first_batch or self.first_step
 
     def as_config(self) -> Config:
         try:
@@ -57,7 +70,22 @@ class Starts:
     def newest(self, role: Role | None = None) -> Start | None:
         return next((start for start in reversed(self.all()) if role in (None, start.role)), None)
 
-    def add(self, role: Role, config: Config, lineage: Lineage, first_step: int) -> None:
+    def current(self) -> Start | None:
+        """What the run is now. A trainer loads no environment, so its start does not show that a config works."""
+        starts = self.all()
+        if any(start.role == "orchestrator" for start in starts):
+            starts = [start for start in starts if start.role != "trainer"]
+        return starts[-1] if starts else None
+
+    def add(
+        self,
+        role: Role,
+        config: Config,
+        lineage: Lineage,
+        first_step: int,
+        first_batch: int | None = None,
+        environments: dict[str, LoadedEnv] | None = None,
+    ) -> None:
         resolved = config.model_dump(mode="json")
         start = Start(
             role=role,
@@ -67,9 +95,12 @@ class Starts:
             config=config.as_written(),
             resolved=resolved,
             packages=_packages(),
+            first_batch=first_batch,
+            environments=environments or {},
         )
-        # A part's own last start says what it trained with, and the newest of all what the run is now.
-        if all(each and _settings(each) == _settings(start) for each in (self.newest(role), self.newest())):
+        own, current = self.newest(role), self.current()
+        alike = all(each and _settings(each) == _settings(start) for each in (own, current))
+        if alike and own and own.environments == start.environments:
             return
         number = max(files.numbered(self.path, "", ".json"), default=0) + 1
         while not files.commit_record(self.path / f"{number}.json", start):

@@ -1,6 +1,7 @@
 """`rl train CONFIG [--key value ...]`."""
 
 import argparse
+import math
 import shlex
 from collections.abc import Sequence
 
@@ -30,23 +31,30 @@ from orchestrator.reporting.trackers.keeper import check_trackers
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="rl train", description="Start and supervise a run. Run again, it resumes.")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--dry-run", action="store_true", help="print the parts' commands, or the Slurm job, and exit")
+    mode.add_argument(
+        "--dry-run", action="store_true", help="print the parts' commands or the Slurm job; check a resume"
+    )
     mode.add_argument("--in-job", action="store_true", help="train in the current Slurm job, and submit none")
     config, flags = parse_config_arguments(parser, argv)
     if flags.dry_run:
+        if resumed := RunFolder.check(config):
+            _check_start(config)
+            _has_data_left(config, resumed)
         print(redact(_dry_run(config, [word for word in argv if word != "--dry-run"])), end="")
         return ExitCode.FINISHED
     if flags.in_job:
         allocation.check_in_job(config)
-    check_environments(config)
-    check_trackers(config)
-    check_model(config.model)
+    _check_start(config)
     folder = RunFolder.claim(config)
     if flags.in_job:
         allocation.wait_for_earlier_attempt(folder)
     with folder.processes.hold("supervisor") as listing:
-        if is_finished(config, folder):
-            step = folder.weights.newest()
+        step = folder.weights.newest()
+        # Where the data ended the run, only its environments can tell whether there is more by now.
+        if is_finished(config, folder) and (
+            step >= (config.max_steps or math.inf) or not _has_data_left(config, folder)
+        ):
+            _show_health(config, folder)
             print(f"This run finished at step {step}. The model is in {folder.weights.folder(step)}")
             return ExitCode.FINISHED
         roles = {"orchestrator", "trainer", *([] if config.inference.urls else ["inference"])}
@@ -57,6 +65,24 @@ def main(argv: list[str]) -> int:
             return _train(config, folder, listing, snapshot.arguments)
     # With the folder let go, since the job may start at once.
     return _submit(config, config.cluster.slurm, folder, snapshot.arguments)
+
+
+def _check_start(config: Config) -> None:
+    check_environments(config)
+    check_trackers(config)
+    check_model(config.model)
+
+
+def _has_data_left(config: Config, folder: RunFolder) -> bool:
+    from orchestrator.resuming import has_data_left
+
+    return has_data_left(config, folder)
+
+
+def _show_health(config: Config, folder: RunFolder) -> None:
+    from orchestrator.reporting.progress import show_health
+
+    show_health(folder, config)
 
 
 def _train(config: Config, folder: RunFolder, listing: Listing, arguments: Sequence[str]) -> ExitCode:
@@ -74,7 +100,10 @@ def _train(config: Config, folder: RunFolder, listing: Listing, arguments: Seque
     with live_view(config, folder):
         download_model(config.model.name)
         supervisor = Supervisor(config, folder, listing)
-        return allocation.supervise_job(supervisor, folder, parts) if slurm else supervisor.run(parts)
+        code = allocation.supervise_job(supervisor, folder, parts) if slurm else supervisor.run(parts)
+    if code == ExitCode.INTERRUPTED:
+        _show_health(config, folder)
+    return code
 
 
 def _parts_here(config: Config, arguments: Sequence[str]) -> list[Part]:

@@ -4,6 +4,7 @@ From a position no example is lost either, but the groups that were scored since
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from contracts.errors import CrashError, DamagedFileError
 from contracts.store import files, rewinding
@@ -21,6 +22,19 @@ def recover(folder: RunFolder, journal: Journal, redo: Callable[[Transaction], N
     except DamagedFileError as error:
         return _from_position(folder, error)
     return stored or _from_position(folder, DamagedFileError(f"{folder.journal} is missing"))
+
+
+def last_state(folder: RunFolder) -> Entry:
+    """As `recover`, but it only reads, so the run may be going."""
+    with suppress(DamagedFileError):
+        if found := Journal(folder.journal).recover():
+            return merge(found.entries)
+    step = _last_position(folder)
+    return reopened(folder.position(step), step)
+
+
+def _last_position(folder: RunFolder) -> int:
+    return max(folder.batches.newest(), folder.lineages.newest().step, *files.numbered(folder.checkpoints))
 
 
 def _from_journal(folder: RunFolder, journal: Journal, redo: Callable[[Transaction], None]) -> Entry | None:
@@ -55,7 +69,7 @@ def _check_batches(folder: RunFolder, progress: Progress) -> None:
 
 def _from_position(folder: RunFolder, damage: DamagedFileError) -> Entry:
     batches, start = folder.batches, folder.lineages.newest().step
-    step = max(batches.newest(), start, *files.numbered(folder.checkpoints))
+    step = _last_position(folder)
     if step < folder.trained_step():
         rewinding.abandon(folder, step + 1, damage)
         raise CrashError(f"{damage}. Started again, the run goes on from step {step}.")

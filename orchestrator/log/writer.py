@@ -1,12 +1,13 @@
 """Writes the journal and the batches, in order and off the event loop."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
 import anyio
+from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import CrashError, DamagedFileError, RunError
@@ -17,9 +18,11 @@ from contracts.store.folder import RunFolder
 from orchestrator.advantages import assign_advantages
 from orchestrator.log.journal import Closing, Journal, Transaction
 from orchestrator.log.recovery import recover
+from orchestrator.log.rows import follow_edits
 from orchestrator.reporting.batch import batch_metrics
 from orchestrator.scheduling import LaneSpec, Scheduler
 from orchestrator.wakeup import Wakeup
+from orchestrator.workers.fingerprints import Rows
 
 _REWIND_POLL_S = 0.5
 
@@ -40,22 +43,31 @@ class LogWriter:
         self._wakeup = Wakeup()
         self._served = 0
 
-    def restore(self, lanes: Sequence[LaneSpec]) -> Scheduler:
-        """The scheduler as the run left it. Finishes the writes that a crash cut short."""
+    def restore(
+        self, lanes: Sequence[LaneSpec], rows: Mapping[str, Rows] | None = None, held_out: Collection[bytes] = ()
+    ) -> Scheduler:
+        """The scheduler as the run left it, with the user's edits. Finishes the writes that a crash cut short."""
         config = self._config
         with self._writing():
             stored = recover(self._folder, self._journal, self._carry_out)
             self._served = stored.progress.served if stored.progress else 0
+            lanes = follow_edits(self._folder, config, stored, lanes, rows or {}, held_out)
             scheduler = Scheduler(
                 config.orchestrator, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored
             )
             self._journal.rotate(scheduler.snapshot(), scheduler.held_groups())
+            if scheduler.sealed_step > self._folder.origin and not scheduler.finished:
+                # If the last seal ended the data, this tells the trainer that there is more.
+                files.make_folder(self._folder.batches.folder(scheduler.sealed_step + 1))
         return scheduler
 
     async def newest_weights(self) -> int:
         """The version to serve after `restore`. Weights that were pruned or damaged come from the trainer again."""
         weights, needed = self._folder.weights, min(self._served, self._config.max_steps or self._served)
         await anyio.to_thread.run_sync(weights.newest_whole, abandon_on_cancel=True)
+        trained = self._folder.trained_step()
+        if weights.newest() < trained and not rewinding.is_in_use(self._folder, ("supervisor", "trainer", "rank")):
+            logger.warning("only the trainer can publish step {} again, and none is running. Start `trainer`.", trained)
 
         def published() -> bool:
             rewinding.make_way(self._folder)

@@ -1,6 +1,6 @@
 """Brings a stored state in line with what the user has edited since. Only a snapshot keeps the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from contracts.config.scheduling import SchedulingConfig
 from orchestrator.scheduling.journal import Entry, Failures, Place
@@ -29,9 +29,9 @@ def adapt(stored: Entry, config: SchedulingConfig, specs: Sequence[LaneSpec], se
 
 
 def move_examples(
-    stored: Entry, config: SchedulingConfig, spec: LaneSpec, seed: int, moved: Sequence[int]
+    stored: Entry, config: SchedulingConfig, spec: LaneSpec, seed: int, moved: Callable[[int], int]
 ) -> list[int]:
-    """A lane's rows have changed: `moved` has the new position of each old one, or `REMOVED`.
+    """A lane's rows have changed: `moved` gives the new position of each old one, or `REMOVED`.
 
     Returns the removed rows that this epoch has used. They are numbered on from the new rows, so that one which comes
     back within the epoch can be known again.
@@ -42,17 +42,17 @@ def move_examples(
     unused = {*state.returned, *(place.example for place in places)}
     unused |= {example for example, pool in pools.items() if pool == "unusable"}
     unused |= {example for example, each in failures.items() if each.owed}
-    remembered = sorted(example for example in passed - unused if moved[example] == REMOVED)
+    remembered = sorted(example for example in passed - unused if moved(example) == REMOVED)
     for place in places:
-        if moved[place.example] == REMOVED:
+        if moved(place.example) == REMOVED:
             _unscore(stored, place, config, config.group_size(spec.config))
             stored.places[place.key] = None
-        place.example = moved[place.example]
-    state.returned = [moved[example] for example in state.returned if moved[example] != REMOVED]
-    stored.pools[name] = {moved[example]: pool for example, pool in pools.items() if moved[example] != REMOVED}
-    stored.failures[name] = {moved[example]: each for example, each in failures.items() if moved[example] != REMOVED}
+        place.example = moved(place.example)
+    state.returned = [moved(example) for example in state.returned if moved(example) != REMOVED]
+    stored.pools[name] = {moved(example): pool for example, pool in pools.items() if moved(example) != REMOVED}
+    stored.failures[name] = {moved(example): each for example, each in failures.items() if moved(example) != REMOVED}
     state.examples = spec.examples
-    kept = {moved[example] for example in passed} - {REMOVED}
+    kept = {moved(example) for example in passed} - {REMOVED}
     _go_on_without(stored, name, kept.union(range(spec.examples, spec.examples + len(remembered))))
     return remembered
 

@@ -11,13 +11,26 @@ from loguru import logger
 from contracts.errors import ConfigError
 from contracts.records import Message
 from orchestrator.envs.interface import Environment, Episode, Example, Examples, Policy, Score
-from orchestrator.envs.qa.grading.grader import Grader, after_thinking, plain
+from orchestrator.envs.qa.grading.grader import Grader, plain
 from orchestrator.envs.qa.question import Question
 from orchestrator.envs.qa.reading.rows import Row
 from orchestrator.envs.qa.reading.sources import read_dataset, read_file
 from orchestrator.envs.qa.settings import Settings, parse
 
 DEFAULT_HELD_OUT_SHARE = 0.1
+
+
+class _Examples(Sequence[Example]):
+    def __init__(self, source: list[Example], opening: list[Message]) -> None:
+        self.source = source  # what a resume knows them by: worked examples change with the rows' order
+        self._opening = opening
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, position: Any) -> Any:
+        row = self.source[position]
+        return {**row, "prompt": [*self._opening, *row["prompt"]]}
 
 
 class QuestionEnvironment(Environment):
@@ -30,11 +43,11 @@ class QuestionEnvironment(Environment):
         self._opening = opening
 
     def examples(self, held_out: bool) -> Examples:
-        return [self._example(position) for position in self._sides[held_out]]
+        return _Examples([self._row(position) for position in self._sides[held_out]], self._opening)
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
         reply = await policy.chat(example["prompt"])
-        return Episode([*example["prompt"], reply.message], truncated=reply.finish_reason == "length")
+        return Episode([*example["prompt"], reply.message], reply.content, truncated=reply.finish_reason == "length")
 
     def needs_group(self, example: Example) -> bool:
         return False
@@ -42,18 +55,17 @@ class QuestionEnvironment(Environment):
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
         question, scores = self._questions[example["example_id"]], []
         for episode in episodes:
-            reply = after_thinking(episode.messages[-1].get("content") or "")
-            correct = float(await self._grader.grade(reply, question, episode.notes))
+            correct = float(await self._grader.grade(episode.state.strip(), question, episode.notes))
             scores.append(Score(correct, {"correct": correct}))
         return scores
 
     async def close(self) -> None:
         await self._grader.close()
 
-    def _example(self, position: int) -> Example:
+    def _row(self, position: int) -> Example:
         question = self._questions[position]
         answer = question.answers[0] if len(question.answers) == 1 else question.answers
-        return {"example_id": position, "prompt": [*self._opening, *question.messages], "answer": answer}
+        return {"example_id": position, "prompt": question.messages, "answer": answer}
 
 
 def load_environment(*, evaluated: bool = False, **args: Any) -> Environment:

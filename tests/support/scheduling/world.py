@@ -146,7 +146,8 @@ class World:
         self.last_event = None
         self.audit.start(setup, self.journal[-1][1] if self.journal else self.snapshot_facts, self.moved)
         if self.moved and setup.lanes[0].name in stored.lanes:
-            move_examples(stored, setup.config, setup.lanes[0], self.seed, self.moved + [REMOVED] * 8)
+            moved = dict(enumerate(self.moved))
+            move_examples(stored, setup.config, setup.lanes[0], self.seed, lambda at: moved.get(at, REMOVED))
         self.scheduler = Scheduler(setup.config, setup.lanes, seed=self.seed, max_steps=setup.max_steps, stored=stored)
         self.moved = None
         self._take_snapshot()
