@@ -1,6 +1,7 @@
 """A training run's orchestrator: its parts, wired together."""
 
 import gc
+from typing import Self
 
 import anyio
 from loguru import logger
@@ -30,16 +31,8 @@ async def orchestrate(config: Config, folder: RunFolder) -> None:
     pool = pool_for(config, folder)
     async with tracking(config, folder), pool.running():
         gc.freeze()  # what is loaded by now lives for good, and scanning it would stall the loop
-        writer = LogWriter(folder, config)
-        scheduler = await anyio.to_thread.run_sync(_resume, config, folder, pool, writer)
-        await Run(config, folder, pool, writer, scheduler).run()
-
-
-def _resume(config: Config, folder: RunFolder, pool: Pool, writer: LogWriter) -> Scheduler:
-    loaded = Environments(config, pool)
-    scheduler = writer.restore(loaded.lanes, loaded.rows, loaded.held_out)
-    loaded.record(folder, scheduler.sealed_step + 1)
-    return scheduler
+        run = await Run.restored(config, folder, pool)
+        await run.run()
 
 
 def pool_for(config: Config, folder: RunFolder) -> Pool:
@@ -64,6 +57,18 @@ class Run:
         self._fleet = Fleet(config.inference.server_urls, 0, pool.set_routes)
         self._driver = Driver(config, folder.lineage, self._scheduler, pool, self._fleet, self._writer.put)
         self._progress = Progress(folder, config)
+
+    @classmethod
+    async def restored(cls, config: Config, folder: RunFolder, pool: Pool) -> Self:
+        writer = LogWriter(folder, config)
+
+        def restore() -> Scheduler:  # off the loop, since an edit of millions of rows takes seconds
+            loaded = Environments(config, pool)
+            scheduler = writer.restore(loaded.lanes, loaded.rows, loaded.held_out)
+            loaded.record(folder, scheduler.sealed_step + 1)
+            return scheduler
+
+        return cls(config, folder, pool, writer, await anyio.to_thread.run_sync(restore))
 
     async def run(self) -> None:
         config, fleet, driver = self._config, self._fleet, self._driver
