@@ -7,7 +7,9 @@ import pytest
 from contracts.config import Config
 from contracts.config.changes import changed_keys
 from contracts.errors import ConfigError
+from contracts.store.edits import edits
 from contracts.store.folder import RunFolder
+from contracts.store.starts import LoadedEnv
 from tests.support.runs import merged
 
 A = {"id": "a", "args": {"n": 1}}
@@ -47,6 +49,8 @@ def started(tmp_path):
 def test_another_runs_folder_is_refused(started, changes, named):
     with pytest.raises(ConfigError, match=f"holds another run: .*{named}"):
         RunFolder.claim(config(started.path, **changes))
+    with pytest.raises(ConfigError, match=f"holds another run: .*{named}"):
+        RunFolder.check(config(started.path, **changes))
     assert started.saved_config() == config(started.path)
 
 
@@ -70,6 +74,34 @@ def test_a_harmless_change_is_taken_logged_and_recorded(started, logged, changes
     folder.record_config(changed)
     assert f"resuming with changes: {named}" in "".join(logged)
     assert (folder.saved_config(), folder.lineage) == (changed, started.lineage)
+
+
+def test_an_environment_that_no_batch_holds_may_be_corrected_or_removed(started):
+    typo = config(started.path, orchestrator={"env": [A, {"id": "b", "args": {"levl": 1}}]})
+    started.metrics.append("orchestrator", 1, {"env": {"a": {"groups": 2}, "b": {"failures": 9}}})
+    started.record_config(typo)
+    RunFolder.claim(config(started.path))
+    RunFolder.claim(config(started.path, orchestrator={"env": [A, {"id": "b", "args": {"level": 1}}]}))
+    with pytest.raises(ConfigError, match=r"env\.a was removed"):
+        RunFolder.claim(config(started.path, orchestrator={"env": [{"id": "b"}]}))
+
+
+def test_a_trainers_start_does_not_make_its_config_the_runs(started):
+    started.record_config(config(started.path, orchestrator={"env": [A, {"id": "b"}]}), "trainer")
+    assert RunFolder.claim(config(started.path)).saved_config() == config(started.path)
+
+
+def test_edits_hold_from_their_step_and_a_rewind_moves_them(started):
+    def start(first_batch, reward, **changes):
+        loaded = {"a": LoadedEnv({"rewards": reward, "data": "same"}, 5)}
+        started.record_config(config(started.path, **changes), first_batch=first_batch, environments=loaded)
+        return [(edit.step, edit.env, edit.kind) for edit in edits(started)]
+
+    assert start(3, "first") == start(4, "first", max_steps=99) == []
+    assert start(6, "second") == [(6, "a", "code")]
+    assert start(6, "first") == []
+    assert start(9, "second", model={"max_seq_len": 99}) == [(9, None, "config"), (9, "a", "code")]
+    assert start(5, "second") == [(5, "a", "code")]
 
 
 def test_another_variable_for_a_secret_is_no_change(tmp_path):

@@ -6,16 +6,25 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import ConfigError
 from contracts.store.folder import RunFolder
 from orchestrator.log.rows import follow_edits
 from orchestrator.scheduling.events import ExampleUnusable, VersionServed
-from orchestrator.scheduling.order import Order, pack
 from orchestrator.scheduling.journal import LaneState
+from orchestrator.scheduling.order import Order, pack
 from orchestrator.workers.fingerprints import Rows, _hashes, each_content
 from tests.support.scheduling.bench import Bench, lane
+
+
+@pytest.fixture
+def logged():
+    lines = []
+    handler = logger.add(lines.append, level="INFO", format="{message}")
+    yield lines
+    logger.remove(handler)
 
 
 def hashed(rows):

@@ -37,7 +37,7 @@ def _checks(folder: RunFolder) -> Iterator[Callable[[], object]]:
         yield partial(checksums.verify, path)
     for path in matching("metrics/*.jsonl", "evals/step_*.jsonl"):
         yield partial(_check_lines, path)
-    for path in matching("journal/*.bin", "batches/step_*/position.bin"):
+    for path in matching("journal/*.bin", "examples/*/*.bin", "batches/step_*/position.bin"):
         yield partial(_check_frames, path)
     batches = folder.batches
     for step in files.numbered(batches.path):
