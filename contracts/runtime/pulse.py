@@ -1,10 +1,11 @@
 """Tells a frozen process from a busy one."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
+
+from contracts.runtime import clock
 
 _STOPPED_SHARE = 0.1  # a library may hold up every thread for minutes, but a stopped process is beyond doubt
 _LONGEST_LOOK_S = 2.0
@@ -17,11 +18,11 @@ class Pulse:
         self.silent_s = 0.0
         self._timeout_s, self._is_stopped = timeout_s, is_stopped
         self._beat: object = None
-        self._looked = time.monotonic()
+        self._looked = clock.now()
 
     def look(self, beat: object) -> None:
-        now = time.monotonic()
-        # Time in which we did not look may have stood still for it too, as when a whole job is suspended.
+        now = clock.now()
+        # While we were too busy to look, its beats may not have been read either.
         self.silent_s = self.silent_s + min(now - self._looked, _LONGEST_LOOK_S) if beat == self._beat else 0.0
         self._beat, self._looked = beat, now
 

@@ -53,6 +53,14 @@ time.sleep(0.1)
 print("saved", flush=True)
 time.sleep(1000)
 """
+PULSE = f"""
+from contracts.runtime.pulse import Pulse
+pulse = Pulse({DEADLINE_S} * 9, is_stopped=lambda: True)
+pulse.look("a beat")
+input("waiting\\n")
+pulse.look("a beat")
+print(pulse.frozen)
+"""
 COMPUTING = """
 import time
 from contracts.runtime import clock
@@ -79,6 +87,10 @@ def test_a_sleep_ends_no_wait_and_each_still_has_its_deadline():
 
 def test_a_sleep_takes_nothing_from_the_grace_period():
     assert after_a_sleep(GRACE) == (["saved"], 7)
+
+
+def test_a_part_that_wakes_after_its_observer_is_not_taken_for_frozen():
+    assert after_a_sleep(PULSE) == (["False"], 0)
 
 
 def test_native_code_that_holds_up_every_thread_is_no_sleep():
