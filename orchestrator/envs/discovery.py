@@ -151,6 +151,7 @@ def _arguments(loader: Callable[..., object], args: Mapping[str, Any], evaluated
     if ours.keys() & args.keys():
         raise ConfigError("args: evaluated follows from [orchestrator.eval]. Remove it.")
     try:
+        signature.bind_partial(**args)  # first, so that a misspelt name is named, and not the one that it leaves out
         signature.bind(**args, **ours)
     except TypeError as error:
         takes = ", ".join(name for name in signature.parameters if name not in ours) or "none"

@@ -62,6 +62,13 @@ def test_mistakes_name_their_fix(env_id, args, message):
         discovery.load(env_id, args)
 
 
+@pytest.mark.parametrize(("args", "named"), [({"sise": 3}, "'sise'"), ({}, "'size'")])
+def test_a_required_argument_that_is_misspelt_or_missing_is_named(tmp_path, args, named):
+    (tmp_path / "own_env.py").write_text(SOURCE.replace("size=1", "size"))
+    with pytest.raises(ConfigError, match=named):
+        discovery.load("own_env", args)
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
