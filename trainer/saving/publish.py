@@ -23,6 +23,7 @@ from contracts.store.weights import MANIFEST, Manifest, Probe
 from trainer.layout.paths import Path as TokenPath
 from trainer.layout.tree import Tree
 from trainer.model.policy import Policy
+from trainer.saving.generation import save_generation_config
 from trainer.saving.writer import Writer
 
 FILE_BYTES = 2**30  # and at most one layer more. A rank holds only one file's tensors on its device at a time.
@@ -142,8 +143,7 @@ class Publisher:
                 settings = copy.deepcopy(model.config)
                 settings.dtype, settings.architectures = self._dtype, [type(model).__name__]
                 settings.save_pretrained(name)
-                # `save_pretrained` refuses settings that many models ship with, such as a temperature without sampling.
-                model.generation_config.to_json_file(Path(name, "generation_config.json"))
+            save_generation_config(model.generation_config, tokenizer, Path(name))
             return {path.relative_to(name): path.read_bytes() for path in Path(name).rglob("*") if path.is_file()}
 
 
