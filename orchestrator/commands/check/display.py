@@ -27,6 +27,8 @@ def _group(group: Played, full: bool) -> Iterator[str]:
     shared = min(next(differing, len(first)), max(len(first) - 1, 0))
     for message in first[:shared]:
         yield from _message(message, full)
+    if group.answer is not None:
+        yield from _labelled("reference", group.answer)
     ranked = sorted(range(len(rollouts)), key=lambda index: -rollouts[index].reward)
     for index in ranked if full else dict.fromkeys([ranked[0], ranked[-1]]):
         rollout = rollouts[index]

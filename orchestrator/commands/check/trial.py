@@ -21,6 +21,7 @@ class Played:
     example_id: int | str
     rollouts: list[Rollout]
     transcripts: list[list[Message]]
+    answer: str | None = None  # the reference
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Trials:
             else:
                 body = msgspec.msgpack.decode(outcome.body, type=Body)
                 transcripts = [body.messages(index) for index in range(len(outcome.rollouts))]
-                trial.groups.append(Played(outcome.example_id, outcome.rollouts, transcripts))
+                trial.groups.append(Played(outcome.example_id, outcome.rollouts, transcripts, outcome.answer))
 
     def on_report(self, report: messages.Report) -> None:
         match report:

@@ -53,6 +53,7 @@ def test_it_shows_transcripts_with_their_rewards(checked):
     compared = []
     for group in groups:
         asked = re.search(r"user \| (.)", group)[1]
+        assert re.findall(r"reference \| (.*)", group) == [asked]
         assert group.count("\n  rollout ") == 8
         letters = re.findall(r"rollout \d: reward (\d), 2 tokens\n +assistant \| ([a-d])\n", group)
         compared += [(reward == "1") == (reply == asked) for reward, reply in letters]
