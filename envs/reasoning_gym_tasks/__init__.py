@@ -12,7 +12,9 @@ from typing import Any
 import verifiers as vf
 from datasets import Dataset
 from reasoning_gym.factory import DATASETS, create_dataset
-from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
+from reasoning_gym.utils import SYSTEM_PROMPTS
+
+from inflight_grading.marks import marked_text
 
 DEFAULT_TASKS = ("chain_sum", "gcd", "knights_knaves", "leg_counting", "prime_factorization", "word_sorting")
 _DRAWS_PER_EXAMPLE = 10  # before a task is taken to have no more to give
@@ -64,9 +66,9 @@ def load_environment(
 
     def solved(prompt: list[Any], completion: list[Any]) -> float:
         task, entry = puzzles[prompt[-1]["content"]]
-        given = extract_answer(completion[-1]["content"])
+        given = marked_text(completion[-1]["content"] or "", tags_only=True)
         # Below full marks, its graders pay for any text that holds the answer: 12 would earn half of 2.
-        return float(given is not None and task.score_answer(given, entry) >= 1)
+        return float(bool(given) and task.score_answer(given, entry) >= 1)
 
     return vf.SingleTurnEnv(
         dataset=Dataset.from_list(rows[0]),

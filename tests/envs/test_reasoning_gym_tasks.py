@@ -23,6 +23,8 @@ async def test_a_task_takes_its_settings_and_grades_the_tagged_answer():
         replies = [f"<think>Hm.</think> {tagged}", f"<think>{tagged}", str(math.gcd(*numbers)), "<answer>x</answer>"]
         assert len(numbers) == 3
         assert [(await play(env, example, reply)).reward for reply in replies] == [1, 0, 0, 0]
+        for hedge in (f"<answer>0</answer> or {tagged}", f"{tagged} or 0", f"<answer>0</answer>{tagged}"):
+            assert (await play(env, example, hedge)).reward == 0
 
 
 @pytest.mark.anyio
