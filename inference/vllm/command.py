@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from contracts.config import Config
 from contracts.errors import ConfigError
@@ -13,6 +14,7 @@ from inference import guard
 from inference.seed import server_seed
 from inference.vllm.flags import check_flags
 from inference.vllm.installation import Installation
+from inference.vllm.model_files import replacement_generation_config
 from inference.vllm.tool_parser import guess_tool_parser
 
 _CPU_KV_CACHE_GIB = 1.0  # left to itself, vLLM takes 92% of the machine's memory
@@ -53,14 +55,21 @@ EXTENSIONS = {
 class Command:
     words: list[str]
     environment: dict[str, str]
+    generation_config: dict[str, Any] | None  # to be written to a folder, which `--generation-config` then names
 
 
 def build_command(config: Config, vllm: Installation) -> Command:
     settings = config.inference.vllm
     check_flags(settings.args)
+    if vllm.sampling_plugins:
+        raise ConfigError(
+            f"vLLM would load the logits processors of {', '.join(vllm.sampling_plugins)}, which may change sampling "
+            "in a way that the trainer can't see. Uninstall that, or name another environment in inference.vllm.python."
+        )
     dtype = config.inference.dtype
     kv_cache_gib = config.inference.kv_cache_gib or (_CPU_KV_CACHE_GIB if vllm.on_cpu else None)
     has_no_share = kv_cache_gib and not vllm.on_cpu and "gpu_memory_utilization" not in settings.model_fields_set
+    generation_config = replacement_generation_config(config.model)
     flags = {
         "--served-model-name": config.model.name,
         "--host": config.inference.host,
@@ -69,7 +78,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--max-model-len": config.model.max_seq_len,
         "--chat-template": config.model.chat_template and Path(config.model.chat_template).absolute(),
         "--logprobs-mode": "processed_logprobs",  # with the temperature, as the trainer computes them
-        "--generation-config": "vllm",  # not the model's own sampling defaults
+        "--generation-config": "vllm" if generation_config is None else None,  # not the model's own sampling defaults
         "--seed": server_seed(config),
         "--tensor-parallel-size": settings.tensor_parallel_size,
         "--data-parallel-size": _data_parallel_size(config, vllm),
@@ -92,7 +101,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--middleware=inflight_guard.Guard",  # the last is the outermost
     ]
     command = python_command("vllm.entrypoints.cli.main", "serve", config.model.name, *words, python=vllm.python)
-    return Command(command, _environment(config, vllm))
+    return Command(command, _environment(config, vllm), generation_config)
 
 
 def _parser_flags(config: Config) -> dict[str, str | None]:

@@ -10,7 +10,11 @@ from contracts.errors import ConfigError
 _OLDEST = (0, 32)  # the oldest release that the conformance suite has run against
 _PROBE_TIMEOUT_S = 60
 # Reads the metadata only: importing vLLM takes many seconds.
-_PROBE = "import importlib.metadata as m; print(*[found.version for found in m.distributions(name='vllm')][:1])"
+_PROBE = """
+import importlib.metadata as m
+print(*[found.version for found in m.distributions(name="vllm")][:1])
+print(*{point.dist.name for point in m.entry_points(group="vllm.logits_processors")})
+"""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Installation:
     python: str
     version: str
     on_cpu: bool  # a build for CPUs
+    sampling_plugins: tuple[str, ...] = ()  # packages whose logits processors vLLM loads unasked
 
     def is_before(self, release: tuple[int, int]) -> bool:
         numbers = tuple(int(part) for part in self.version.split(".")[:2] if part.isdecimal())
@@ -30,9 +35,9 @@ def find_vllm(python: str | None) -> Installation | None:
     if path.is_dir():
         path = path / "bin" / "python"
     try:
-        version = subprocess.run(
+        version, _, plugins = subprocess.run(
             [path, "-I", "-c", _PROBE], capture_output=True, text=True, check=True, timeout=_PROBE_TIMEOUT_S
-        ).stdout.strip()
+        ).stdout.partition("\n")
     except (OSError, subprocess.SubprocessError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is no working Python"
         raise ConfigError(
@@ -40,7 +45,8 @@ def find_vllm(python: str | None) -> Installation | None:
         ) from None
     if not version:
         return None
-    vllm = Installation(str(path), version, on_cpu="cpu" in version or sys.platform == "darwin")
+    on_cpu = "cpu" in version or sys.platform == "darwin"
+    vllm = Installation(str(path), version, on_cpu, tuple(sorted(plugins.split())))
     if vllm.is_before(_OLDEST):
         raise ConfigError(f"{path} has vLLM {version}. Upgrade it to {_OLDEST[0]}.{_OLDEST[1]} or later.")
     return vllm

@@ -1,5 +1,6 @@
 """Runs vLLM so that it never outlives this process, and says why if it dies."""
 
+import json
 import os
 import shlex
 import shutil
@@ -37,6 +38,10 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
     with _kept_group() as (group, scratch):
         for module, source in EXTENSIONS.items():
             shutil.copy(source, scratch / f"{module}.py")
+        words = command.words
+        if command.generation_config is not None:
+            (scratch / "generation_config.json").write_text(json.dumps(command.generation_config))
+            words = [*words, f"--generation-config={scratch}"]
         (busy := scratch / "busy").mkdir()
         environment = {
             **command.environment,
@@ -46,12 +51,12 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
             BUSY_FOLDER_VARIABLE: str(busy),
             **guard.Rules(key, config.inference.host, config.limits.request_mib, config.limits.nesting).as_variables(),
         }
-        logger.debug("running {}", shlex.join(command.words))
+        logger.debug("running {}", shlex.join(words))
         logger.info("vLLM's output goes to {}", log)
         start = log.stat().st_size if log.exists() else 0
         with output_to(log, json_lines=False) as output:
             process = subprocess.Popen(
-                command.words,
+                words,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output.writer,

@@ -1,6 +1,7 @@
 """What the embedded server promises beyond the conformance suite, asked of a real process."""
 
 import json
+import os
 import signal
 import socket
 import time
@@ -19,6 +20,7 @@ from contracts.errors import ConfigError, ExitCode
 from contracts.runtime.process import python_command
 from contracts.runtime.vitals import vitals
 from contracts.runtime.waiting import Wait
+from inference.embedded import serve
 from inference.embedded.api.app import build_app
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.protocol import MAX_CHOICES, ChatRequest, CompletionRequest
@@ -215,6 +217,18 @@ def test_requests_without_a_seed_draw_from_the_runs_seed_and_the_servers_address
     first, again, *others = (reply(**settings) for settings in ({}, {}, {"seed": 1}, {"port": 8001}))
     assert first == again
     assert len({first, *others}) == 3
+
+
+def test_no_kernel_comes_from_the_hub(tiny_model, monkeypatch):
+    def kernelize(*_, **__):
+        raise ConnectionError("the Hub is out of reach")
+
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", kernelize)
+    monkeypatch.setattr("inference.embedded.server.run_server", lambda *_: service_for(tiny_model))
+    monkeypatch.setattr(os, "environ", {**os.environ, "USE_HUB_KERNELS": "1"})
+    with pytest.raises(ConfigError, match="out of reach"):
+        service_for(tiny_model)
+    serve(None, "key")
 
 
 def test_weights_are_compared_with_a_baseline_and_reset(http, tiny_model):

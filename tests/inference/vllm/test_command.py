@@ -1,10 +1,11 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from contracts.errors import ConfigError
 from inference.vllm.command import build_command
-from inference.vllm.installation import Installation
+from inference.vllm.installation import Installation, find_vllm
 
 FOR_CPUS = Installation("/venv/bin/python", "0.35.0+cpu", on_cpu=True)
 FOR_GPUS = Installation("/venv/bin/python", "0.35.0", on_cpu=False)
@@ -56,6 +57,16 @@ def test_no_variable_or_parser_brings_a_grammar_or_other_weights(configure, monk
     assert flags_of(configure({"tool_call_parser": "mistral"}))["--tokenizer-mode"] == "hf"
     with pytest.raises(ConfigError, match="grammar"):
         build_command(configure({"reasoning_parser": "cohere_command4"}), FOR_CPUS)
+
+
+def test_a_package_that_plugs_into_sampling_is_refused(configure, other_environment):
+    python = other_environment("0.35.0+cpu")
+    [packages] = Path(python).glob("lib/*/site-packages")
+    (plugin := packages / "censor-1.dist-info").mkdir()
+    (plugin / "METADATA").write_text("Name: censor\nVersion: 1\n")
+    (plugin / "entry_points.txt").write_text("[vllm.logits_processors]\nwords = censor:Words\n")
+    with pytest.raises(ConfigError, match="logits processors of censor"):
+        build_command(configure(), find_vllm(python))
 
 
 def test_vllms_deadlines_follow_ours(configure, monkeypatch):

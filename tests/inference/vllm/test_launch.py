@@ -1,5 +1,6 @@
 """`inference` as a process: how it ends, and what it says when vLLM does."""
 
+import json
 import signal
 import socket
 import time
@@ -108,6 +109,17 @@ def test_the_cause_is_dug_out_from_under_the_tracebacks(start, other_environment
     (log,) = (tmp_path / "run" / "logs").glob("*.vllm.log")
     assert str(log) in output
     assert "a frame" in log.read_text()
+
+
+def test_tokens_that_a_model_suppresses_stay_possible(start, other_environment, model_folder):
+    settings = {"eos_token_id": [1, 2], "suppress_tokens": [7], "top_k": 5}
+    (model_folder / "generation_config.json").write_text(json.dumps(settings))
+    program = """
+import pathlib, sys
+[folder] = [word.split("=")[1] for word in sys.argv if word.startswith("--generation-config")]
+raise ValueError(pathlib.Path(folder, "generation_config.json").read_text())
+"""
+    assert '{"eos_token_id": [1, 2]}' in ending(start(other_environment("0.35.0+cpu", program)))[1]
 
 
 def test_a_driver_that_is_too_old_is_named(tmp_path):
