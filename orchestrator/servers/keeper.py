@@ -98,6 +98,9 @@ class Keeper:
         try:
             await self._swap_weights(version, untouched)
         except* (ServerError, RunError):
+            if self._server.version is not None:  # it runs again, perhaps on half of each version
+                self._server.version, self._server.trouble = None, "a reload failed"
+                self._fleet.announce(lost=self._server)
             if version:  # the files may be at fault, and not the server
                 await anyio.to_thread.run_sync(self._folder.weights.check, version, abandon_on_cancel=True)
             raise

@@ -1,13 +1,16 @@
 """An update, and the wait for a server, when either goes wrong."""
 
+from unittest.mock import Mock
+
 import anyio
 import pytest
 
+from contracts.config import Config
 from contracts.config.inference import InferenceConfig
 from contracts.errors import RunError
 from orchestrator.servers.control import Control, ServerError, control_client
 from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.keeper import watch_for_outage
+from orchestrator.servers.keeper import Keeper, watch_for_outage
 from tests.support.sleeping_server import sleeping_servers
 
 
@@ -53,6 +56,20 @@ async def test_an_interrupted_update_leaves_the_server_running_under_a_label_tha
         tasks.cancel_scope.cancel()
     assert (state["paused"], server.state()["paused"]) == (True, False)
     assert await control.label() not in ("default", "1")
+
+
+@pytest.mark.anyio
+async def test_after_a_failed_update_no_call_is_routed_while_the_files_are_checked(server, control):
+    fleet, routes = Fleet([server.url], 1, lambda routes: None), []
+    [known] = fleet.servers.values()
+    known.version = 1
+    folder = Mock(lineage="a")
+    folder.weights.check = lambda version: routes.append(known.route)
+    config = Config.model_validate({"output_dir": "run", "model": {"name": "any"}})
+    server.state(faults={"/collective_rpc": 500})
+    with pytest.RaisesGroup(ServerError):
+        await Keeper(known, control, fleet, config, folder)._load(2)
+    assert routes == [None]
 
 
 @pytest.mark.anyio
