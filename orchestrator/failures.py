@@ -56,7 +56,7 @@ class FailurePolicy:
             for env in envs:
                 timeout_s = config.inference.outage_timeout_s if env.outage_timeout_s is None else env.outage_timeout_s
                 name = f"{env.label} (in evaluation)" if evaluation else env.label
-                self._outages[env.label, evaluation] = Outage(name, timeout_s)
+                self._outages[env.label, evaluation] = Outage(name, timeout_s, settings.max_failed_groups)
 
     def outage(self, ticket: Ticket) -> Outage:
         return self._outages[ticket.env, ticket.evaluation is not None]
@@ -71,11 +71,7 @@ class FailurePolicy:
 
     def decide(self, ticket: Ticket, failure: Failed) -> Verdict:
         try:
-            if self.outage(ticket).defers(ticket, failure, clock.now()):
-                if ticket.evaluation is None:
-                    self._meter.count(ticket.env, "outage_retries", len(failure.indices))
-                    self._meter.note_failure(ticket.env, failure.summary)
-                return "wait"
+            verdict = self.outage(ticket).judge(ticket, failure, clock.now())
         except OutageTooLongError as error:
             self._note(ticket, failure)
             if ticket.evaluation is not None:
@@ -86,8 +82,12 @@ class FailurePolicy:
             )
             self._stop_or_set_aside(ticket.env, f"{error}. {advice}", failure)
             return "set_aside"
-        self._note(ticket, failure)
-        return "give_up" if self.hangs(ticket) else "retry"
+        if verdict != "wait":
+            self._note(ticket, failure)
+        elif ticket.evaluation is None:
+            self._meter.count(ticket.env, "outage_retries", len(failure.indices))
+            self._meter.note_failure(ticket.env, failure.summary)
+        return verdict or ("give_up" if self.hangs(ticket) else "retry")
 
     def hangs(self, ticket: Ticket) -> bool:
         """Whether running the group's rollouts again would only cost more timeouts, or flatter an evaluation."""

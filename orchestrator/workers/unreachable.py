@@ -1,6 +1,7 @@
 """Tells the errors by which a service that an environment depends on is down from those of its own code."""
 
 import errno
+import re
 import socket
 from collections.abc import Iterator
 
@@ -16,6 +17,10 @@ _CLIENTS_ERRORS = {
     "ConnectionClosed",  # websockets
     "InvalidMessage",
 }
+# verifiers passes on only the text of an error that happened in an episode, or on its server.
+_CLIENTS_ERRORS_IN_TEXT = re.compile(
+    r"\b(APIConnection|APITimeout|RateLimit|InternalServer|Connect|ConnectionRefused|ClientConnector)Error\b"
+)
 _NO_ROUTE = {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ETIMEDOUT}
 _TRY_LATER = {408, 429, *range(500, 600)}
 
@@ -29,6 +34,8 @@ def _says_so(error: BaseException) -> bool:
         return True
     if isinstance(error, BrokenPipeError):  # far more often of a child process than of a server
         return False
+    if type(error).__name__ == "FrameworkError" and _CLIENTS_ERRORS_IN_TEXT.search(str(error)):
+        return True
     holders = (error, getattr(error, "response", None))
     statuses = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status")]
     return any(kind.__name__ in _CLIENTS_ERRORS for kind in type(error).__mro__) or any(

@@ -203,7 +203,8 @@ async def _call_tool(client: httpx.AsyncClient, call: Json, tools: set[str]) -> 
 async def _post(client: httpx.AsyncClient, path: str, body: Json) -> Json:
     response = await client.post(path, json=body)
     if not response.is_success:
-        raise FrameworkError(f"{response.url} answered HTTP {response.status_code}: {response.text[:1000]}")
+        status = response.status_code
+        raise FrameworkError(f"{response.url} answered HTTP {status}: {response.text[:1000]}", status)
     return dict(response.json())
 
 
