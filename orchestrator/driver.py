@@ -223,7 +223,8 @@ class Driver:
                 self.handle(events.RolloutEnded(failure.group_id, index))
         elif failure.kind != "scoring_retry":
             group.started.difference_update(failure.indices)
-            self._fail(group, failure.indices, charged=failure.kind != "no_server", final=verdict == "give_up")
+            free = failure.kind == "no_server" or failure.replayable
+            self._fail(group, failure.indices, charged=not free, final=verdict == "give_up")
 
     def _try_again(self, group: _Open, failure: messages.Failed) -> None:
         if failure.kept:

@@ -74,8 +74,8 @@ class EnvConfig(LaneConfig):
     timeout_reward: float | None = None
     """The reward of a rollout that misses either deadline, at once and in evaluations too. It replaces `on_timeout`."""
     on_timeout: Literal["penalize", "resample"] = "penalize"
-    """What follows when a training rollout misses `rollout_timeout_s`. With "penalize" it is replayed with the same
-    replies, and if late again gets 0, or its group's lowest reward if that is less. "resample" draws new replies."""
+    """What follows when a training rollout or its scoring is late. "penalize" tries again with the same replies; if
+    late again, it gets 0, or its group's lowest reward if that is less. "resample" draws new replies."""
     outage_timeout_s: NonNegativeFloat | None = None
     """How long to wait for a judge or server of the environment that is down. Default: `inference.outage_timeout_s`."""
     on_failure: Literal["stop", "set_aside"] = "stop"

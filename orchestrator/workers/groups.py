@@ -131,7 +131,8 @@ class Groups:
             elif earlier and policy.calls:
                 played.timed_out = True
             else:
-                group.late[job.index] = replay.replies if replay else {}
+                if replay and policy.calls:
+                    group.late[job.index], failure.replayable = replay.replies, True
                 return failure
         if self._teacher and not job.evaluation:
             played.teaching = group.tasks.start(self._teacher.grade(policy.calls))
@@ -198,10 +199,16 @@ class Groups:
             outcomes = [await self._score(group, unscored)] if unscored else []
         else:
             for each in unscored:
-                if each.job.index not in group.scorings:  # it has failed before
+                if _is_due_again(group.scorings.get(each.job.index)):
                     group.scorings[each.job.index] = group.tasks.start(self._score(group, [each]))
             outcomes = [await group.scorings.pop(index) for index in list(group.scorings)]
         if not (failures := [outcome for outcome in outcomes if outcome]):
+            return None
+        others_were_scored = any(each.score for each in group.played.values())
+        penalizes = self._settings.replay_timeouts and others_were_scored and not self._env.needs_group(group.example)
+        if penalizes and all(failure.kind == "timeout" for failure in failures):  # so the replies are the cause
+            for each in unscored:
+                each.timed_out |= each.score is None
             return None
         first = max(failures, key=lambda failure: failure.unreachable)
         first.indices, first.kept = sorted(index for failure in failures for index in failure.indices), True
@@ -268,6 +275,12 @@ class Groups:
     def _keep(self, name: str, group: _Group, index: int, **fields: Any) -> None:
         where = {"example_id": group.example_id, "group_id": group.group_id, "index": index}
         archive.keep(Path(self._settings.logs, name), self._settings.label, **where, **fields)
+
+
+def _is_due_again(scoring: asyncio.Task[Failed | None] | None) -> bool:
+    """Its failure has been reported, or it met an outage that may have passed while the rest of its group ran."""
+    failure = scoring.result() if scoring and scoring.done() else None
+    return scoring is None or bool(failure and failure.unreachable)
 
 
 def _warn_if_failed(releasing: asyncio.Future[None]) -> None:

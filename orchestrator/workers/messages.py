@@ -119,6 +119,7 @@ class Failed(Struct, tag=True, kw_only=True):
     traceback: str = ""
     unreachable: bool = False  # a service that the environment depends on did not answer
     kept: bool = False  # only scoring failed, so `ScoreAll` can try again. A new `Run` of one forgets it.
+    replayable: bool = False  # its next `Run` gets the same replies, which is no retry
 
 
 class Scored(Struct, tag=True, kw_only=True):
