@@ -6,13 +6,6 @@ from typing import Any
 Figures = Mapping[str, Any]
 
 
-def left_out_share(figures: Figures) -> float:
-    """The share of one environment's rollouts that its mean leaves out."""
-    if "left_out_share" in figures:
-        return float(figures["left_out_share"])
-    return float(figures["failures"] / max(1, figures["examples"] + figures["failures"]))
-
-
 def ranked_rewards(row: Figures) -> dict[str, float]:
     """What versions are compared by. One that hangs on the hard examples must not win on the rest."""
     return {name: row.get("eval_env", {}).get(name, {}).get("reward_floor", mean) for name, mean in row["eval"].items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 from contracts.errors import RunError
 from contracts.store.folder import RunFolder
+from orchestrator.reporting.left_out import left_out_of_evaluation
 
 
 class Run:
@@ -38,6 +39,11 @@ class Run:
         """The mean held-out reward, by step and environment."""
         return {row["step"]: row["eval"] for row in self.metrics if "eval" in row}
 
+    @property
+    def evals_left_out(self) -> dict[int, dict[str, float]]:
+        """The share of rollouts that each mean of `evals` leaves out, since they failed or timed out."""
+        return {row["step"]: _left_out(row.get("eval_env", {})) for row in self.metrics if "eval" in row}
+
     def rollouts(self, step: int | None = None, *, tokens: bool = False) -> Iterator[dict[str, Any]]:
         """The lines of `rl rollouts`."""
         from inflight_rl.data.rows import rollout_rows
@@ -64,3 +70,12 @@ class Evaluation:
     def rewards(self) -> dict[str, float]:
         """The mean, by environment."""
         return {name: figures["reward"] for name, figures in self.figures.items()}
+
+    @property
+    def left_out(self) -> dict[str, float]:
+        """The share of rollouts that each mean leaves out, since they failed or timed out."""
+        return _left_out(self.figures)
+
+
+def _left_out(by_env: dict[str, dict[str, Any]]) -> dict[str, float]:
+    return {name: left_out_of_evaluation(figures) for name, figures in by_env.items()}

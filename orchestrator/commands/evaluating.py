@@ -43,6 +43,8 @@ def run(config: Config, arguments: argparse.Namespace) -> int:
         for name, result in figures.items():
             if arguments.json:  # programs read these names, so nothing may rewrite them
                 print(json.dumps({"env": name, "step": version, **result}))
+                if result["left_out_share"]:  # a program may show the mean alone
+                    logger.warning("{}", describe_evaluation(name, result))
             else:
                 say(describe_evaluation(name, result))
         logger.info("the transcripts are in {}", path)
