@@ -97,8 +97,8 @@ class _Loop:
             logger.info("stopped, with a checkpoint of step {}", step)
 
     def _is_last(self, step: int, ends_epochs: int | None) -> bool:
-        out_of_data = ends_epochs is not None and ends_epochs == self._config.orchestrator.max_epochs
-        return out_of_data or (self._config.max_steps is not None and step >= self._config.max_steps)
+        max_steps = self._config.max_steps
+        return (max_steps is not None and step >= max_steps) or self._past.ends_data(step, ends_epochs)
 
     def _learn(self, step: int) -> None:
         past, started = self._past, time.monotonic()

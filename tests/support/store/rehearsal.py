@@ -188,7 +188,7 @@ class _Orchestrator:
         self._handle(events.VersionServed(self._version))
         while (due := evals._next()) is not None and due <= self._version:
             evaluation = Evaluation(due, config.orchestrator.eval, _EVALUATED)
-            evaluation.note("a", 0, made_up_group(events.Ticket(-1, "a", 0, 1, due, due), folder.lineage))
+            evaluation.note_scored("a", 0, made_up_group(events.Ticket(-1, "a", 0, 1, due, due), folder.lineage), [])
             evals._save(evaluation)
             evals.done = due
         prune(folder, config.keep, expired_weights(folder, config.keep, lambda version: version >= self._version), [])
