@@ -24,6 +24,7 @@ class Team:
         self._in_a_row = 0  # restarts since a step was last published
         self._published = folder.weights.newest()
         self._restart_at: float | None = None
+        self._recalled = False
 
     @property
     def finished(self) -> bool:
@@ -47,8 +48,14 @@ class Team:
             self._plan_restart(cause)
 
     def recall(self) -> None:
-        """It has finished, and is needed after all."""
-        self._plan_restart(f"the {self.role} had finished, and the run needs it again")
+        """It has finished, and is needed after all. Only if that happens again does it count as a restart."""
+        cause = f"the {self.role} had finished, and the run needs it again"
+        if self._recalled:
+            self._plan_restart(cause)
+        else:
+            logger.info("{}", cause)
+            self._recalled, self._restart_at = True, clock.now()
+            self._restarts += 1
 
     def as_listed(self) -> list[Process]:
         def state(child: Child) -> State:

@@ -114,7 +114,8 @@ def test_a_stop_waits_for_a_save_that_gets_on_but_not_beyond_a_time_limit(bench,
 
 def test_a_trainer_that_has_finished_is_started_again_while_a_batch_lacks_its_weights(bench):
     bench.folder.batches.write_chunk(2, 0, [])
-    assert bench.run(bench.part("trainer", "step-leave", "step-finish"), bench.part("orchestrator", "idle")) == 0
+    trainer = bench.part("trainer", "step-leave", "step-finish")
+    assert bench.run(trainer, bench.part("orchestrator", "idle"), max_restarts=0) == 0
     assert bench.lives == {"trainer": 2, "orchestrator": 1}
 
 
