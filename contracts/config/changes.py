@@ -12,7 +12,6 @@ from contracts.secrets import without_references
 _OF_THE_WEIGHTS = ["model.name", "trainer.lora", "trainer.lora.*"]
 _OF_THE_DATA = [
     "seed",
-    "model.chat_template",
     "orchestrator.batch_size",
     "orchestrator.batch_tokens",
     "orchestrator.rollouts_per_example",
@@ -23,6 +22,7 @@ _OF_THE_DATA = [
 ]
 _OF_THE_CURVES = [
     "model.max_seq_len",
+    "model.chat_template",
     "orchestrator.sampling.*",
     "orchestrator.eval.sampling.*",
     "orchestrator.dynamic_sampling",

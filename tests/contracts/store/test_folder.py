@@ -33,7 +33,6 @@ def started(tmp_path):
     [
         ({"seed": 1}, "seed was 0 and is now 1.*rl fork"),
         ({"model": {"name": "other"}}, "model.name"),
-        ({"model": {"chat_template": "own.jinja"}}, "model.chat_template"),
         ({"orchestrator": {"batch_size": 32}}, "batch_size was 64 and is now 32"),
         ({"orchestrator": {"batch_tokens": 999}}, "batch_tokens"),
         ({"orchestrator": {"rollouts_per_example": 4}}, "rollouts_per_example"),
@@ -65,6 +64,7 @@ def test_another_runs_folder_is_refused(started, changes, named):
         ({"orchestrator": {"env": [{**A, "weight": 3}]}}, "orchestrator.env.a.weight"),
         ({"orchestrator": {"eval": {"interval": 2}}}, "orchestrator.eval was added"),
         ({"keep": {"weights": 5}}, "keep.weights"),
+        ({"model": {"chat_template": "own.jinja"}}, "model.chat_template"),
     ],
 )
 def test_a_harmless_change_is_taken_logged_and_recorded(started, logged, changes, named):
