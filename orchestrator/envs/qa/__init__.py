@@ -47,7 +47,7 @@ class QuestionEnvironment(Environment):
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
         reply = await policy.chat(example["prompt"])
-        return Episode([*example["prompt"], reply.message], reply.content, truncated=reply.finish_reason == "length")
+        return Episode(policy.transcript, reply.content, truncated=reply.finish_reason == "length")
 
     def needs_group(self, example: Example) -> bool:
         return False

@@ -22,9 +22,3 @@ class Grader(Struct, kw_only=True, dict=True):
 
     async def close(self) -> None:
         pass
-
-
-def after_thinking(reply: str) -> str:
-    """Nothing, if the thinking was cut off."""
-    said = reply.rpartition("</think>")[2]
-    return "" if "<think>" in said else said.strip()
