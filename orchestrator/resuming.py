@@ -60,12 +60,14 @@ class Environments:
         own = env.model_dump(mode="json", include={"id", "args", "venv", "rollouts_per_example"})
         code = _digest([loaded.code, without_references(own)])
         sections = config.model, config.limits, config.orchestrator.sampling_of(env), config.inference
-        conditions = _digest([code, *(section.model_dump(mode="json", exclude={"port"}) for section in sections)])
+        # The servers' addresses may be new at each start, as under Slurm.
+        settings = [section.model_dump(mode="json", exclude={"urls", "host", "port"}) for section in sections]
+        conditions = _digest([code, *settings])
         return LaneSpec(env.label, loaded.rows.count, env, code=code, conditions=conditions)
 
 
-def has_data_left(config: Config, folder: RunFolder) -> bool:
-    """Loads the environments as a resume would, and raises what it would. The folder is only read."""
+def has_data_left(config: Config, folder: RunFolder, *, dry_run: bool = False) -> bool:
+    """Loads the environments as a resume would, and raises what it would. A `dry_run` only reads the folder."""
     logs, left = Path(tempfile.mkdtemp(prefix="inflight-logs-")), False
     orchestrator = config.orchestrator
 
@@ -78,6 +80,8 @@ def has_data_left(config: Config, folder: RunFolder) -> bool:
         stored = last_state(folder)
         lanes = follow_edits(folder, config, stored, loaded.lanes, loaded.rows, loaded.held_out, trial=True)
         left = not Scheduler(orchestrator, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored).finished
+        if not (left or dry_run):  # no orchestrator will start, and the run may have no record of its examples yet
+            follow_edits(folder, config, last_state(folder), loaded.lanes, loaded.rows, loaded.held_out)
 
     run_interruptibly(load)
     shutil.rmtree(logs)  # after a failure they stay, since its message may name them

@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
     if flags.dry_run:
         if resumed := RunFolder.check(config):
             _check_start(config)
-            _has_data_left(config, resumed)
+            _has_data_left(config, resumed, dry_run=True)
         print(redact(_dry_run(config, [word for word in argv if word != "--dry-run"])), end="")
         return ExitCode.FINISHED
     if flags.in_job:
@@ -73,10 +73,10 @@ def _check_start(config: Config) -> None:
     check_model(config.model)
 
 
-def _has_data_left(config: Config, folder: RunFolder) -> bool:
+def _has_data_left(config: Config, folder: RunFolder, dry_run: bool = False) -> bool:
     from orchestrator.resuming import has_data_left
 
-    return has_data_left(config, folder)
+    return has_data_left(config, folder, dry_run=dry_run)
 
 
 def _show_health(config: Config, folder: RunFolder) -> None:

@@ -77,7 +77,7 @@ class _Versions:
         kept = old.count - len(removed)
         counts = f"{kept} examples are as they were, {rows.count - kept} are new and {len(removed)} are gone."
         if kept:
-            self._say("INFO", f"{counts} The epoch goes on with those that it has not drawn.")
+            self._say("INFO", f"{counts} None is drawn twice in this epoch.")
         else:
             self._say("WARNING", f"{counts} So the epoch starts over. If they are made at random, give them a seed.")
         used = removed.tolist() if epoch and evaluated else [at for at in remembered if at < old.count]
@@ -101,8 +101,8 @@ class _Versions:
         cause = "They are made on demand, and so are known only by their positions. Restore them, or use `rl fork`."
         if rows.contents:
             cause = (
-                "The run has no record of their content yet. Resume it once with the examples that it had, which makes "
-                "that record, and then edit them."
+                "The run has no record of their content yet. Resume it once with the examples that it had and a "
+                "max_steps that it has not reached, which makes that record. Then make your change."
             )
         before = self._folder.starts.newest("orchestrator")
         if before and bool(before.resolved["orchestrator"]["eval"]) != bool(self._config.orchestrator.eval):
@@ -122,7 +122,10 @@ class _Versions:
 
     def _add(self, rows: Rows, version: int | None = None) -> int:
         if version is None:
-            version = max(files.numbered(self._path, "", ".bin"), default=-1) + 1
+            newest = max(files.numbered(self._path, "", ".bin"), default=-1)
+            if self._read(newest) == rows:  # of a start that came to nothing
+                return newest
+            version = newest + 1
         if not self._trial:
             files.clear_staging(self._path)
             commit_frames(self._path / f"{version}.bin", [msgspec.msgpack.encode(rows)])
