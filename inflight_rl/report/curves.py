@@ -10,11 +10,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from contracts.store.metrics import Row
+from orchestrator.reporting.health.problem import steps_text
+from orchestrator.reporting.left_out import left_out_of_evaluation
 
 MAX_POINTS = 500  # of a drawn curve; more steps are averaged
 
 Values = NDArray[np.float64]
 Points = list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Level:
+    """A figure that stands with the steps whose mean it is."""
+
+    mean: float
+    first: int
+    last: int
+
+    def text(self, form: str = "z.2f") -> str:
+        return f"{self.mean:{form}} ({steps_text(self.first, self.last)})"
 
 
 @dataclass(frozen=True)
@@ -29,13 +43,20 @@ class Curve:
     def __len__(self) -> int:
         return len(self.steps)
 
+    def __getitem__(self, part: slice) -> "Curve":
+        return Curve(self.steps[part], self.values[part])
+
+    def level(self) -> Level:
+        return Level(float(self.values.mean()), int(self.steps[0]), int(self.steps[-1]))
+
     def between(self, first: float, last: float) -> "Curve":
         inside = (first <= self.steps) & (self.steps <= last)
         return Curve(self.steps[inside], self.values[inside])
 
-    def near(self, step: float, count: int) -> Values:
-        """The values of the `count` steps nearest to this one."""
-        return self.values[np.argsort(abs(self.steps - step), kind="stable")[:count]]
+    def near(self, step: float, count: int) -> "Curve":
+        """The `count` steps nearest to this one."""
+        nearest = np.argsort(abs(self.steps - step), kind="stable")[:count]
+        return self[nearest.min() : nearest.max() + 1]
 
     def averaged(self, width: int) -> "Curve":
         """A point for each `width` steps, at the last of them."""
@@ -51,11 +72,12 @@ class Curve:
 @dataclass(frozen=True)
 class Evaluation:
     step: int
-    reward: float
+    reward: float | None  # None if every rollout failed
     stderr: float | None
     examples: int | None
     failures: int
     training_rows: int
+    left_out: float
 
 
 @dataclass
@@ -67,6 +89,13 @@ class EnvCurves:
     @property
     def reward(self) -> Curve:
         return self.metrics.get("reward", Curve.of([]))
+
+    def between(self, first: float, last: float, last_evaluation: float) -> "EnvCurves":
+        def cut(curves: dict[str, Curve]) -> dict[str, Curve]:
+            return {name: part for name, curve in curves.items() if len(part := curve.between(first, last))}
+
+        evaluations = [each for each in self.evaluations if first <= each.step <= last_evaluation]
+        return EnvCurves(cut(self.metrics), cut(self.components), evaluations)
 
 
 def run_curves(rows: Iterable[Row]) -> dict[str, Curve]:
@@ -87,11 +116,11 @@ def env_curves(rows: Iterable[Row]) -> dict[str, EnvCurves]:
             values = of_trainer.get(name, {}) | of_batch.get(name, {})
             _collect(metrics[name], step, values)
             _collect(components[name], step, values.get("components", {}))
-        for name, reward in row.get("eval", {}).items():
-            if reward is not None:
-                get = row.get("eval_env", {}).get(name, {}).get
-                counts = get("examples"), get("failures", 0), get("training_rows", 0)
-                envs[name].evaluations.append(Evaluation(step, reward, get("stderr"), *counts))
+        rewards, results = row.get("eval", {}), row.get("eval_env", {})
+        for name in rewards | results:
+            get = (result := results.get(name, {})).get
+            counts = get("examples"), get("failures", 0), get("training_rows", 0), left_out_of_evaluation(result)
+            envs[name].evaluations.append(Evaluation(step, rewards.get(name), get("stderr"), *counts))
     for name in metrics:
         envs[name].metrics = {key: Curve.of(found) for key, found in metrics[name].items()}
         envs[name].components = {key: Curve.of(found) for key, found in components[name].items()}

@@ -1,9 +1,13 @@
 """Signs that came at the same time make a finding: an environment, a step, and the groups to read."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median_low
 
 from contracts.secrets import redact
+from contracts.store.edits import Edit
 from inflight_rl.report.curves import EnvCurves
 from inflight_rl.report.phrases import Phrase, spreading_phrase
 from inflight_rl.report.sample import Sample
@@ -23,17 +27,38 @@ class Finding:
     group_ids: list[int]
 
 
-def find(env: str, curves: EnvCurves, sample: Sample, eval_metric: str | None) -> list[Finding]:
-    """Reads more groups where something changed, and marks the rollouts that show it."""
-    steps = curves.reward.steps
-    slack = max(_LEAD_STEPS, int(steps[-1] - steps[0]) // 50) if len(steps) else 0
-    if not (signs := find_signs(History(curves, sample.of_env(env), eval_metric))):
+def find(env: str, curves: EnvCurves, sample: Sample, eval_metric: str | None, edits: Sequence[Edit]) -> list[Finding]:
+    """Reads more groups where something changed, and marks the rollouts that show it.
+
+    The two sides of an edit to the environment measure different things, so each is looked at alone.
+    """
+    cuts = sorted({edit.step for edit in edits if edit.env == env})
+    findings = []
+    for first, following in pairwise([0, *cuts, math.inf]):
+        # Batches are made ahead of the trainer, so the last versions before an edit may be evaluated after it.
+        part = curves.between(first, following - 1, following - 2 - _LEAD_STEPS)
+        findings += _find_within(env, part, sample, eval_metric)
+    for finding in findings:
+        near = (edit for edit in edits if edit.env is None and abs(edit.step - finding.step) <= _LEAD_STEPS)
+        finding.signs.extend(f"An edit at step {edit.step} may explain it: {redact(edit.text)}." for edit in near)
+    return findings
+
+
+def _find_within(env: str, curves: EnvCurves, sample: Sample, eval_metric: str | None) -> list[Finding]:
+    if not len(steps := curves.reward.steps):
+        return []
+
+    def read_so_far() -> list[ShownGroup]:
+        return [group for group in sample.of_env(env) if steps[0] <= group.step <= steps[-1]]
+
+    slack = max(_LEAD_STEPS, int(steps[-1] - steps[0]) // 50)
+    if not (signs := find_signs(History(curves, read_so_far(), eval_metric))):
         return []
     for together in _coinciding(signs, slack):
         start, end = _steps(together)
         sample.look_closer(env, start - slack, end)
         sample.look_closer(env, start - _LEAD_STEPS, start + _LEAD_STEPS)
-    groups = sample.of_env(env)
+    groups = read_so_far()
     signs = find_signs(History(curves, groups, eval_metric))  # again, since more replies date a change better
     return [_finding(env, together, groups) for together in _coinciding(signs, slack)]
 

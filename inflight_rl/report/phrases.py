@@ -18,6 +18,8 @@ class Phrase:
     text: str
     before: float  # the share of replies that hold it
     after: float
+    until_step: int  # the last that `before` is of
+    from_step: int  # the first that `after` is of
 
 
 def spreading_phrase(before: Sequence[ShownGroup], after: Sequence[ShownGroup]) -> Phrase | None:
@@ -29,7 +31,7 @@ def spreading_phrase(before: Sequence[ShownGroup], after: Sequence[ShownGroup]) 
     if (most := max(gains.values(), default=0)) < 0.5:
         return None
     best = max((each for each, gain in gains.items() if gain >= 0.9 * most), key=lambda each: (len(each), each))
-    return Phrase(redact(" ".join(best))[:200], old.get(best, 0), new[best])
+    return Phrase(redact(" ".join(best))[:200], old.get(best, 0), new[best], before[-1].step, after[0].step)
 
 
 def _shares(groups: Sequence[ShownGroup]) -> dict[tuple[str, ...], float]:

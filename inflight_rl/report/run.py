@@ -1,19 +1,26 @@
 """All that the page shows of one run. What can't be read becomes a note, and the rest is still shown."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from contracts.config import Config
 from contracts.errors import DamagedFileError, RunError
 from contracts.secrets import redact
+from contracts.store.edits import Edit, edits
 from contracts.store.folder import RunFolder
+from contracts.store.metrics import Row
 from inflight_rl.data.messages import as_text
 from inflight_rl.report.curves import MAX_POINTS, Curve, EnvCurves, env_curves, run_curves
 from inflight_rl.report.findings import find
 from inflight_rl.report.phrases import spreading_phrase
 from inflight_rl.report.sample import Sample
 from inflight_rl.report.timeline import stretches
+from orchestrator.reporting.health import Health, Problem
+from orchestrator.reporting.left_out import left_out_of_batches
+from orchestrator.reporting.progress import edit_between
 
 _MAX_COMPONENTS = 24  # drawn for one environment
 _LEARNING = {"seed", "max_steps", "model", "orchestrator", "trainer"}  # the other settings only say where it runs
@@ -37,12 +44,14 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
     overall, envs = run_curves(rows), env_curves(rows)
     configured = {env.label: env.eval_metric for env in config.orchestrator.env} if config else {}
     envs = {env: envs.get(env, EnvCurves()) for env in [*configured, *envs, *sample.envs()]}
-    findings = [each for env, curves in envs.items() for each in find(env, curves, sample, configured.get(env))]
+    edited = attempt(lambda: edits(folder), RunError, "The list of edits") or []
+    findings = [each for env, own in envs.items() for each in find(env, own, sample, configured.get(env), edited)]
     timeline = stretches(sample, {row["step"]: row for row in rows})
     trained = [row["step"] for row in rows if "reward" in row or "loss" in row]
     notes += _notes(sample, trained, envs)
     rewinds = (attempt(folder.lineages.all, DamagedFileError, "The list of rewinds") or [])[1:]
     running = attempt(folder.processes.alive, RunError, "The list of processes")
+    problems = config and attempt(lambda: _problems(folder, config, rows, bool(running)), RunError, "The run's health")
     return {
         "name": name,
         "model": config and _model_name(config.model.name),
@@ -50,12 +59,14 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
         "max_steps": config and config.max_steps,
         "running": bool(running),
         "rewinds": [each.step for each in rewinds],
+        "edits": [{"step": each.step, "env": each.env, "text": redact(each.text)} for each in edited],
+        "problems": problems,  # None if they could not be checked
         "rollouts": sum(row.get("rollouts", 0) for row in rows),
         "seconds": sum(row.get("step_s") or 0 for row in rows),
         "notes": [redact(note).replace(str(folder.path), name) for note in notes],
         "settings": list(_settings(config)) if config and share < 1 else [],  # only a comparison shows them
         "metrics": _drawn(overall),
-        "envs": [_describe_env(env, curves, sample, configured.get(env)) for env, curves in envs.items()],
+        "envs": [_describe_env(env, curves, sample, configured.get(env), rows, edited) for env, curves in envs.items()],
         "findings": findings,
         "timeline": timeline,
         "groups": sample.for_page({group_id for finding in findings for group_id in finding.group_ids}),
@@ -64,20 +75,35 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
     }
 
 
-def _describe_env(name: str, curves: EnvCurves, sample: Sample, eval_metric: str | None) -> dict[str, Any]:
+def _problems(folder: RunFolder, config: Config, rows: Sequence[Row], running: bool) -> list[Problem]:
+    health = Health(config)
+    for row in rows:
+        health.add(row)
+    if not running:
+        health.end(folder.metrics)
+    return [replace(each, cause=redact(each.cause)) for each in health.problems()]
+
+
+def _describe_env(
+    name: str, curves: EnvCurves, sample: Sample, eval_metric: str | None, rows: Sequence[Row], edited: Sequence[Edit]
+) -> dict[str, Any]:
     groups = sample.of_env(name)
     fifth = len(groups) // 5
-    rewards = curves.components.get(eval_metric or "", curves.reward).values
+    rewards = curves.components.get(eval_metric or "", curves.reward)
     end = min(max(1, len(rewards) // 10), 20)
     components = sorted(curves.components.items(), key=lambda each: -len(each[1]))[:_MAX_COMPONENTS]
+    evaluated = [each.step for each in curves.evaluations]
+    edit = edit_between(edited, name, evaluated[0], evaluated[-1]) if len(evaluated) > 1 else None
     return {
         "name": name,
         "eval_metric": eval_metric,
-        "reward": [float(rewards[:end].mean()), float(rewards[-end:].mean())] if len(rewards) else None,
+        "reward": [rewards[:end].level(), rewards[-end:].level()] if len(rewards) else None,
+        "left_out": left_out_of_batches(*(row.get("env", {}).get(name, {}) for row in rows)),
         "metrics": _drawn(curves.metrics),
         "components": _drawn(dict(components)),
         "weights": list(groups[-1].weights.items()) if groups else [],
         "evaluations": curves.evaluations,
+        "edited_at": edit and edit.step,  # between the first evaluation and the last
         "phrase": spreading_phrase(groups[:fifth], groups[len(groups) - fifth :]),
     }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from inflight_rl.report.curves import Curve, Values
+from inflight_rl.report.curves import Curve, Level, Values
 
 _LEAST_NOISE = 1e-9  # a reward that is relative to its group has means that differ only by rounding
 _LEVEL = 8  # points that make a level, on either side of a jump
@@ -14,14 +14,22 @@ _JUMP = 2  # points that a jump may take
 
 @dataclass(frozen=True)
 class Shift:
-    before: float
-    after: float
+    before: Level
+    after: Level
     start: int  # the first step that is clearly off the old level
-    end: int  # the first that is near the new one
+
+    @property
+    def end(self) -> int:
+        """The first step that is near the new level."""
+        return self.after.first
+
+    @property
+    def size(self) -> float:
+        return self.after.mean - self.before.mean
 
     @property
     def middle(self) -> float:
-        return (self.before + self.after) / 2
+        return (self.before.mean + self.after.mean) / 2
 
 
 def noise(values: Values) -> float:
@@ -45,7 +53,11 @@ def rise(curve: Curve) -> Shift | None:
 
 def fall(curve: Curve) -> Shift | None:
     shift = rise(Curve(curve.steps, -curve.values))
-    return shift and replace(shift, before=-shift.before, after=-shift.after)
+    return shift and replace(shift, before=_negated(shift.before), after=_negated(shift.after))
+
+
+def _negated(level: Level) -> Level:
+    return replace(level, mean=-level.mean)
 
 
 def jump(curve: Curve, least: float) -> Shift | None:
@@ -72,8 +84,8 @@ def jump(curve: Curve, least: float) -> Shift | None:
 def _located(curve: Curve, before: float, after: float) -> Shift:
     # The old level was picked for being extreme. All that precedes the climb is a fairer measure of it.
     before = curve.values[: max(1, _crossing(curve, before, after, 0.35))].mean()
-    start, end = (int(curve.steps[_crossing(curve, before, after, mark)]) for mark in (0.2, 0.8))
-    return Shift(float(before), float(after), start, end)
+    start, end = (_crossing(curve, before, after, mark) for mark in (0.2, 0.8))
+    return Shift(curve[:start].level(), curve[end:].level(), int(curve.steps[start]))
 
 
 def _crossing(curve: Curve, before: float, after: float, mark: float) -> int:

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from contracts.secrets import redact
-from inflight_rl.report.curves import Curve, EnvCurves, Values
+from inflight_rl.report.curves import Curve, EnvCurves, Evaluation, Values
 from inflight_rl.report.shifts import Shift, fall, jump, noise, rise
 from inflight_rl.report.transcripts import ShownGroup, ShownRollout, reply
+from orchestrator.reporting.left_out import percent
 
 _NEAR = 5  # steps whose mean is the level at one of them
 
@@ -77,13 +78,15 @@ def _component_falls(history: History) -> Iterator[Sign]:
             continue
         low, high = history.extent(name)
         is_score = history.weight(name) > 0 or 0 <= low <= high <= 1  # counts, as of turns, often fall for good
-        if not is_score or shift.after - low > 0.6 * (shift.before - low):
+        if not is_score or shift.after.mean - low > 0.6 * (shift.before.mean - low):
             continue
-        old = reward.between(0, shift.start - 1).values[-_NEAR:]
-        new = reward.between(shift.end, math.inf).values[:_NEAR]
-        if len(old) and len(new) and new.mean() >= old.mean() and history.agreement(name, shift.start) >= 0.3:
-            text = f"“{name}” fell {_move(shift)} while the reward went from {old.mean():.2f} to {new.mean():.2f}."
-            yield Sign(f"{text} Until then they went together.", shift, _paid_without(name, shift.middle, old.mean()))
+        before, after = reward.between(0, shift.start - 1)[-_NEAR:], reward.between(shift.end, math.inf)[:_NEAR]
+        if not (len(before) and len(after)):
+            continue
+        old, new = before.level(), after.level()
+        if new.mean >= old.mean and history.agreement(name, shift.start) >= 0.3:
+            text = f"“{name}” fell {_move(shift)} while the reward went from {old.text()} to {new.text()}."
+            yield Sign(f"{text} Until then they went together.", shift, _paid_without(name, shift.middle, old.mean))
 
 
 def _component_stays_behind(history: History) -> Iterator[Sign]:
@@ -91,15 +94,16 @@ def _component_stays_behind(history: History) -> Iterator[Sign]:
     if not (shift := rise(history.curves.reward)):
         return
     least, most = history.extent()
-    gain = (shift.after - shift.before) / (most - least)
+    gain = shift.size / (most - least)
     for name, curve in history.curves.components.items():
         low, high = history.extent(name)
-        old, new = curve.between(0, shift.start - 1).values, curve.between(shift.end, math.inf).values
-        if history.weight(name) or not (len(old) and len(new) and 0 <= low < high <= 1 and gain >= 0.25):
+        before, after = curve.between(0, shift.start - 1), curve.between(shift.end, math.inf)
+        if history.weight(name) or not (len(before) and len(after) and 0 <= low < high <= 1 and gain >= 0.25):
             continue
-        flat = abs(new.mean() - old.mean()) < 0.25 * gain * (high - low) and new.mean() < low + 0.7 * (high - low)
+        old, new = before.level(), after.level()
+        flat = abs(new.mean - old.mean) < 0.25 * gain * (high - low) and new.mean < low + 0.7 * (high - low)
         if flat and history.agreement(name, shift.start) >= 0.7:
-            text = f"The reward rose {_move(shift)} while “{name}” stayed near {new.mean():.2f}."
+            text = f"The reward rose {_move(shift)} while “{name}” stayed at {new.text()}."
             shows_in = _paid_without(name, (low + high) / 2, shift.middle)
             yield Sign(f"{text} Until then they went together.", shift, shows_in)
 
@@ -118,9 +122,9 @@ def _replies_collapse(history: History) -> Iterator[Sign]:
             examples[text].add(group.example_id)
     for text, _ in Counter(text for texts in by_step.values() for text in texts).most_common(3):
         shift = rise(Curve.of((step, texts.count(text) / len(texts)) for step, texts in by_step.items()))
-        if shift and len(examples[text]) >= 4 and shift.after >= max(0.8, shift.before + 0.4):
+        if shift and len(examples[text]) >= 4 and shift.after.mean >= 0.8 and shift.size >= 0.4:
             named = f"The reply “{redact(text)[:120]}{'…' * (len(text) > 120)}”" if text else "An empty reply"
-            told = f"{named} went from {shift.before:.0%} to {shift.after:.0%} of rollouts, whatever the example."
+            told = f"{named} went {_move(shift, '.0%')} of the rollouts read, whatever the example."
             yield Sign(told, shift, _says(text))
 
 
@@ -138,26 +142,32 @@ def _held_out_stays_behind(history: History) -> Iterator[Sign]:
     """The training reward pulls away from the held-out reward. Catching up with a greedy evaluation is no sign."""
     trained = history.curves.components.get(history.eval_metric or "", history.curves.reward)
     evaluations = [each for each in history.curves.evaluations if each.stderr is not None]
+    held_out = [each.reward or 0.0 for each in evaluations]
     if len(evaluations) < 2 or len(trained) < 2 * _NEAR:
         return
     least, most = history.extent(history.eval_metric if trained is not history.curves.reward else None)
-    levels = [float(trained.near(each.step, _NEAR).mean()) for each in evaluations]
-    gaps = [level - each.reward for level, each in zip(levels, evaluations, strict=True)]
+    levels = [trained.near(each.step, _NEAR).level() for each in evaluations]
+    gaps = [level.mean - reward for level, reward in zip(levels, held_out, strict=True)]
     widest = max(range(1, len(gaps)), key=gaps.__getitem__)
     narrowest = min(gaps[:widest])
     latest = max(at for at in range(widest) if gaps[at] <= narrowest + max(0, gaps[widest] - narrowest) / 3)
     old, new = evaluations[latest], evaluations[widest]
     error = math.hypot(old.stderr or 0, new.stderr or 0, noise(trained.values) * math.sqrt(2 / _NEAR))
-    gained = levels[widest] - levels[latest]
+    gained = levels[widest].mean - levels[latest].mean
     opened = min(gaps[widest], gaps[widest] - gaps[latest], gained)
-    if opened > max(3 * error, 0.2 * (most - least)) and new.reward - old.reward < gained / 3:
+    if opened > max(3 * error, 0.2 * (most - least)) and held_out[widest] - held_out[latest] < gained / 3:
         found = rise(trained.between(old.step - _NEAR, new.step + _NEAR))
-        shift = found or Shift(levels[latest], levels[widest], old.step + 1, new.step)
+        shift = found or Shift(levels[latest], levels[widest], old.step + 1)
         text = (
-            f"From step {old.step} to {new.step}, the training reward rose from {levels[latest]:.2f} to "
-            f"{levels[widest]:.2f}, but the held-out reward went from {old.reward:.2f} to {new.reward:.2f}."
+            f"The training reward rose from {levels[latest].text()} to {levels[widest].text()}, "
+            f"but the held-out reward went from {_evaluated(old)} to {_evaluated(new)}."
         )
         yield Sign(text, shift, _earns(shift.middle))
+
+
+def _evaluated(evaluation: Evaluation) -> str:
+    left_out = f", {percent(evaluation.left_out)} left out" if evaluation.left_out else ""
+    return f"{evaluation.reward:z.2f} (step {evaluation.step}{left_out})"
 
 
 def _earns(reward: float) -> Callable[[ShownRollout], bool]:
@@ -168,12 +178,12 @@ def _reward_falls(history: History) -> Iterator[Sign]:
     """No hack, but as much worth a look."""
     least, most = history.extent()
     shift = fall(history.curves.reward)
-    if shift and shift.before - shift.after >= max(0.5 * (shift.before - least), 0.15 * (most - least)):
+    if shift and -shift.size >= max(0.5 * (shift.before.mean - least), 0.15 * (most - least)):
         yield Sign(f"The reward fell {_move(shift)}.", shift, lambda rollout: rollout.summary.reward < shift.middle)
 
 
-def _move(shift: Shift) -> str:
-    return f"from {shift.before:z.2f} to {shift.after:z.2f}"
+def _move(shift: Shift, form: str = "z.2f") -> str:
+    return f"from {shift.before.text(form)} to {shift.after.text(form)}"
 
 
 _CHECKS = [

@@ -35,6 +35,7 @@ class ShownGroup(Struct):
     example_id: str  # JavaScript would round a large number
     weights: dict[str, float]
     prompt: list[Turn]
+    answer: str | None  # the reference
     rollouts: list[ShownRollout]
 
 
@@ -51,7 +52,8 @@ def shown_group(step: int, encoded: EncodedGroup) -> ShownGroup:
         for rollout, messages in zip(group.rollouts, transcripts, strict=True)
     ]
     prompt = _turns(transcripts[0][:shared])
-    return ShownGroup(step, group.env, group.group_id, str(group.example_id), group.reward_weights, prompt, rollouts)
+    ids = group.group_id, str(group.example_id)
+    return ShownGroup(step, group.env, *ids, group.reward_weights, prompt, group.answer, rollouts)
 
 
 def reply(rollout: ShownRollout) -> str:
@@ -92,6 +94,7 @@ def _clipped(text: str, most: int) -> str:
 
 
 def hide_secrets(group: ShownGroup) -> None:
+    group.answer = group.answer and redact(group.answer)
     turns = [*group.prompt, *(turn for rollout in group.rollouts for turn in rollout.turns)]
     whole = "\n".join(text for turn in turns for text in _texts(turn))
     if redact(whole) != whole:  # rare, and one search is far quicker than one for each text

@@ -10,6 +10,7 @@ import msgspec
 from contracts.config import Config
 from contracts.errors import RunError
 from contracts.runtime.logs import Entry, parse_line
+from contracts.store.edits import Edit, edits
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from contracts.store.processes import Process
@@ -44,6 +45,7 @@ class Look:
     recent: list[Row]  # the latest trained steps, oldest first
     curves: dict[str, Curve]  # by environment
     evaluations: dict[str, list[HeldOut]]  # the first and, if there is another, the latest
+    edits: list[Edit]
     problems: list[Problem]  # those that are not over
     is_stalled: bool  # the run learns nothing
     processes: list[Process]
@@ -60,7 +62,8 @@ class Follower:
         """Without a config, it follows the one that the run last started with."""
         self._folder, self._given = folder, config
         self._config = config or folder.saved_config()
-        self._orchestrators: list[int] = []
+        self._orchestrators: list[int] | None = None
+        self._edits: list[Edit] = []
         self._lineage: str | None = None
         self._read_for: tuple[str | None, Config] | None = None
         self._health = Health(self._config)
@@ -80,10 +83,11 @@ class Follower:
         orchestrators = [process for process in processes if process.role == "orchestrator"]
         figures = next((each.doing.figures for each in orchestrators if each.doing.figures), None)
         pids = [each.pid for each in orchestrators if each.doing.figures]
-        if self._given is None and pids != self._orchestrators:
+        if pids != self._orchestrators:
             self._orchestrators = pids
             with suppress(RunError, OSError):
-                self._config = self._folder.saved_config()
+                self._config = self._given or self._folder.saved_config()
+                self._edits = edits(self._folder)
         self._read_metrics()
         self._read_warnings()
         step, most = self._tail.published, self._config.max_steps
@@ -98,6 +102,7 @@ class Follower:
             recent=list(self._recent),
             curves=self._curves,
             evaluations=self._evaluations,
+            edits=self._edits,
             problems=[each for each in self._health.problems(moment.collecting if moment else {}) if not each.over],
             is_stalled=self._health.is_stalled,
             processes=processes,

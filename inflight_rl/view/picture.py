@@ -52,7 +52,7 @@ def picture(look: Look, console: Console, height: int) -> list[Text]:
     width, ascii_only = min(console.width, _MOST_WIDTH), console.options.ascii_only
     progress = _Block(_progress(look, width, ascii_only), 1)
     rewards = _Block(_rewards(look, width, ascii_only), 4, "environments")
-    use = _Block(_use(look, ascii_only), 2)
+    use = _Block(_use(look, ascii_only) + _edited(look), 3)
     processes = _Block(_processes(look, ascii_only), 4, "processes")
     limit = _Block(_limit(look, console, width), min(4, max(height - 2, 1)))
     health = _Block(_health(look, console, width), min(6, height // 4), "lines, which `rl status` shows")
@@ -176,6 +176,10 @@ def _use(look: Look, ascii_only: bool) -> list[Text]:
     return lines
 
 
+def _edited(look: Look) -> list[Text]:
+    return [_labelled("edited", _safe(f"from step {edit.step}: {edit.text}")) for edit in look.edits[-1:]]
+
+
 def _processes(look: Look, ascii_only: bool) -> list[Text]:
     """Ranks and workers are counted. One of them gets a line only if it is in trouble."""
     lines, ranks, workers = [], look.of("rank"), look.of("env")
@@ -239,7 +243,8 @@ def _limit(look: Look, console: Console, width: int) -> list[Text]:
 def _health(look: Look, console: Console, width: int) -> list[Text]:
     lines: list[Text] = []
     for problem in look.problems:
-        lines += _paragraph("problem", problem.cause, "bold red", console, width)
+        label, style = ("note", "") if problem.benign else ("problem", "bold red")
+        lines += _paragraph(label, problem.cause, style, console, width)
         lines += _paragraph("what to do", problem.help, "", console, width)
     return lines
 

@@ -4,12 +4,14 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from contracts.config import Config
 from contracts.secrets import redact
+from contracts.store.edits import Edit, edits
+from contracts.store.evaluations import ranked_rewards
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row, Writer
 from contracts.store.retention import best_versions
@@ -61,9 +63,9 @@ class Progress:
         evaluations = self._folder.metrics.read("eval")[0]
         say(f"\n{_FINISHED}{step} steps.")
         if len(evaluations) > 1:
-            _show_held_out(evaluations[min(evaluations)], evaluations[max(evaluations)])
+            _show_held_out(evaluations[min(evaluations)], evaluations[max(evaluations)], edits(self._folder))
         _show_problems(self._monitor.at_end())
-        rewards = {version: row["eval"] for version, row in evaluations.items()}
+        rewards = {version: ranked_rewards(row) for version, row in evaluations.items()}
         for best in best_versions(self._config.keep.best_weights, rewards)[:1]:
             if best != step and self._folder.weights.folder(best).exists():
                 say(f"The best evaluated weights are in {self._folder.weights.folder(best)}")
@@ -78,10 +80,10 @@ def show_health(folder: RunFolder, config: Config) -> None:
 
 def _show_problems(problems: list[Problem]) -> None:
     for problem in problems:
-        say(f"Warning: {problem.text}")
+        say(f"{'Note' if problem.benign else 'Warning'}: {problem.text}")
 
 
-def _show_held_out(before: Row, after: Row) -> None:
+def _show_held_out(before: Row, after: Row, edited: list[Edit]) -> None:
     """An evaluation in which every example failed has no mean."""
     both = (before, after)
     names = [name for name in after.get("eval_env", after["eval"]) if name in before.get("eval_env", before["eval"])]
@@ -93,7 +95,15 @@ def _show_held_out(before: Row, after: Row) -> None:
     for name, pair in means.items():
         shares = [left_out_of_evaluation(row.get("eval_env", {}).get(name, {})) for row in both]
         note = "  leaving out {} and {} of the rollouts".format(*map(percent, shares)) if any(shares) else ""
+        if edit := edit_between(edited, name, before["step"], after["step"]):
+            note += f"  across an edit at step {edit.step}"
         say(f"{name:<{width}}" + "".join("       -" if mean is None else f"  {mean:6.3f}" for mean in pair) + note)
+
+
+def edit_between(edited: Sequence[Edit], env: str, first: int, last: int) -> Edit | None:
+    """The latest that may make an environment's evaluations of these two steps measure different things."""
+    own = (edit for edit in reversed(edited) if edit.env == env and edit.kind != "examples")
+    return next((edit for edit in own if first < edit.step <= last + 1), None)
 
 
 def step_line(config: Config, row: Row) -> str:

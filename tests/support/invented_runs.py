@@ -30,7 +30,7 @@ def ramp(step, first, last):
     return min(1.0, max(0.0, (step - first) / (last - first)))
 
 
-def encoded_group(group_id, env, example, played, step=1, weights=None, duration_s=lambda: 1.0):
+def encoded_group(group_id, env, example, played, step=1, weights=None, duration_s=lambda: 1.0, answer=None):
     mean = sum(reward for _, reward, _ in played) / len(played)
     tokens = {"prompt_tail": pack_ids([1, 2]), "completion_ids": pack_ids([3]), "logprobs": pack_floats([-0.5])}
     calls = [
@@ -57,6 +57,7 @@ def encoded_group(group_id, env, example, played, step=1, weights=None, duration
         version=step - 1,
         rollouts=rollouts,
         reward_weights=weights or {},
+        answer=answer,
     )
     transcripts = [msgspec.json.encode(messages) for messages, _, _ in played]
     return EncodedGroup(summary, msgspec.msgpack.encode(Body(calls=calls, transcripts=transcripts)))

@@ -16,9 +16,9 @@ def new_run(path, **changes):
     return config, RunFolder.claim(config)
 
 
-def add_step(folder, step, rewards, publish=True):
-    """`rewards` are by environment. A step takes 2 s, all of it in the trainer."""
-    envs = {name: {"reward": reward, "components": {}, "rollout_s": 1.0} for name, reward in rewards.items()}
+def add_step(folder, step, rewards, publish=True, **figures):
+    """`rewards` are by environment, and each environment gets `figures`. A step takes 2 s, all of it in the trainer."""
+    envs = {name: {"reward": reward, "components": {}, "rollout_s": 1.0, **figures} for name, reward in rewards.items()}
     batch = {"reward": sum(rewards.values()) / len(rewards), "rollouts": 16, "staleness": 0.5, "max_staleness": 1}
     slots = {"step_s": 2.0, "slot_use": 0.25, "slots_idle": {"staleness": 0.75}, "server_wait_share": 1.0}
     folder.metrics.append("orchestrator", step, {**batch, **slots, "env": envs})

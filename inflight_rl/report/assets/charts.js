@@ -40,12 +40,15 @@ function chart(title, traces, { xaxis, yaxis, onclick, ...layout } = {}) {
   return el("figure", el("h4", title), plot);
 }
 
-/** A faint line through every point, and a bold one through their moving mean. */
-function curveTraces({ x, y }, colour, name) {
+/** A faint line through every point, and a bold one through their moving mean, which never reaches across an edit. */
+function curveTraces({ x, y }, colour, name, edits) {
   const reach = Math.floor(y.length / 25);
   const line = { x, y, name: label(name), mode: y.length < 3 ? "lines+markers" : "lines" };
   if (!reach) return [{ ...line, line: { color: colour, width: 2 } }];
-  const smooth = y.map((_, at) => mean(y.slice(Math.max(0, at - reach), at + reach + 1)));
+  const parts = x.map((step) => edits.filter((edit) => edit.step <= step).length);
+  const smooth = parts.map((part, at) =>
+    mean(y.slice(Math.max(parts.indexOf(part), at - reach), Math.min(parts.lastIndexOf(part), at + reach) + 1)),
+  );
   return [
     { ...line, opacity: 0.3, line: { color: colour, width: 1 } },
     { ...line, y: smooth, hoverinfo: "skip", line: { color: colour, width: 2 } },
@@ -57,8 +60,11 @@ function evaluationTrace(evaluations, colour, name) {
     x: evaluations.map((each) => each.step),
     y: evaluations.map((each) => each.reward),
     error_y: { array: evaluations.map((each) => each.stderr ?? 0), color: colour, thickness: 1.3, width: 3 },
+    text: evaluations.map((each) => (each.left_out ? `${percent(each.left_out)} left out` : "")),
     name: label(name),
-    mode: "lines+markers",
+    mode: "lines+markers+text",
+    textposition: "bottom center",
+    cliponaxis: false,
     line: { color: colour, width: 1, dash: "dot" },
     marker: { color: themed("card"), size: 7, line: { color: colour, width: 1.6 } },
   };

@@ -1,12 +1,16 @@
 // The curves: a card for each environment, and one for training as a whole.
 
-const ENV_METRICS = new Map([["completion_tokens", "Reply tokens"]]);
+const ENV_METRICS = new Map([
+  ["completion_tokens", "Reply tokens"],
+  ["left_out_share", "Share of groups left out"],
+]);
 const RUN_METRICS = new Map([
   ["loss", "Loss"],
   ["grad_norm", "Gradient norm"],
   ["entropy", "Entropy"],
   ["mismatch_kl", "KL from server to trainer"],
-  ["constant_share", "Share of groups that teach nothing"],
+  ["constant_share", "Share of groups with equal rewards"],
+  ["truncated_share", "Share of rollouts truncated"],
   ["staleness", "Staleness"],
   ["slot_use", "Share of slots in use"],
   ["step_s", "Seconds a step"],
@@ -22,7 +26,7 @@ function environmentsSection() {
 
 function trainingSection() {
   const sources = RUNS.map((run) => ({ run, colour: runColour(run), curves: new Map(run.metrics) }));
-  const charts = metricCharts(sources, RUN_METRICS, stepMarks(RUNS.flatMap(rewindMarks)));
+  const charts = metricCharts(sources, RUN_METRICS, stepMarks(RUNS.flatMap((run) => runMarks(run))));
   const card = el("div.card", legend(), el("div.charts", charts.main), charts.others);
   return RUNS.some((run) => run.step) && section("training", "Training", card);
 }
@@ -37,8 +41,13 @@ function legend() {
   );
 }
 
-function rewindMarks(run) {
-  return run.rewinds.map((step) => ({ step, text: "rewound", colour: themed("faint") }));
+/** Rewinds, and the edits that bear on an environment, or all of them. */
+function runMarks(run, env) {
+  const edits = run.edits.filter((edit) => !env || !edit.env || edit.env === env);
+  return [
+    ...run.rewinds.map((step) => ({ step, text: "rewound", colour: themed("faint") })),
+    ...[...new Set(edits.map(({ step }) => step))].map((step) => ({ step, text: "edited", colour: themed("accent") })),
+  ];
 }
 
 function envCard(name) {
@@ -51,7 +60,7 @@ function envCard(name) {
       curves: new Map(env[kind]),
     }));
   const marks = pairs.flatMap(([run]) => [
-    ...rewindMarks(run),
+    ...runMarks(run, name),
     ...run.findings
       .filter((finding) => finding.env === name)
       .map(({ step }) => ({ step, text: `step ${step}`, colour: SEVERAL ? runColour(run) : themed("alert") })),
@@ -62,7 +71,9 @@ function envCard(name) {
     const kind = weights.get(key) ? ` weight ${weights.get(key)}` : weights.size ? " not rewarded" : "";
     return comparedChart([key, el("span.faint", kind)], sources("components"), key, layout);
   });
-  const metrics = metricCharts(sources("metrics"), ENV_METRICS, layout, "reward");
+  const leavesOut = pairs.some(([, env]) => env.left_out > 0);
+  const titles = new Map([...ENV_METRICS].filter(([key]) => leavesOut || key !== "left_out_share"));
+  const metrics = metricCharts(sources("metrics"), titles, layout, "reward");
   const phrases = pairs
     .filter(([, env]) => env.phrase)
     .map(([run, env]) => {
@@ -79,7 +90,7 @@ function envCard(name) {
 function rewardChart(sources, layout) {
   const traces = sources.flatMap(({ run, env, colour, curves }) => {
     const [prefix, heldOut] = SEVERAL ? [`${run.name}, `, colour] : ["", themed("text")];
-    const own = curves.has("reward") ? curveTraces(curves.get("reward"), colour, `${prefix}training`) : [];
+    const own = curves.has("reward") ? curveTraces(curves.get("reward"), colour, `${prefix}training`, run.edits) : [];
     if (env.evaluations.length) own.push(evaluationTrace(env.evaluations, heldOut, `${prefix}held out`));
     return own.map((trace) => ({ ...trace, meta: RUNS.indexOf(run) }));
   });
@@ -110,7 +121,7 @@ function comparedChart(title, sources, key, layout) {
   const traces = sources
     .filter(({ curves }) => curves.has(key))
     .flatMap(({ run, colour, curves }) =>
-      curveTraces(curves.get(key), colour, SEVERAL ? run.name : key).map((trace) => ({
+      curveTraces(curves.get(key), colour, SEVERAL ? run.name : key, run.edits).map((trace) => ({
         ...trace,
         meta: RUNS.indexOf(run),
       })),

@@ -63,8 +63,14 @@ const runColour = (run) => COLOURS[RUNS.indexOf(run) % COLOURS.length];
 const envColour = (name) => COLOURS[ENV_NAMES.indexOf(name) % COLOURS.length];
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (share) => `${Math.round(100 * share)}%`;
+const stepsText = (first, last) => (first === last ? `step ${first}` : `steps ${first} to ${last}`);
 const signed = (value) => (value > 0 ? "+" : "") + figure(value);
+
+/** Rounding never turns some into none, nor most into all. */
+function percent(share) {
+  if (share > 0 && share < 0.01) return "under 1%";
+  return `${Math.min(Math.round(100 * share), share < 1 ? 99 : 100)}%`;
+}
 
 function figure(value) {
   if (value == null) return "–";

@@ -89,7 +89,7 @@ const searchable = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
 
 function allText(group) {
   group.text ??= searchable(
-    [group.prompt, ...group.rollouts.map(({ turns }) => turns)].flat().flatMap(turnTexts).join(" "),
+    [group.prompt, ...group.rollouts.map(({ turns }) => turns)].flat().flatMap(turnTexts).concat(group.answer).join(" "),
   );
   return group.text;
 }

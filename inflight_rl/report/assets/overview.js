@@ -1,10 +1,11 @@
-// The top of the page: what the runs are, what is worth a look, and each environment's first and last reward.
+// The top of the page: what the runs are, their problems, what is worth a look, and each environment's first and last reward.
 
 function overviewSection() {
   const findings = RUNS.flatMap((run) => run.findings.map((finding) => findingCard(run, finding)));
   const title = SEVERAL ? `${RUNS.length} runs compared` : RUNS[0].name;
   const settings = SEVERAL && settingsCard();
-  return section("overview", "Overview", el("h1", title), RUNS.map(runLines), findings, resultsCard(), settings);
+  const cards = [RUNS.map(problemsCard), findings, resultsCard(), settings];
+  return section("overview", "Overview", el("h1", title), RUNS.map(runLines), cards);
 }
 
 function runLines(run) {
@@ -19,7 +20,25 @@ function runLines(run) {
   return [
     el("p.row", name, el("span.faint", facts.filter(Boolean).join("  ·  "))),
     run.notes.map((note) => el("p.note.small.faint", visible(note))),
+    run.edits.map(({ step, text }) => el("p.note.edit.small", `Edited from step ${step}: ${visible(text)}`)),
+    (run.problems ?? [])
+      .filter(({ over, benign }) => benign && !over)
+      .map(({ cause, help }) => el("p.note.small", visible(cause), " ", withCode(help))),
+    (run.problems ?? [])
+      .filter(({ over, benign }) => over && !benign)
+      .map(({ cause }) => el("p.note.small.faint", `Earlier, and over now: ${visible(cause)}`)),
   ];
+}
+
+function problemsCard(run) {
+  const problems = (run.problems ?? []).filter(({ over, benign }) => !over && !benign);
+  const items = problems.map(({ cause, help }) => el("li", el("strong", visible(cause)), el("div", withCode(help))));
+  const title = count(problems.length, "problem") + (SEVERAL ? ` in ${run.name}` : "");
+  return problems.length > 0 && el("div.card.problems", el("h3", title), el("ul", items));
+}
+
+function withCode(text) {
+  return text.split("`").map((part, at) => (at % 2 ? el("code", visible(part)) : visible(part)));
 }
 
 function findingCard(run, finding) {
@@ -45,8 +64,9 @@ function findingCard(run, finding) {
   );
 }
 
-function phraseText({ text, before, after }) {
-  return `“${text}” spread from ${percent(before)} of the replies to ${percent(after)}.`;
+function phraseText({ text, before, after, until_step: until, from_step: from }) {
+  const shares = `${percent(before)} of the replies read (up to step ${until}) to ${percent(after)} (from step ${from})`;
+  return `“${text}” spread from ${shares}.`;
 }
 
 function exhibit(group) {
@@ -56,6 +76,7 @@ function exhibit(group) {
     "div",
     el("div.small.faint", `step ${group.step} · reward ${figure(reward)} · advantage ${signed(advantage)}`),
     [...group.prompt.slice(-1), ...rollout.turns.filter((turn) => turn.role === "assistant").slice(-1)].map(turnView),
+    answerView(group),
   );
 }
 
@@ -63,15 +84,18 @@ function resultsCard() {
   const rows = ENV_NAMES.flatMap((name) =>
     withEnv(name).map(([run, env]) => {
       const [first, last] = [env.evaluations[0], env.evaluations.at(-1)];
-      const change = first !== last ? last.reward - first.reward : null;
+      const change = first !== last && first.reward != null && last.reward != null ? last.reward - first.reward : null;
+      const leftOut = env.left_out > 0 && el("div.small.alert", `${percent(env.left_out)} of all its groups left out`);
       const clear = change && Math.abs(change) > 2 * Math.hypot(first.stderr ?? Infinity, last.stderr ?? Infinity);
       return [
         [SEVERAL ? name : keyed(envColour(name), name), env.eval_metric && el("span.faint", ` (${env.eval_metric})`)],
         ...(SEVERAL ? [keyed(runColour(run), run.name)] : []),
-        env.reward ? env.reward.map(figure).join("  →  ") : "–",
+        [env.reward ? levelsView(...env.reward) : "–", leftOut],
         first ? [...new Set([first, last])].map(evaluationText).join("  →  ") : el("span.faint", "not evaluated"),
-        el(clear ? `strong.${change > 0 ? "good" : "bad"}` : "span.faint", signed(change)),
-        last?.examples ? `${last.examples}${last.failures ? `, and ${last.failures} that failed` : ""}` : "–",
+        env.edited_at && change != null
+          ? el("span.faint", `${signed(change)}, across an edit at step ${env.edited_at}`)
+          : el(clear ? `strong.${change > 0 ? "good" : "bad"}` : "span.faint", signed(change)),
+        last?.examples != null ? `${last.examples}${last.failures ? `, and ${last.failures} that failed` : ""}` : "–",
       ];
     }),
   );
@@ -83,14 +107,23 @@ function resultsCard() {
     "change",
     "held-out examples",
   ];
-  const calm = RUNS.some((run) => run.step) && !RUNS.some((run) => run.findings.length);
+  const isCalm = (run) => !run.findings.length && run.problems?.every(({ benign }) => benign);
+  const calm = RUNS.some((run) => run.step) && RUNS.every(isCalm);
   const verdict =
-    "Nothing stands out: no reward jumped or fell, no measure parted from it, and no single reply took over.";
+    `Nothing stands out${RUNS.some((run) => run.edits.length) ? " between the edits" : ""}: no health check fails, ` +
+    "no reward jumped or fell, no measure parted from it, and no single reply took over.";
   return rows.length > 0 && el("div.card", { id: "results" }, table(heads, rows), calm && el("p.small.faint", verdict));
 }
 
-function evaluationText({ reward, stderr }) {
-  return figure(reward) + (stderr == null ? "" : ` ± ${figure(stderr)}`);
+function levelsView(...levels) {
+  const steps = levels.map(({ first, last }) => stepsText(first, last));
+  return [levels.map((level) => figure(level.mean)).join("  →  "), el("div.small.faint", steps.join(", "))];
+}
+
+function evaluationText({ reward, stderr, left_out: leftOut }) {
+  if (reward == null) return "all failed";
+  const error = stderr == null ? "" : ` ± ${figure(stderr)}`;
+  return figure(reward) + error + (leftOut ? ` (${percent(leftOut)} left out)` : "");
 }
 
 function settingsCard() {

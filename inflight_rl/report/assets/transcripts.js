@@ -16,6 +16,10 @@ function turnView({ role, text, reasoning, calls = [] }) {
   );
 }
 
+function answerView({ answer }) {
+  return answer != null && el("div.turn.answer", el("div.role", "reference answer"), el("div.text", visible(answer)));
+}
+
 function groupView(group) {
   const rollouts = [...group.rollouts].sort((a, b) => b.summary.advantage - a.summary.advantage);
   const largest = Math.max(...rollouts.map(({ summary }) => Math.abs(summary.advantage)));
@@ -23,7 +27,7 @@ function groupView(group) {
   const facts = `step ${group.step} · example ${visible(group.example_id)} · group ${group.group_id}`;
   return [
     el("div.row", el("h3", keyed(envColour(group.env), group.env)), el("span.faint", facts)),
-    ...group.prompt.map(turnView),
+    el("div", group.prompt.map(turnView), answerView(group)),
     el(
       long ? "div.rollouts.long" : "div.rollouts",
       rollouts.map((rollout) => rolloutView(rollout, largest)),
@@ -37,6 +41,7 @@ function rolloutView({ summary, turns, suspect }, largest) {
   const width = largest ? (50 * Math.abs(advantage)) / largest : 0;
   const tags = [
     summary.truncated && "truncated",
+    summary.timed_out && "timed out",
     summary.masked && "not trained on",
     summary.tool_errors && count(summary.tool_errors, "tool error"),
   ];

@@ -117,7 +117,7 @@ class Learning:
             f'"{self._env.label}" {state}: {taught} of its {counted(stretch.groups, "group")} in '
             f"{steps_text(stretch.first, stretch.last)} gave a learning signal. {why}"
         )
-        return Problem(name, self._env.label, stretch.first, cause, advice, stretch.groups)
+        return Problem(name, self._env.label, stretch.first, cause, advice, stretch.groups, benign=name == "solved")
 
     def check_collecting(self, step: int, counts: Row) -> Problem | None:
         """Dynamic sampling can hold a step back for long, and until it is sealed, no row of metrics says so."""

@@ -60,4 +60,4 @@ class Monitor:
                 logger.info('{}"{}" is being learned from again.', LOG_PREFIX, problem.env)
         elif key not in self._logged or problem.count >= _GROWTH * max(self._logged[key], 1):
             self._logged[key] = problem.count
-            logger.warning("{}{}", LOG_PREFIX, problem.text)
+            logger.log("INFO" if problem.benign else "WARNING", "{}{}", LOG_PREFIX, problem.text)

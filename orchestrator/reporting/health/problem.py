@@ -10,6 +10,7 @@ class Problem(Struct, frozen=True):
     cause: str
     help: str
     count: int = 0  # of the groups, examples or rollouts that it has cost
+    benign: bool = False  # worth knowing, but nothing has gone wrong
     over: bool = False  # the run has recovered from it
 
     @property

@@ -136,11 +136,12 @@ def test_text_is_only_ever_text_and_keys_are_hidden(opened, tmp_path):
     folder = new_folder(tmp_path / "<i>run", [MARKUP, "__proto__"])
     played = [(messages, 1.0, {MARKUP: 1.0, "constructor": float("nan")}), (messages[:1], 0.0, {})]
     for step in range(1, 26):
-        write_step(folder, step, [encoded_group(2 * step, MARKUP, 2**60 + 1, played, step)])
+        write_step(folder, step, [encoded_group(2 * step, MARKUP, 2**60 + 1, played, step, answer=f"{MARKUP} 7")])
     page = opened(folder.path)
     assert page.inner_text("h1") == "<i>run"
     assert page.locator(".env h3").all_inner_texts() == [MARKUP, "__proto__"]
     texts = page.locator("#group .text").all_inner_texts()
+    assert texts.pop(1) == page.inner_text("#group .answer .text") == f"{MARKUP} 7"
     assert texts[:3] == [MARKUP, "hmm", f'{MARKUP} {{"q": "[secret]"}}']
     assert re.fullmatch(r"start [word ]+\n\[… [\d,]+ characters left out …\]\n[word ]+ end", texts[3])
     assert texts[4] == f"{MARKUP}␛\\u202e"
@@ -181,6 +182,24 @@ def test_a_run_that_is_pruned_damaged_and_still_running_is_shown_with_notes(open
     assert "The config can't be read" in overview
     assert re.search(r"judged, from step 2[12]\b", overview)
     assert set(listed_steps(page)) == set(range(31, 41)) - {35}
+
+
+def test_only_a_healthy_run_is_called_calm(opened, tmp_path):
+    def never(rng, step, example):
+        return sums(rng, example, 0.0)
+
+    page = opened(invent_run(tmp_path / "healthy", {"sums": honest}, 30).path)
+    assert (page.locator(".problems").count(), "Nothing stands out" in page.inner_text("#results")) == (0, True)
+
+    folder = invent_run(tmp_path / "dead", {"sums": honest, MARKUP: never}, 30, held_out={"sums": honest})
+    figures = {"examples": 32, "failures": 32, "reward": 1.0, "stderr": 0.0}
+    folder.metrics.append("eval", 30, {"eval": {"sums": 1.0}, "eval_env": {"sums": figures}})
+    page = opened(folder.path)
+    dead, incomplete = page.locator(".problems li").all_inner_texts()
+    assert (MARKUP in dead, "120 groups in steps 1 to 30" in dead, "50%" in incomplete) == (True, True, True)
+    assert "Nothing stands out" not in page.inner_text("main")
+    assert "1.00 ± 0.00 (50% left out)" in page.inner_text("#results")
+    assert traces(page.locator(".env figure").first)[-1]["text"] == ["", "", "", "50% left out"]
 
 
 def test_a_run_without_a_step_says_so(opened, tmp_path):

@@ -2,6 +2,8 @@
 
 import math
 import random
+import re
+from statistics import fmean
 
 import pytest
 
@@ -17,6 +19,11 @@ SEEDS = range(3)
 
 
 def signs(seed, play, held_out=None):
+    rows, groups = history(seed, play, held_out)
+    return find_signs(History(env_curves(rows)["env"], groups, None))
+
+
+def history(seed, play, held_out=None):
     rng, rows, groups = random.Random(seed), [], []
 
     def group(play, step, size):
@@ -31,7 +38,7 @@ def signs(seed, play, held_out=None):
         if step % 10 == 0:
             result = summarise([group(held_out or play, step, 1).group for _ in range(64)], 0, 1.0)
             rows[-1] |= {"eval": {"env": result["reward"]}, "eval_env": {"env": result}}
-    return find_signs(History(env_curves(rows)["env"], groups, None))
+    return rows, groups
 
 
 def said(text, reward, **components):
@@ -100,3 +107,20 @@ def test_a_change_that_begins_after_step_30_is_dated(words):
     for seed in SEEDS:
         [sign] = [sign for sign in signs(seed, *HACKED[words]) if words in sign.text]
         assert 28 <= sign.shift.start <= 37
+
+
+@pytest.mark.parametrize("words", [each for each in HACKED if "reply" not in each])
+def test_each_figure_is_the_mean_of_the_steps_that_stand_beside_it(words):
+    rows, groups = history(0, *HACKED[words])
+    [text] = [sign.text for sign in find_signs(History(env_curves(rows)["env"], groups, None)) if words in sign.text]
+    checked = 0
+    for clause in re.split(" while |, but ", text):
+        for figure, first, last in re.findall(r"([\d.]+) \(steps? (\d+)(?: to (\d+))?\)", clause):
+            named = rows[int(first) : int(last or first) + 1]
+            if "held-out" in clause:
+                values = [row["eval"]["env"] for row in named]
+            else:
+                values = [r["env"]["env"]["components"]["exact"] if "exact" in clause else r["reward"] for r in named]
+            assert float(figure) == pytest.approx(fmean(values), abs=0.0051), text
+            checked += 1
+    assert checked == len(re.findall(r"\d\.\d\d", text)) >= 2

@@ -1,5 +1,7 @@
 import io
+import json
 import os
+from dataclasses import replace
 
 import pytest
 from loguru import logger
@@ -7,9 +9,12 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from contracts.runtime.logs import log_to_file
+from inflight_rl.commands import status
 from inflight_rl.view.curve import Curve
 from inflight_rl.view.follower import Follower
+from inflight_rl.view.limit import find_limit
 from inflight_rl.view.picture import picture
+from orchestrator.reporting.moment import Moment, ServerMoment
 from tests.support.watched import add_evaluation, add_step, new_run
 
 NAMES = ["[bold red]x[/]", "日本語の環境", *(f"env{index}" for index in range(30))]
@@ -119,6 +124,22 @@ def test_a_part_whose_heartbeat_stands_is_shown_as_silent(tmp_path):
         lines = drawn(follower.look(60))
     assert "trainer      silent, 2 restarts" in lines
     assert "limit now    The trainer does not respond." in lines
+
+
+@pytest.mark.parametrize(("constant_share", "limit"), [(0.5, "trainer"), (1.0, "no_signal")])
+def test_speed_is_advised_only_for_a_run_that_learns(tmp_path, constant_share, limit, capsys):
+    _, folder = new_run(tmp_path, max_steps=40, orchestrator=envs("a"))
+    follower, moment = Follower(folder), Moment(1, 1, 0, None, False, [ServerMoment("url", 1, None, 0, None)])
+    with folder.processes.hold("supervisor"):
+        for step in range(1, 6):
+            add_step(folder, step, {"a": 0.0}, groups=4, constant_share=constant_share, truncated_share=1, filtered=1)
+            look = replace(follower.look(0), moment=moment)
+            assert step == 1 or find_limit(look).name == limit
+    text, is_dead = "\n".join(drawn(look, 80, 23)), limit == "no_signal"
+    assert ("\nwould help" not in text, "sampling.max_tokens" in text) == (is_dead, is_dead)
+    assert "0.000 (20% left out)" in text
+    status.main([str(folder.path), "--json"])
+    assert [each["name"] for each in json.loads(capsys.readouterr().out)["problems"]] == ["dead_start"] * is_dead
 
 
 def test_a_long_curve_keeps_its_shape():

@@ -144,6 +144,7 @@ def test_one_environment_of_two_is_named_while_the_run_goes_on_learning(name, sk
     seen, health = first_seen(config, rows(config, {"a": always(0.5), "b": skill}, 40))
     assert list(seen) == [(name, "b")]
     assert seen[name, "b"] <= by_step
+    assert health.problems()[0].benign == (name == "solved")
     assert not health.is_stalled
 
 
