@@ -11,7 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from contracts.config import Config
 from contracts.store.folder import RunFolder
-from orchestrator.reporting.trackers.tracker import Point
+from orchestrator.reporting.trackers.tracker import Point, last_final_evaluation
 
 _HEAD = struct.Struct("<QI")  # a record's length, and the checksum of that
 _FOOT_BYTES = 4
@@ -52,8 +52,9 @@ class Client:
             if len(body := self._file.read(length + _FOOT_BYTES)) < length + _FOOT_BYTES:
                 break
             event, whole = Event.FromString(body[:length]), self._file.tell()
-            if any(value.tag == "eval_s" for value in event.summary.value):
-                self.last_evaluation = event.step
+            values = {value.tag: value.simple_value for value in event.summary.value}
+            if "eval_s" in values:
+                self.last_evaluation = last_final_evaluation(event.step, values)
             elif event.HasField("summary"):
                 self.last_step = event.step
         return whole

@@ -39,6 +39,12 @@ class Tracker(Protocol):
         """Returns once all that was sent is safe."""
 
 
+def last_final_evaluation(step: int, values: Mapping[str, float]) -> int:
+    """Given the latest one. If an environment failed it wholly, a resume runs it again, which is yet to be sent."""
+    shares = (value for name, value in values.items() if name.endswith("/left_out_share"))
+    return step - (1 in shares)
+
+
 def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in values.items():
         if isinstance(value, dict):

@@ -14,7 +14,7 @@ import wandb
 from contracts.config import Config
 from contracts.secrets import redact
 from contracts.store.folder import RunFolder
-from orchestrator.reporting.trackers.tracker import Point
+from orchestrator.reporting.trackers.tracker import Point, last_final_evaluation
 
 
 class Client:
@@ -68,7 +68,8 @@ class Client:
             self._note([_line(0, False)] * (self._count - len(held)))
 
     def send(self, points: list[Point]) -> None:
-        self._note([_line(point.step, point.is_evaluation) for point in points])
+        steps = (last_final_evaluation(each.step, each.values) if each.is_evaluation else each.step for each in points)
+        self._note([_line(step, point.is_evaluation) for step, point in zip(steps, points, strict=True)])
         for point in points:
             self._run.log({**point.values, "step": point.step}, step=self._count, commit=True)
             self._count += 1

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import struct
+from functools import partial
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -91,6 +92,18 @@ def test_curves_go_on_after_a_crash_and_late_evaluations_land_at_their_step(tmp_
     assert any("JUDGE_API_KEY" in str(record.config) for record in records)
     sent = [path.read_bytes() for path in folder.path.glob("trackers/**/*") if path.is_file()]
     assert SECRET.encode() not in b"".join(sent)
+
+
+def test_a_mean_is_sent_with_what_it_leaves_out_also_from_an_evaluation_that_is_run_again(tmp_path, server):
+    _, folder = new_run(tmp_path, trackers={"tensorboard": True, "wandb": {}})
+    add_step(folder, 1, {"a": 0.5}, left_out_share=0.25)
+    for rewards, share in (({}, 1.0), ({"a": 0.75}, 0.5)):
+        folder.metrics.append("eval", 1, {"eval": rewards, "eval_env": {"a": {"left_out_share": share}}, "eval_s": 1.0})
+        rl("track", folder.path)
+    for curve in (tensorboard_curve, partial(online_curve, server)):
+        assert curve(folder, "env/a/left_out_share") == [(1, 0.25)]
+        assert curve(folder, "eval_env/a/left_out_share") == [(1, 1.0), (1, 0.5)]
+        assert curve(folder, "eval/a") == [(1, 0.75)]
 
 
 def test_a_rewound_run_gets_a_new_curve(tmp_path):
