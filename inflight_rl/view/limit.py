@@ -13,6 +13,7 @@ from statistics import fmean
 from contracts.config import Config
 from contracts.store.metrics import Row
 from inflight_rl.view.follower import Look
+from orchestrator.outages import OUTAGE_WAIT
 
 _BUSY_TRAINER = 0.85
 _FULL_SLOTS = 0.8
@@ -78,6 +79,9 @@ def _hitch(look: Look) -> Limit | None:
         return Limit("no_server", f"no server takes calls: {str(moment.servers[0].trouble).rstrip('.')}.")
     if moment.sealed > moment.published and any(each.state == "starting" for each in look.of("trainer", "rank")):
         return Limit("start", "the trainer is loading the model.")
+    waits = (what for process in look.of("orchestrator") for what in process.waiting)
+    if moment.sealed == moment.published and (outage := next((w for w in waits if w.startswith(OUTAGE_WAIT)), None)):
+        return Limit("outage", f"waiting for {outage}.", "Bring back what its warning names. The run then goes on.")
     return None
 
 

@@ -2,6 +2,7 @@
 
 from contracts.config import load_config
 from contracts.store.folder import RunFolder
+from contracts.store.starts import LoadedEnv
 from tests.support.runs import write_config
 
 
@@ -25,6 +26,13 @@ def add_step(folder, step, rewards, publish=True, **figures):
     folder.metrics.append("trainer", step, {"loss": step / 8, "train_s": 2.0, "wait_for_batch_s": 0.0})
     if publish:
         folder.weights.folder(step).mkdir(parents=True)
+
+
+def edit_code(folder, env, step):
+    """Records a first start, and a resume at this step with other code for one environment."""
+    for first, digest in ((1, "old"), (step, "new")):
+        loaded = {env: LoadedEnv({"mine": digest})}
+        folder.starts.add("orchestrator", folder.saved_config(), folder.lineages.newest(), first, first, loaded)
 
 
 def add_evaluation(folder, step, rewards):

@@ -14,8 +14,9 @@ from inflight_rl.view.curve import Curve
 from inflight_rl.view.follower import Follower
 from inflight_rl.view.limit import find_limit
 from inflight_rl.view.picture import picture
+from orchestrator.outages import OUTAGE_WAIT
 from orchestrator.reporting.moment import Moment, ServerMoment
-from tests.support.watched import add_evaluation, add_step, new_run
+from tests.support.watched import add_evaluation, add_step, edit_code, new_run
 
 NAMES = ["[bold red]x[/]", "日本語の環境", *(f"env{index}" for index in range(30))]
 
@@ -140,6 +141,19 @@ def test_speed_is_advised_only_for_a_run_that_learns(tmp_path, constant_share, l
     assert "0.000 (20% left out)" in text
     status.main([str(folder.path), "--json"])
     assert [each["name"] for each in json.loads(capsys.readouterr().out)["problems"]] == ["dead_start"] * is_dead
+
+
+def test_an_outage_that_holds_the_run_up_is_its_limit_and_an_edit_is_shown(tmp_path):
+    _, folder = new_run(tmp_path, max_steps=40, orchestrator=envs("a"))
+    for step in range(1, 6):
+        add_step(folder, step, {"a": 0.5})
+    edit_code(folder, "a", 4)
+    with folder.processes.hold("supervisor"), folder.processes.hold("orchestrator") as listing:
+        listing.update(waiting={f'{OUTAGE_WAIT}"a" to end': 9.0})
+        look = Follower(folder).look(0)
+    moments = [Moment(sealed, 5, 0, None, False, [ServerMoment("url", 5, None, 0, None)]) for sealed in (5, 6)]
+    assert [find_limit(replace(look, moment=moment)).name for moment in moments] == ["outage", "trainer"]
+    assert [line.split()[:4] for line in drawn(look) if "mine" in line] == [["edited", "from", "step", "4:"]]
 
 
 def test_a_long_curve_keeps_its_shape():
