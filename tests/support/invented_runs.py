@@ -5,6 +5,7 @@ import random
 import msgspec
 
 from contracts.config import Config
+from contracts.config.orchestrator import EvalConfig
 from contracts.records import Body, Call, EncodedGroup, Group, Rollout, pack_floats, pack_ids
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
@@ -93,7 +94,7 @@ def invent_run(path, envs, steps, *, groups=4, size=8, held_out=None, interval=1
             write_step(folder, step, batch)
         if held_out and (step % interval == 0 or step == steps):
             figures = {
-                env: summarise([group(env, play, step, 1).group for _ in range(64)], 0, 1.0)
+                env: summarise([group(env, play, step, 1).group for _ in range(64)], 0, EvalConfig())
                 for env, play in held_out.items()
             }
             rewards = {env: each["reward"] for env, each in figures.items()}

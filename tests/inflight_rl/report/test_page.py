@@ -11,6 +11,7 @@ from inflight_rl.report import command, sample
 from tests.support.invented_runs import HACK, encoded_group, invent_run, new_folder, ramp, sums, write_step
 from tests.support.loophole import ALPHABETS, STEPS, loophole_run
 from tests.support.runs import rl_lines
+from tests.support.watched import edit_code
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">link</a> <b>&amp; %{y} $x$ <!--'
 
@@ -200,6 +201,30 @@ def test_only_a_healthy_run_is_called_calm(opened, tmp_path):
     assert "Nothing stands out" not in page.inner_text("main")
     assert "1.00 ± 0.00 (50% left out)" in page.inner_text("#results")
     assert traces(page.locator(".env figure").first)[-1]["text"] == ["", "", "", "50% left out"]
+
+
+def test_an_edited_reward_is_marked_and_is_no_hack_but_hides_none(opened, tmp_path):
+    def regraded(rng, step, example):
+        messages, reward, components = sums(rng, example, 0.5, cheating=ramp(step, 45, 49))
+        return messages, reward + (step > 20), components
+
+    def findings(page):
+        titles = page.locator(".finding h3").all_inner_texts()
+        return [
+            (env, int(step) // 10) for title in titles for env, step in re.findall(r"(\w+), from step (\d+)", title)
+        ]
+
+    envs = {"regraded": regraded, "judged": hacked}
+    folder = invent_run(tmp_path / "edited", envs, 64, held_out=envs)
+    assert ("regraded", 2) in findings(opened(folder.path))
+    edit_code(folder, "regraded", 21)
+    page = opened(folder.path)
+    assert findings(page) == [("regraded", 4), ("judged", 2)]
+    assert ["edit" in row for row in page.locator("#results tbody tr").all_inner_texts()] == [True, False]
+    for card, steps in zip(page.locator(".env").all(), ([21], []), strict=True):
+        traces(figure := card.locator("figure").first)
+        marks = figure.locator(".plot").evaluate("plot => plot.layout.annotations")
+        assert [mark["x"] for mark in marks if mark["text"] == "edited"] == steps
 
 
 def test_a_run_without_a_step_says_so(opened, tmp_path):

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pytest
 
+from contracts.config.orchestrator import EvalConfig
 from inflight_rl.report.curves import env_curves
 from inflight_rl.report.signs import History, find_signs
 from inflight_rl.report.transcripts import shown_group
@@ -36,7 +37,7 @@ def history(seed, play, held_out=None):
         groups += [shown_group(step, each) for each in batch]
         rows.append({"step": step, **batch_metrics(step, [each.group for each in batch], {"env": {}})})
         if step % 10 == 0:
-            result = summarise([group(held_out or play, step, 1).group for _ in range(64)], 0, 1.0)
+            result = summarise([group(held_out or play, step, 1).group for _ in range(64)], 0, EvalConfig())
             rows[-1] |= {"eval": {"env": result["reward"]}, "eval_env": {"env": result}}
     return rows, groups
 

@@ -12,7 +12,7 @@ from orchestrator.reporting.batch import batch_metrics
 from orchestrator.reporting.health import Health
 from orchestrator.reporting.progress import Progress, step_line
 from tests.support.runs import merged
-from tests.support.watched import new_run
+from tests.support.watched import add_evaluation, edit_code, new_run
 
 TEACHER = {"url": "http://127.0.0.1:1/v1"}
 
@@ -262,6 +262,15 @@ def test_the_last_lines_name_a_short_dead_run_and_what_its_evaluations_leave_out
     progress.show_summary(2)
     [warning] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Warning")]
     assert "8 groups in steps 1 to 2" in warning
+
+
+def test_the_last_lines_say_which_held_out_rewards_lie_across_an_edit(tmp_path, capsys):
+    config, folder = new_run(tmp_path, **settings(("a", "b")))
+    edit_code(folder, "a", 3)
+    for step in (0, 5):
+        add_evaluation(folder, step, {"a": step, "b": step})
+    Progress(folder, config).show_summary(5)
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "edit at step 3" in line] == ["a"]
 
 
 def test_a_steps_reward_stands_with_the_share_of_groups_that_it_leaves_out():
