@@ -9,7 +9,8 @@ from typing import Any
 from contracts.config.run import Config
 from contracts.secrets import without_references
 
-_OF_THE_WEIGHTS = ["model.name", "trainer.lora", "trainer.lora.*"]
+_OF_THE_ADAPTER = ["trainer.lora", "trainer.lora.*"]
+_OF_THE_WEIGHTS = ["model.name", *_OF_THE_ADAPTER]
 _OF_THE_DATA = [
     "seed",
     "orchestrator.batch_size",
@@ -31,6 +32,7 @@ _OF_THE_CURVES = [
     "trainer.lr",
     "trainer.algorithm.*",
 ]
+_OF_THE_ADVANTAGES = ["*.advantage", "*.length_penalty", "*.overlong_*", "*.mask_truncated"]
 _OF_SPEED_ALONE = ["*.workers", "*.threads", "*.max_inflight_rollouts", "*.max_rollouts_per_s", "*.max_concurrent_*"]
 _ENVS = "orchestrator.env"
 
@@ -51,6 +53,15 @@ class Change:
     def unfits_weights(self) -> bool:
         """Not even a fork can take it."""
         return self._is_among(_OF_THE_WEIGHTS)
+
+    @property
+    def is_of_adapter(self) -> bool:
+        return self._is_among(_OF_THE_ADAPTER)
+
+    @property
+    def acts_in_trainer(self) -> bool:
+        """Any other change acts as a batch is made, which may be some steps ahead."""
+        return self.key.startswith("trainer.") and not self._is_among(_OF_THE_ADVANTAGES)
 
     @property
     def moves_curves(self) -> bool:

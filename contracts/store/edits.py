@@ -51,5 +51,5 @@ def of_the_environments(before: Start, after: Start) -> Iterator[Edit]:
 
 def _of_the_config(before: Start, after: Start) -> Iterator[Edit]:
     for change in changes_between(before.resolved, after.resolved):
-        if change.moves_curves and change.key.startswith("trainer.") == (after.role == "trainer"):
+        if change.moves_curves and change.acts_in_trainer == (after.role == "trainer"):
             yield Edit(after.holds_from, change.env, "config", str(change))

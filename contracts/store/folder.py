@@ -11,7 +11,7 @@ from typing import Self
 from loguru import logger
 
 from contracts.config import Config
-from contracts.config.changes import changed_keys
+from contracts.config.changes import Change, changed_keys
 from contracts.errors import ConfigError, DamagedFileError
 from contracts.secrets import remember
 from contracts.store import files, rewinding
@@ -175,8 +175,7 @@ class RunFolder:
         saved = self.starts.current()
         changes = changed_keys(saved.resolved, config) if saved else []
         if self._is_taken():
-            # An environment that never got a group into a batch may still be corrected or removed.
-            refused = [each for each in changes if each.is_harmful and (not each.env or self.has_trained_on(each.env))]
+            refused = [each for each in changes if each.is_harmful and not self._is_correction(each)]
         else:
             refused = [each for each in changes if self.origin and each.unfits_weights]
         if refused:
@@ -187,11 +186,20 @@ class RunFolder:
                 + (" To go on from its weights with the new values, use `rl fork`." if forkable else "")
             )
 
+    def _is_correction(self, change: Change) -> bool:
+        """Of what has never worked: an environment that is in no batch, or the adapter before the first step."""
+        if change.env:
+            return not self.has_trained_on(change.env)
+        return change.is_of_adapter and not self.trained_step() and not rewinding.is_in_use(self)
+
     def _take_for(self, config: Config) -> None:
         self._refuse_another_run(config)
         saved = self.starts.current()
-        changes = changed_keys(saved.resolved, config) if saved and not self._is_taken() else []
-        if self.journal.exists() and any(each.is_harmful for each in changes):
+        changes = changed_keys(saved.resolved, config) if saved else []
+        if self._is_taken():
+            # The orchestrator records the rest once it has worked. By then the trainer may have made a step.
+            changes = [each for each in changes if each.is_of_adapter]
+        elif self.journal.exists() and any(each.is_harmful for each in changes):
             files.move(self.journal, next_place(self.path, "false-start") / self.journal.name)
         if not saved or changes:
             self.starts.add("run", config, self.lineages.newest(), self.trained_step() + 1)

@@ -104,6 +104,16 @@ def test_edits_hold_from_their_step_and_a_rewind_moves_them(started):
     assert start(5, "second") == [(5, "a", "code")]
 
 
+def test_a_new_loss_holds_from_the_next_step_and_a_new_penalty_from_the_next_batch(started):
+    started.record_config(config(started.path), "trainer")
+    started.weights.folder(2).mkdir()
+    edited = config(started.path, trainer={"algorithm": {"kl_weight": 0.1, "length_penalty": 0.1}})
+    started.record_config(edited, "trainer")
+    started.record_config(edited, first_batch=4)
+    found = [(edit.step, edit.text.split()[0]) for edit in edits(started)]
+    assert found == [(3, "trainer.algorithm.kl_weight"), (4, "trainer.algorithm.length_penalty")]
+
+
 def test_another_variable_for_a_secret_is_no_change(tmp_path):
     old, new = (config(tmp_path, orchestrator={"env": [{**A, "args": {"key": key}}]}) for key in ("${A}", "${B}"))
     assert changed_keys(old.model_dump(mode="json"), new) == []
@@ -136,6 +146,20 @@ def test_a_start_that_made_no_batch_leaves_the_folder_free(tmp_path):
     first.batches.write_chunk(1, 0, [])
     with pytest.raises(ConfigError, match="holds another run"):
         RunFolder.claim(config(tmp_path, seed=2))
+
+
+def test_the_adapter_may_be_corrected_until_a_step_is_trained(tmp_path):
+    folder = RunFolder.claim(config(tmp_path))
+    folder.record_config(config(tmp_path))
+    folder.journal.mkdir()
+    folder.batches.write_chunk(1, 0, [])
+    adapted = config(tmp_path, trainer={"lora": {"rank": 4}})
+    with folder.processes.hold("orchestrator"), pytest.raises(ConfigError, match="holds another run"):
+        RunFolder.claim(adapted)
+    RunFolder.claim(adapted).weights.folder(1).mkdir(parents=True)
+    assert RunFolder.claim(adapted).journal.exists()
+    with pytest.raises(ConfigError, match="lora was removed"):
+        RunFolder.claim(config(tmp_path))
 
 
 def test_two_runs_that_start_together_cannot_share_a_folder(tmp_path):
