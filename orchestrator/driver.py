@@ -213,7 +213,8 @@ class Driver:
             raise ConfigError(f"environment {ticket.env}: {failure.summary}")
         verdict = self._failures.decide(ticket, failure)
         if failure.kind == "too_long":
-            self.handle(events.ExampleUnusable(failure.group_id))
+            least = min(server.max_model_len or math.inf for server in self._fleet.servers.values())
+            self.handle(events.ExampleUnusable(failure.group_id, lasting=least >= self._config.model.max_seq_len))
         elif verdict == "set_aside":
             self.handle(events.LaneSetAside(ticket.env))
         elif verdict == "wait":

@@ -62,6 +62,7 @@ class ExampleUnusable:
     """No retry can help, as with a prompt longer than the context. It is left out until the config changes."""
 
     group_id: int
+    lasting: bool = True  # if not, the cause may lie outside the config, so the next start tries it again
 
 
 @dataclass(frozen=True, slots=True)

@@ -185,7 +185,11 @@ class Scheduler:
             return
         self._discard(group, "unusable", now_s)
         if place := group.place:
-            self._lanes[place.env].examples.move(place.example, "unusable")
+            lane = self._lanes[place.env]
+            if not event.lasting:
+                lane.state.conditions = "unknown"
+                lane.touch()
+            lane.examples.move(place.example, "unusable")
             self._hand_on([place, *self._drawn_again(place)], now_s)
 
     def _group_scored(self, event: GroupScored, now_s: float) -> None:

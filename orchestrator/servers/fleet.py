@@ -15,6 +15,7 @@ class Server:
     url: str
     model: str = ""
     copies: int = 1
+    max_model_len: int | None = None
     version: int | None = None  # None while we can't vouch for its weights
     loading: int | None = None
     complaint: ServerFailed | None = None  # from a worker: it gets no new calls until its keeper has had a look

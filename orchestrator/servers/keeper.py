@@ -49,7 +49,7 @@ class Keeper:
 
     async def _join(self) -> None:
         model = await self._control.model()
-        self._base_model = model.id
+        self._base_model, self._server.max_model_len = model.id, model.max_model_len
         # Weights that we did not see it load are not trusted, whatever their label: a crash may have cut a load short.
         untouched = await self._control.label() == BASE_LABEL
         self._server.copies = await self._control.copies()

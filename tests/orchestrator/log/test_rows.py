@@ -53,7 +53,7 @@ class Edited:
         self.bench.restart(edit)
         return self
 
-    def run(self, until=None, choose=min, usable=lambda row: True):
+    def run(self, until=None, choose=min, usable=lambda row: True, lasting=True):
         bench = self.bench
         while not bench.scheduler.finished and bench.scheduler.sealed_step < (until or 10**9):
             ticket = bench.open[choose(bench.open)]
@@ -61,7 +61,7 @@ class Edited:
             if usable(self.rows[ticket.example]):
                 bench.finish(ticket.group_id)
             else:
-                bench.send(ExampleUnusable(ticket.group_id))
+                bench.send(ExampleUnusable(ticket.group_id, lasting))
             bench.send(VersionServed(bench.scheduler.sealed_step))
         self.trained = [self._row_of[ticket.group_id] for step in bench.steps.values() for ticket in step]
         return self
@@ -110,6 +110,11 @@ def test_unusable_rows_come_back_when_the_conditions_change_and_only_then(tmp_pa
     run = Edited(tmp_path, letters(20)).run(usable=lambda row: row < "q2")
     assert run.resume(letters(20)).bench.scheduler.finished
     assert sorted(run.resume(letters(20)[::-1], conditions="roomier").run().trained) == sorted(letters(20))
+
+
+def test_rows_that_a_server_had_no_room_for_come_back_at_the_next_start(tmp_path):
+    run = Edited(tmp_path, letters(20)).run(usable=lambda row: row < "q2", lasting=False)
+    assert sorted(run.resume(letters(20)).run().trained) == sorted(letters(20))
 
 
 def test_held_out_rows_that_were_trained_on_are_counted(tmp_path, logged):
