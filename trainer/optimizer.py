@@ -1,6 +1,7 @@
 """AdamW on gradients that were summed, not averaged: normalising comes last, so a step can start on half a batch."""
 
 import math
+import shlex
 from collections.abc import Callable, Iterator
 
 import torch
@@ -88,10 +89,14 @@ class Optimizer:
     def _skip(self, step: int) -> None:
         self.skipped += 1
         self.skipped_in_a_row += 1
-        if self.skipped_in_a_row >= self._config.trainer.max_skipped_steps:
+        config, count = self._config, self.skipped_in_a_row
+        if count >= config.trainer.max_skipped_steps:
+            last_good = max(step - 1 - math.ceil((count - 1) / config.trainer.algorithm.minibatches), 0)
             raise RunError(
-                f"the gradient was not finite {self.skipped_in_a_row} times in a row, up to step {step}. "
-                'Check the rewards\' scale and your own loss, lower trainer.lr, or set trainer.dtype = "float32".'
+                f"the gradient was not finite {count} times in a row, up to step {step}. "
+                'Check the rewards\' scale and your own loss, lower trainer.lr, or set trainer.dtype = "float32". '
+                "The batches keep their rewards, so after mending a reward or an advantage, have them made again: "
+                f"rl rewind {shlex.quote(str(config.output_dir))} --step {last_good}"
             )
         logger.warning("step {}: the gradient is not finite, so the update is skipped", step)
 
