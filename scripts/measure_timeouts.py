@@ -1,10 +1,10 @@
 """What a policy learns when its timeouts are resampled, and when they are penalized, in real `rl train` runs.
 
-    uv run scripts/measure_timeouts.py [--seeds 5] [--folder DIR]
+    uv run scripts/measure_timeouts.py [--folder DIR]
 
 A tiny model has to repeat a letter, and at first gives a reply that runs into a timeout about a third of the time. On
 the letters of "mixed" it also gives wrong replies that end. On those of "hidden", running long is its only mistake.
-It prints means over seeds with 95% intervals. Runs that the folder holds already are not repeated.
+It prints means over 5 seeds with 95% intervals. Runs that the folder holds already are not repeated.
 
 It exits with 0 if "penalize" deserves to be the default: on "hidden" the interval shows that it leaves at least 5
 points fewer held-out timeouts, and on neither task does the interval show a lower held-out reward.
@@ -18,8 +18,6 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, stdev
 
-from scipy import stats
-
 from inflight_rl import Run
 from tests.support.runs import rl, write_config
 from tests.support.tiny_model import LETTERS, build_tiny_model
@@ -27,6 +25,7 @@ from tests.support.tiny_model import LETTERS, build_tiny_model
 RULES = ("resample", "penalize")
 TASKS = {"mixed": {"letters": "ab", "endless": "x"}, "hidden": {"letters": "cd", "endless": "y"}}
 STEPS = 20
+SEEDS, T_QUANTILE = 5, 2.776  # Student's t at 97.5%, with 4 degrees of freedom
 LEAST_GAIN = 0.05
 TIMEOUTS, REWARD = "held-out timeouts after", "held-out reward after, timeouts as 0"
 
@@ -58,25 +57,19 @@ def train(model: Path, folder: Path, rule: str, seed: int) -> dict[tuple[str, st
 
 def interval(values: list[float]) -> tuple[float, float]:
     """The mean, and how far its interval reaches to either side."""
-    return fmean(values), stats.t.ppf(0.975, len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return fmean(values), T_QUANTILE * stdev(values) / math.sqrt(len(values))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="keep the runs here")
     arguments = parser.parse_args()
-    if arguments.seeds < 2:
-        parser.error("an interval needs at least 2 seeds")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.folder or Path(scratch)).absolute()
         if not (model := folder / "model").exists():
             build_tiny_model(model, lesson=dawdling_echo, lesson_steps=150)
-        seeds = [
-            {rule: train(model, folder / f"{rule}-{seed}", rule, seed) for rule in RULES}
-            for seed in range(arguments.seeds)
-        ]
+        seeds = [{rule: train(model, folder / f"{rule}-{seed}", rule, seed) for rule in RULES} for seed in range(SEEDS)]
     print(f"{'':46}", *(f"{name:>15}" for name in (*RULES, "difference")))
     at_most = {}  # the upper ends of the differences' intervals
     for key in seeds[0][RULES[0]]:
