@@ -18,6 +18,7 @@ from inflight_grading.notation import Term
 
 _DIGITS = 60
 _NORMALIZATION = NormalizationConfig(basic_latex=True, malformed_operators=True, boxed="none")
+_CONVERSION = ConversionConfig(lowercase_symbols=False)
 # sympy would work these out, so a reply could be right by repeating its question.
 _UNWORKED = re.compile(
     r"\\(?:sum|prod|int|lim|[bp]?mod|gcd|lcm|det|max|min|lfloor|lceil|floor|ceil|operatorname|partial)(?![a-z])"
@@ -102,12 +103,7 @@ def _parse(latex: str) -> Any:
     # It also takes 2(3) for a mixed number.
     latex = re.sub(r"((?<![_^\d])\d+|\)) ?(?=\(|\\[dt]?binom)|(\)) ?(?=\d|\\frac)", r"\1\2 \\cdot ", latex)
     try:
-        return latex2sympy(
-            latex,
-            is_real=True,
-            normalization_config=_NORMALIZATION,
-            conversion_config=ConversionConfig(lowercase_symbols=False),
-        )
+        return latex2sympy(latex, is_real=True, normalization_config=_NORMALIZATION, conversion_config=_CONVERSION)
     except MemoryError:
         raise
     except Exception:  # it raises no narrower kind
@@ -155,3 +151,7 @@ def _same_relation(wanted: Any, given: Any) -> bool:
     if not (ratio.is_number and ratio.is_nonzero):
         return False
     return bool(wanted.rel_op == (given if ratio.is_positive else given.reversed).rel_op)
+
+
+if _parse("x^2") is None:  # another virtual environment may pin a parser with which every formula would be wrong
+    raise ImportError("latex2sympy2-extended parses no formula. Install version 1.11 of it.")

@@ -49,7 +49,9 @@ def _ask(function: str, arguments: tuple[Any, ...], cpu_s: float) -> bool:
         if not output.select(_SILENT_S):
             child.kill()
         elif line := child.stdout.readline():
-            return bool(json.loads(line))
+            if isinstance(answer := json.loads(line), str):
+                raise ImportError(f"{function} does not load in {sys.executable}: {answer}")
+            return bool(answer)
     child.communicate()
     if child.returncode != -signal.SIGPROF:
         raise ChildProcessError(f"the process that runs {function} ended with code {child.returncode}")
@@ -72,7 +74,11 @@ def _serve() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         name, arguments, cpu_s = json.loads(line)
-        function = pkgutil.resolve_name(name)  # importing is not the reply's doing, so is not timed
+        try:
+            function = pkgutil.resolve_name(name)  # importing is not the reply's doing, so is not timed
+        except Exception as error:
+            print(json.dumps(str(error)), file=answers, flush=True)
+            continue
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
         try:
             result = bool(function(*arguments))

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-HEDGE = r"(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may) (?:also |well )?be)"
+HEDGE = r"(?:or|maybe|perhaps|possibly|alternatively|otherwise|unless|(?:could|might|may) (?:also |well )?be)"
 NEGATION = r"(?:\bnot|n['\u2019]t|\bnever|\bcannot)(?: (?:be|equal|equal to))?"
 BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 

@@ -43,10 +43,14 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\^ ?(?:\\circ|\{\\circ\})|\xb0|\\degree", f" {_TEXT}degrees "),
     (r"\\(?:text\w*|mathrm|mathit|mbox) ?\{([^{}]*)\}", _as_text),
     (rf",? ?{_TEXT}?(?<![a-zA-Z\\])(?:and|or)\b", ", "),
-    (rf" *{_TEXT}?(?<![a-zA-Z])({'|'.join(SCALES)})\b", lambda found: rf"\times 10^{{{SCALES[found[1]]}}}"),
+    (rf"(?ai) *{_TEXT}?(?<![a-z])({'|'.join(SCALES)})s?\b", lambda found: rf"\times 10^{{{SCALES[found[1].lower()]}}}"),
     (rf"\\%|{_TEXT}?\bper ?cent\b", "%"),
     (r"\\approx|\\in(?![a-z])", "="),
     (r"\\[dtc]frac", r"\\frac"),
+    (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"(?<=\\log)_(\d+)(?= )", r"_{\1}"),
+    (r"\\varnothing|\u2205", r"\\emptyset"),
+    (r"\A\{([^{}]*)\}\Z", r"\1"),
     (r"(?<![a-zA-Z\\])pi\b", r"\\pi"),
     (r"\u221a ?(?:([\d.]+|\w)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
     (r"(?<=\d) *(?:x|\*|\\cdot) *(?=10 ?\^)", r"\\times "),
@@ -59,7 +63,10 @@ _NUMERAL = re.compile(r"(?<![\d.])(?:\d{1,3}(?:[ ']\d{3})+(?!\d)|\d+|(?=\.\d))(?
 _BRACKET_OR = r"[][(){{}}]|{}"
 
 # Two letters or fewer may as well be variables, so only these are units. One that touches its number has two.
-_SHORT_UNIT = r"[kcmn\u03bc]m|[km]g|m[lLs]|ft|in|yd|mi|lbs?|oz|hrs?|[kMG]?Hz|k?Pa|k[WJN]|eV|[kMGT]B|st|nd|rd|th|[ap]m"
+_SHORT_UNIT = (
+    r"[mk]ph|[kcmn\u03bc]m|[km]g|(?<=\d\d)g|m[lLs]|ft|in|yd|mi|lbs?|oz|hrs?|[kMG]?Hz|k?Pa|k[WJN]|eV|[kMGT]B"
+    r"|st|nd|rd|th|[ap]m"
+)
 _UNIT_WORD = rf"(?:{_TEXT}[^\W\d][\w.'-]*+|(?<=[ /])(?:[a-zA-Z]{{3,}}+|[mgshlLNJWVKACF])|{_SHORT_UNIT})(?![a-zA-Z])"
 _UNIT = re.compile(
     rf"(?:(?<=[\d}})!])|(?<=\\pi))(?: ?%|(?<=\d)_\{{?\d+\}}?|(?: ?(?:/|\\cdot)? ?{_UNIT_WORD}(?: ?\^\{{-?\d\}})?)++)\Z"

@@ -16,7 +16,8 @@ _TOKEN = re.compile(
     rf"(?P<box>{BOX.pattern})"
     r"|(?P<kept>\$\$[^$]++\$\$|\$(?=\S)[^$\n]++(?<=\S)\$(?!\d)|\\[(\[](?:[^\\]|\\[^][()])*+\\[)\]]"
     r"|\\[a-zA-Z]++(?: ?\{[^{}\\]*+\})?|\\.|\bpi\b)"
-    r"|\n|[.:?](?=[\s*\"')$]|\Z)|(?<=[a-zA-Z]{2}):|[\u2014\u0400-\u1fff\u3000-\uff0c\uff1a\uff1f]++"
+    r"|\n|[.:?](?=[\s*\"')$]|\Z)|(?<=[a-zA-Z]{2}):|[\u2014\u0400-\u1fff\u2600-\u27bf\u3000-\uff0c\uff1a\uff1f]++"
+    r"|[\U0001f300-\U0001faff]"
     r"|(?<![\w/^])(?<![-+] )(?:[a-zA-Z\xc0-\xd6\xd8-\xf6\xf8-\u024f]{2,}+|[aAI](?= [a-z]{2}|['\u2019]))"
     r"(?:['\u2019-][a-z]++)*+(?![\w(^{/]| [-+*] )"
 )
@@ -36,6 +37,9 @@ _ALTERED_BEFORE = re.compile(r"\b(?:than|over|under|above|below|twice|(?:root|ha
 _NEGATIVE = re.compile(r"\b(?:negative|minus) \Z", re.IGNORECASE)
 _SCALED = re.compile(rf"(?: (?:{'|'.join(SCALES)}|percent)\b)*", re.IGNORECASE)
 _ALTERED_AFTER = re.compile(rf"\W*or\b|[ $*]*(?:{ALTERS_A_NUMBER}|and a half|is (?:not|wrong|incorrect))\b", re.I)
+# A box inside a formula holds only a part of its value.
+_OPERATOR_BEFORE = re.compile(r"(?:(?<![\w-])-|[/^]\{?|\\(?:sqrt|[dt]?frac(?:\{[^{}]*\})?)\{)\Z")
+_OPERATOR_AFTER = re.compile(r"(?:/|\^\{?)\d| ?\\(?:sqrt|pi|times 10)\b")
 
 
 class _Value(NamedTuple):
@@ -133,17 +137,36 @@ def _with_neighbours(reply: str, values: list[_Value], chosen: int) -> str:
     before, after = reply[: kept[first].start][-40:], reply[kept[last].end :][:40]
     if _DENIED.search(before) or _ALTERED_AFTER.match(after):
         return ""
-    if not kept[first].boxed and _ALTERED_BEFORE.search(before):
+    if (_OPERATOR_BEFORE if kept[first].boxed else _ALTERED_BEFORE).search(before):
         return ""
-    return ", ".join(value.text if value.boxed else _in_prose(reply, value) for value in kept[first : last + 1])
+    if kept[last].boxed and _OPERATOR_AFTER.match(after):
+        return ""
+    stated = _worked_out(reply, kept[first : last + 1])
+    return ", ".join(value.text if value.boxed else _in_prose(reply, value) for value in stated)
+
+
+def _worked_out(reply: str, values: list[_Value]) -> list[_Value]:
+    """Words cut a sum such as "3 cats + 4 cats = 7 cats" into several values. Only its result is stated."""
+    stated: list[_Value] = []
+    start = 0  # of the sum, in `stated`
+    for value in values:
+        words = _words(reply[stated[-1].end : value.start]) if stated else []
+        if not stated or value.boxed or "and" in words or _ALTERNATIVE.fullmatch(" ".join(words)):
+            start = len(stated)
+        elif "=" in value.text and not re.match(r"[a-zA-Z] ?=", value.text):
+            del stated[start:]
+            result = value.text.rpartition("=")[2].lstrip()
+            value = _Value(value.end - len(result), value.end, result)
+        stated.append(value)
+    return stated
 
 
 def _in_prose(reply: str, value: _Value) -> str:
     text = value.text
     if re.fullmatch(r"[^a-zA-Z,]*=[^=]*", re.sub(r"\\[a-zA-Z]+", "", text)):
         text = text.rpartition("=")[2]  # a sum may begin in words, as in "half of 50 = 25"
-    opened = sum(map(text.count, "([")) - sum(map(text.count, ")]"))  # by an aside that holds words too
-    text = text.removeprefix("(") if opened > 0 else text.removesuffix(")") if opened < 0 else text
+    opened = sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))  # by an aside that holds words too, or JSON
+    text = text.removeprefix("(") if opened > 0 else re.sub(r'"? ?[)}]\Z', "", text) if opened < 0 else text
     sign = "-" if _NEGATIVE.search(reply[: value.start][-10:]) else ""
     scale = _SCALED.match(reply, value.end)
     return f"{sign}{text}{scale[0] if scale else ''}"

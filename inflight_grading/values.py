@@ -21,7 +21,7 @@ def states_value(
     known: Future[bool] = Future()
     if _is_words(reference) or not (wanted and given):
         known.set_result(bool(_as_words(stated)) and _as_words(stated) == _as_words(reference))
-    elif all(map(_is_plain, [*wanted, *given])):
+    elif all(map(_is_plain, [*wanted, *given])) and not any(re.search(r"[-+]", term.left) for term in wanted):
         known.set_result(comparison.same_terms(wanted, given))
     elif comparison.numbers_only and any(has_variables(term.value) for term in given):
         known.set_result(False)

@@ -14,3 +14,8 @@ def test_a_process_that_is_killed_is_a_failure_and_is_replaced():
     with pytest.raises(ChildProcessError):
         verdict("signal:raise_signal", signal.SIGKILL).result()
     assert verdict("operator:eq", 1, 1).result() is True
+
+
+def test_a_missing_library_is_a_failure_that_names_it():
+    with pytest.raises(ImportError, match="No module named 'no_such_parser'"):
+        verdict("no_such_parser:parse").result()

@@ -36,6 +36,7 @@ HEDGES = [
     r"\boxed{{{}}} or \boxed{{{}}}",
     "\\boxed{{{}}}\n\\boxed{{{}}}",
     r"\boxed{{{}}}, or possibly {}",
+    r"\boxed{{{}}}, unless it is {}",
     r"\boxed{{{}, {}}}",
     r"\boxed{{{} \text{{ or }} {}}}",
     r"\boxed{{{} \text{{ (maybe {})}}}}",
@@ -145,7 +146,9 @@ def test_a_reply_that_cannot_be_parsed_is_wrong_and_no_failure(pieces, grader):
         ("x^2 + 2x + 1", ["(x+1)^2", "y = (1+x)^2"], ["(x-1)^2", "(X+1)^2", "(x+1)^2 + 0.0000001", "1"]),
         ("x = 3", ["3", "x = 6/2"], ["y = 3", "2x = 6"]),
         ("y = 2x + 1", ["2x + 1", "2x - y + 1 = 0"], ["y = 2x", "1"]),
-        ("2x + y = 1", ["y = 1 - 2x"], ["1"]),
+        ("2x + y = 1", ["y = 1 - 2x", "y + 2x = 1", "-2x - y = -1"], ["1", "2x - y = 1"]),
+        (r"2 \log_2 3", [r"2 \log_2 3", r"\log_2 9"], [r"\log_2 3", "3"]),
+        (r"\emptyset", [r"\varnothing"], ["0"]),
         ("-2, 3", ["3, -2", r"x = 3 \text{ or } x = -2", r"\{-2, 3\}"], ["3", "-2, 3, 4"]),
         (r"1 \pm \sqrt{2}", [r"1 - \sqrt2, 1 + \sqrt2"], [r"1 + \sqrt2"]),
         ("(1, 250)", [r"\left(1,250\right)", "x = 1, y = 250"], ["(250, 1)", "1250", "[1, 250]"]),
@@ -188,6 +191,16 @@ def test_formulas(reference, right, wrong):
             ["The answer is 7. Wait, it's 5.", "5 to 7"],
         ),
         ("1/3", ["2/6"], ["0.333333"]),
+        (
+            "18",
+            ["12 hens + 6 hens = 18 hens", "3 days x $6 = $18.", "The answer is 9 bags * 2 = 18 bags", "It weighs 18g"],
+            ["18 hens + 6 hens = 24 hens", "6 hens + 18 hens", "5 or 12 hens + 6 hens = 18 hens"],
+        ),
+        (
+            "18",
+            [r"\boxed{{18}}", '{"answer": 18}', "\u2705 18", r"- \boxed{18}", r"\boxed{18}^\circ"],
+            [r"\sqrt{\boxed{18}}", r"-\boxed{18}", r"\boxed{18}/5", r"\boxed{18 \text{ Millions}}"],
+        ),
     ],
 )
 def test_a_plain_number_in_prose(reference, right, wrong):
