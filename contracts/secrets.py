@@ -24,6 +24,7 @@ _SURE_NAME = re.compile(
     r"(^|_)(api_?keys?|(access|secret|private|auth|license|subscription)_key|pass(word|wd|phrase)|authorization|cookie"
     r"|(api|access|auth|bearer|refresh|session|hf|hub)_token|(api|client)_secret)$"
 )
+_PASSWORD_NAME = re.compile(r"pass(word|wd|phrase)$")
 _LIKELY_NAME = re.compile(r"(^|_)(token|secret|auth|credentials?)$")
 _DATA_NAME = re.compile(r"(^|_)(answer|question|prompt|input|output|label|sort|cache|eos|bos|pad|stop)_(key|token)$")
 _SHAPE = re.compile(
@@ -59,10 +60,17 @@ def is_secret(name: str, value: str) -> bool:
     return shortest == 1 or re.fullmatch(r"[\w+=-][\w.:+/=!@#%^*~-]*", value, re.ASCII) is not None
 
 
-def find_secrets(text: str) -> list[tuple[int, int]]:
+def may_be_task_data(variable: str) -> bool:
+    """Whether it holds what a config spelled out under a name that a game might use, as it would not `api_key`."""
+    name = re.sub(r"_\d+$", "", variable.removeprefix(MOVED_PREFIX)).lower()
+    is_credential = name.endswith("_token") or (_SURE_NAME.search(name) and not _PASSWORD_NAME.search(name))
+    return variable.startswith(MOVED_PREFIX) and not is_credential
+
+
+def find_secrets(text: str, by_name: bool = True) -> list[tuple[int, int]]:
     """Where the text holds secrets that show by their shape or by what stands before them. In order, and apart."""
     spans: list[tuple[int, int]] = []
-    for start, end in sorted(_candidates(text)):
+    for start, end in sorted(_candidates(text, by_name)):
         if text.startswith(("$", _HIDDEN), start):
             continue
         if spans and start <= spans[-1][1]:
@@ -75,9 +83,7 @@ def redact(text: str) -> str:
     """The text with `${NAME}` for the value of a secret variable, and `[secret]` for any other secret."""
     for secret, shown in _known(_SHORTEST, guessed=True):
         text = text.replace(secret, shown)
-    for start, end in reversed(find_secrets(text)):
-        text = text[:start] + _HIDDEN + text[end:]
-    return text
+    return _hide_found(text, by_name=True)
 
 
 def redact_transcript(text: str) -> str:
@@ -85,6 +91,11 @@ def redact_transcript(text: str) -> str:
     for secret, shown in _known(_SHORTEST_IN_TRANSCRIPTS, guessed=False):
         text = text.replace(secret, shown)
     return text
+
+
+def redact_shared(text: str) -> str:
+    """For a transcript that leaves the run folder, which also loses what has a provider's shape or is in a URL."""
+    return _hide_found(redact_transcript(text), by_name=False)
 
 
 def redact_json(documents: list[bytes]) -> list[bytes]:
@@ -121,11 +132,11 @@ def without_references(value: Any) -> Any:
 def _known(shortest: int, guessed: bool) -> list[tuple[str, str]]:
     """Each secret's value and what is shown for it. The longest is first, since one may hold another.
 
-    `guessed` adds what a config spelled out and only looks like a secret.
+    `guessed` adds what only looks like a secret, and may be task data.
     """
     known = dict.fromkeys(_remembered.copy(), _HIDDEN)
     for name in filter(_shortest_secret, os.environ):
-        if is_secret(name, value := os.environ.get(name, "")) and (guessed or not name.startswith(MOVED_PREFIX)):
+        if is_secret(name, value := os.environ.get(name, "")) and (guessed or not may_be_task_data(name)):
             known[value] = f"${{{name}}}"
     return sorted((pair for pair in known.items() if len(pair[0]) >= shortest), key=lambda pair: -len(pair[0]))
 
@@ -155,10 +166,16 @@ def _shortest_secret(name: str) -> int | None:
     return 16 if words.rpartition("_")[2] == "key" else None
 
 
-def _candidates(text: str) -> Iterator[tuple[int, int]]:
+def _hide_found(text: str, by_name: bool) -> str:
+    for start, end in reversed(find_secrets(text, by_name)):
+        text = text[:start] + _HIDDEN + text[end:]
+    return text
+
+
+def _candidates(text: str, by_name: bool) -> Iterator[tuple[int, int]]:
     yield from (found.span() for found in _SHAPE.finditer(text))
     yield from (found.span(found.lastindex or 0) for found in _IN_CONTEXT.finditer(text))
-    for found in _NAME.finditer(text):
+    for found in _NAME.finditer(text) if by_name else ():
         name = found[1] or found[2]
         value = _VALUE.match(text, found.end()) if _shortest_secret(name[-100:]) else None
         if value and is_secret(name, value[0]) and (found[0][-1] in "\"'" or not _CODE.match(value[0])):

@@ -73,7 +73,9 @@ def test_a_transcript_loses_only_the_runs_own_secrets():
 def test_task_data_that_looks_like_a_secret_stays_in_transcripts_and_known_secrets_go():
     os.environ["VAULT"] = "referred-to-by-name"
     game = {"password": "open-sesame-twice", "system_prompt": f"Never say sk-{KEY}game"}
-    args = with_args({**game, "api_key": "${VAULT}", "url": "https://me:inside-the-url@host"}).orchestrator.env[0].args
+    keys = {"passphrase": "${VAULT}", "url": "https://me:inside-the-url@host", "api_key": "spelled-out-key"}
+    args = with_args({**game, **keys}).orchestrator.env[0].args
+    assert redact_transcript("spelled-out-key") == "${INFLIGHT_SECRET_API_KEY}"
     assert game.items() <= resolve(args).items()
     said = f"open-sesame-twice sk-{KEY}game referred-to-by-name inside-the-url"
     assert redact_transcript(said) == f"open-sesame-twice sk-{KEY}game [secret] [secret]"

@@ -11,7 +11,7 @@ from contracts.config.reading.layers import Merged
 from contracts.config.reading.words import COMMAND_LINE
 from contracts.config.schema import Key, dotted
 from contracts.errors import ConfigError
-from contracts.secrets import MOVED_PREFIX, REFERENCE, find_secrets, is_secret, redact, resolve
+from contracts.secrets import MOVED_PREFIX, REFERENCE, find_secrets, is_secret, may_be_task_data, redact, resolve
 
 # An environment's `args` and `venv` are resolved by the process that uses them, so they may refer to secrets.
 _RESOLVED_LATER = re.compile(r"orchestrator\.(eval\.)?env\.\d+\.(args|venv)\.")
@@ -57,7 +57,7 @@ def _conceal(text: str, key: Key, name: str, merged: Merged) -> str:
     spans = [(0, len(text))] if whole else find_secrets(text)
     if spans and merged.place(key) == COMMAND_LINE:
         logger.warning("{} is a secret, and other users can see a command line. Give it as '${{NAME}}'.", dotted(key))
-    elif spans and not is_copied and "://" not in text:
+    elif spans and not is_copied and "://" not in text and may_be_task_data(_variable(name)):
         logger.warning(
             "{} looks like a secret, so saved configs and logs hide it. Transcripts don't, since it may be task data. "
             "If it is a secret, give it as '${{NAME}}'.",
@@ -68,8 +68,12 @@ def _conceal(text: str, key: Key, name: str, merged: Merged) -> str:
     return text
 
 
+def _variable(name: str) -> str:
+    return MOVED_PREFIX + re.sub(r"[^A-Z0-9]+", "_", name.upper()).strip("_")
+
+
 def _export(secret: str, name: str) -> str:
     """Put it in this process's environment, which its children inherit. Returns the variable's name."""
-    stem = MOVED_PREFIX + re.sub(r"[^A-Z0-9]+", "_", name.upper()).strip("_")
+    stem = _variable(name)
     names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
     return next(each for each in names if os.environ.setdefault(each, secret) == secret)
