@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median_low
 
-from contracts.secrets import redact
+from contracts.secrets import redact, redact_shared
 from contracts.store.edits import Edit
 from inflight_rl.report.curves import EnvCurves
 from inflight_rl.report.phrases import Phrase, spreading_phrase
@@ -86,7 +86,7 @@ def _finding(env: str, signs: list[Sign], groups: list[ShownGroup]) -> Finding:
             suspects = [
                 rollout
                 for rollout in group.rollouts
-                if signs[0].shows_in(rollout) and (phrase is None or phrase.text in redact(reply(rollout)))
+                if signs[0].shows_in(rollout) and (phrase is None or phrase.text in redact_shared(reply(rollout)))
             ]
             for rollout in suspects:
                 rollout.suspect = True

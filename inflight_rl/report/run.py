@@ -51,7 +51,8 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
     notes += _notes(sample, trained, envs)
     rewinds = (attempt(folder.lineages.all, DamagedFileError, "The list of rewinds") or [])[1:]
     running = attempt(folder.processes.alive, RunError, "The list of processes")
-    problems = config and attempt(lambda: _problems(folder, config, rows, bool(running)), RunError, "The run's health")
+    health = config and Health(config, edited)
+    problems = health and attempt(lambda: _problems(folder, health, rows, bool(running)), RunError, "The run's health")
     return {
         "name": name,
         "model": config and _model_name(config.model.name),
@@ -75,8 +76,7 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
     }
 
 
-def _problems(folder: RunFolder, config: Config, rows: Sequence[Row], running: bool) -> list[Problem]:
-    health = Health(config)
+def _problems(folder: RunFolder, health: Health, rows: Sequence[Row], running: bool) -> list[Problem]:
     for row in rows:
         health.add(row)
     if not running:

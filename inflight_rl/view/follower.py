@@ -65,7 +65,7 @@ class Follower:
         self._orchestrators: list[int] | None = None
         self._edits: list[Edit] = []
         self._lineage: str | None = None
-        self._read_for: tuple[str | None, Config] | None = None
+        self._read_for: tuple[str | None, Config, list[Edit]] | None = None
         self._health = Health(self._config)
         self._tail = Tail(folder)
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
@@ -95,6 +95,8 @@ class Follower:
         if not working:
             self._health.end(self._folder.metrics)
         moment = msgspec.convert(figures, Moment) if figures else None
+        resumed_at = self._edits[-1].step if working and self._edits else 0
+        problems = self._health.problems(moment.collecting if moment else {}, resumed_at)
         return Look(
             path=self._folder.path,
             config=self._config,
@@ -103,7 +105,7 @@ class Follower:
             curves=self._curves,
             evaluations=self._evaluations,
             edits=self._edits,
-            problems=[each for each in self._health.problems(moment.collecting if moment else {}) if not each.over],
+            problems=[each for each in problems if not each.over],
             is_stalled=self._health.is_stalled,
             processes=processes,
             moment=moment,
@@ -130,9 +132,9 @@ class Follower:
         with suppress(OSError, RunError):  # a folder of batches alone has none
             self._lineage = self._folder.lineages.newest().name
         # After a rewind, what was read may no longer be true. Under another config, it may mean something else.
-        if self._read_for != (self._lineage, self._config):
-            self._read_for = (self._lineage, self._config)
-            self._tail, self._health = Tail(self._folder), Health(self._config)
+        if self._read_for != (self._lineage, self._config, self._edits):
+            self._read_for = (self._lineage, self._config, self._edits)
+            self._tail, self._health = Tail(self._folder), Health(self._config, self._edits)
             self._recent.clear()
             self._curves, self._evaluations = {}, {}
         for steps, evaluations in self._tail.read():

@@ -1,8 +1,9 @@
-"""A run's health, told from its metrics and its config alone. So every reader finds the same, also in an older run."""
+"""A run's health, told from its metrics, config and edits alone. So every reader finds the same, also in older runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from contracts.config import Config
+from contracts.store.edits import Edit
 from contracts.store.metrics import Metrics, Row
 from orchestrator.reporting.health.dropped import Dropped
 from orchestrator.reporting.health.learning import LEAST_STEPS, Learning
@@ -15,7 +16,8 @@ _EVALUATION_LEFT_OUT = 0.1
 class Health:
     """Takes each row once, in bounded memory."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, edits: Sequence[Edit] = ()) -> None:
+        self._edits = edits
         self._learning = {env.label: Learning(config, env) for env in config.orchestrator.env}
         self._dropped = {env.label: Dropped(config, env) for env in config.orchestrator.env}
         self._steps = self._step = 0
@@ -29,6 +31,10 @@ class Health:
             self._evaluation = row
         if "env" not in row:
             return
+        edited = {edit.env for edit in self._edits if self._step < edit.step <= row["step"]}
+        for name in self._learning.keys() if None in edited else self._learning.keys() & edited:
+            self._learning[name].note_edit(of_rewards=name in edited)
+            self._dropped[name].note_edit()
         self._steps, self._step = self._steps + 1, row["step"]
         taught = sum(learning.add(row) for learning in self._learning.values())
         for dropped in self._dropped.values():
@@ -59,8 +65,11 @@ class Health:
         idle = [each.is_stalled or self._dropped[name].is_set_aside for name, each in self._learning.items()]
         return self.has_never_taught or self._no_gradient_steps >= LEAST_STEPS or (bool(idle) and all(idle))
 
-    def problems(self, collecting: Mapping[str, Row] | None = None) -> list[Problem]:
-        """The gravest kinds first. `collecting` has each environment's counts for the step that is not yet sealed."""
+    def problems(self, collecting: Mapping[str, Row] | None = None, resumed_at: int = 0) -> list[Problem]:
+        """The gravest kinds first. `collecting` has each environment's counts for the step that is not yet sealed.
+
+        A resume may have mended anything, so older problems are withheld until its first step, `resumed_at`, is in.
+        """
         found = [self._gradient(), *(each.problem for each in self._learning.values())]
         for name, counts in (collecting or {}).items():
             if name in self._learning:
@@ -69,7 +78,8 @@ class Health:
             found += [
                 each for each in dropped.problems() if each.name != "masked" or not self._learning[name].is_stalled
             ]
-        return [*filter(None, found), *self._evaluations()]
+        withheld = range(resumed_at if 0 < self._step < resumed_at else 0)
+        return [each for each in (*found, *self._evaluations()) if each and each.step not in withheld]
 
     def _name_dead_start(self) -> None:
         for learning in self._learning.values():

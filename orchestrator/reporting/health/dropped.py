@@ -26,7 +26,7 @@ class Dropped:
         self.set_aside: Problem | None = None  # the latest, which may be over
         self._config, self._env = config, env
         self._recent: deque[tuple[int, Row]] = deque(maxlen=_RECENT_STEPS)
-        self._trained_groups = self._lost_groups = 0
+        self._epoch = self._trained_groups = self._lost_groups = 0
         self._first_loss = self._last_loss = 0
         self._filled_since: dict[str, int] = {}  # by pool
         self._failures_since_scored = self._lost_since_scored = 0
@@ -35,6 +35,9 @@ class Dropped:
     @property
     def is_set_aside(self) -> bool:
         return self.set_aside is not None and not self.set_aside.over
+
+    def note_edit(self) -> None:
+        self._recent.clear()
 
     def add(self, row: Row) -> None:
         if (own := row.get("env", {}).get(self._env.label)) is None:
@@ -54,10 +57,11 @@ class Dropped:
             self.set_aside = self._describe_set_aside(step)
 
     def problems(self) -> Iterator[Problem]:
-        if not self._recent:
-            return
-        examples = [self._given_up(), *map(self._left_out, _POOLS)]
-        yield from filter(None, [self.set_aside, *examples, self._failing(), self._timing_out(), self._masked()])
+        if self.set_aside:
+            yield self.set_aside
+        if self._recent:
+            examples = [self._given_up(), *map(self._left_out, _POOLS)]
+            yield from filter(None, [*examples, self._failing(), self._timing_out(), self._masked()])
 
     def _count_given_up(self, step: int, own: Row) -> None:
         """Their examples are drawn again as the epoch ends, and `pool_failing` has those that fail again.
@@ -67,8 +71,8 @@ class Dropped:
         if "pool_failing" in own:
             if self._config.orchestrator.max_epochs:
                 return
-            if self._recent and own["epoch"] != self._recent[-1][1].get("epoch"):
-                self._trained_groups = self._lost_groups = 0
+            if own["epoch"] != self._epoch:
+                self._epoch, self._trained_groups, self._lost_groups = own["epoch"], 0, 0
         self._trained_groups += own.get("groups", 0)
         if lost := own.get("replaced"):
             self._first_loss, self._last_loss = self._first_loss if self._lost_groups else step, step

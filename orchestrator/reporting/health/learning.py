@@ -80,10 +80,17 @@ class Learning:
         self._config, self._env = config, env
         self._stretch: _Stretch | None = None
         self._top_reward = -math.inf
+        self._is_edited = False
 
     @property
     def is_stalled(self) -> bool:
         return self.problem is not None and not self.problem.over
+
+    def note_edit(self, of_rewards: bool) -> None:
+        """It may be the remedy, so one group that teaches now ends an alarm. And old rewards are no yardstick."""
+        self._is_edited = True
+        if of_rewards:
+            self._top_reward = -math.inf
 
     def add(self, row: Row) -> int:
         """Returns how many of the step's groups taught."""
@@ -96,6 +103,9 @@ class Learning:
         highest = None if self._env.eval_metric else own.get("max_reward")
         self._top_reward = max(self._top_reward, figures.reward if highest is None else highest)
         stretch = self._stretch = self._stretch or _Stretch(row["step"], row["step"], is_start=not self.groups)
+        if self._is_edited:
+            self._is_edited, stretch.sum = False, min(stretch.sum, 1)
+            stretch.recent.clear()
         stretch.add(row["step"], figures, groups, taught)
         self.groups, self.taught = self.groups + groups, self.taught + taught
         if stretch.sum <= 0:

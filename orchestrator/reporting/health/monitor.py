@@ -7,6 +7,7 @@ import anyio
 from loguru import logger
 
 from contracts.config import Config
+from contracts.store.edits import edits
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from orchestrator.reporting.health.checks import Health
@@ -21,9 +22,9 @@ _GROWTH = 10  # a problem is logged again once it has cost this many times as mu
 class Monitor:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
-        self._tail, self._health = Tail(folder), Health(config)
+        self._tail, self._health = Tail(folder), Health(config, edits(folder))
         self._lock = threading.Lock()
-        self._started_at = folder.weights.newest()
+        self._resumed_at = max(folder.batches.newest(), folder.weights.newest()) + 1
         self._logged: dict[tuple[str, str | None], int] = {}  # the count that each had then
 
     async def watch(self, collecting: Callable[[], Mapping[str, Row]]) -> None:
@@ -35,10 +36,7 @@ class Monitor:
     def log_changes(self, collecting: Mapping[str, Row] | None = None) -> None:
         with self._lock:
             self._read()
-            problems = self._health.problems(collecting)
-            if self._started_at and self._tail.published == self._started_at:  # the resume may have mended them
-                problems = [each for each in problems if each.step > self._started_at]
-            for problem in problems:
+            for problem in self._health.problems(collecting, self._resumed_at):
                 self._log(problem)
 
     def at_end(self) -> list[Problem]:

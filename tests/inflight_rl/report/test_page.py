@@ -14,6 +14,7 @@ from tests.support.runs import rl_lines
 from tests.support.watched import edit_code
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">link</a> <b>&amp; %{y} $x$ <!--'
+MADE_UP = "The task has password=open-sesame-42"
 
 
 def honest(rng, step, example):
@@ -130,7 +131,7 @@ def test_text_is_only_ever_text_and_keys_are_hidden(opened, tmp_path):
     calls = [{"id": "1", "type": "function", "function": {"name": MARKUP, "arguments": f'{{"q": "{key}"}}'}}]
     messages = [
         {"role": "user", "content": [{"type": "text", "text": MARKUP}]},
-        {"role": "assistant", "content": None, "reasoning_content": "hmm", "tool_calls": calls},
+        {"role": "assistant", "content": None, "reasoning_content": MADE_UP, "tool_calls": calls},
         {"role": MARKUP, "content": "start " + "word " * 20_000 + "end"},
         {"role": "assistant", "content": f"{MARKUP}\x1b\u202e"},
     ]
@@ -143,7 +144,7 @@ def test_text_is_only_ever_text_and_keys_are_hidden(opened, tmp_path):
     assert page.locator(".env h3").all_inner_texts() == [MARKUP, "__proto__"]
     texts = page.locator("#group .text").all_inner_texts()
     assert texts.pop(1) == page.inner_text("#group .answer .text") == f"{MARKUP} 7"
-    assert texts[:3] == [MARKUP, "hmm", f'{MARKUP} {{"q": "[secret]"}}']
+    assert texts[:3] == [MARKUP, MADE_UP, f'{MARKUP} {{"q": "[secret]"}}']
     assert re.fullmatch(r"start [word ]+\n\[… [\d,]+ characters left out …\]\n[word ]+ end", texts[3])
     assert texts[4] == f"{MARKUP}␛\\u202e"
     assert f"example {2**60 + 1}" in page.inner_text("#group")

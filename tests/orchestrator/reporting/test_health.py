@@ -7,6 +7,8 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.records import Group, Rollout
+from contracts.store.batches import Seal
+from contracts.store.edits import Edit
 from orchestrator.advantages import assign_advantages
 from orchestrator.reporting.batch import batch_metrics
 from orchestrator.reporting.health import Health
@@ -244,6 +246,36 @@ def test_the_log_says_it_once_and_a_resume_remembers_it_for_the_last_lines(tmp_p
     assert logged == ["WARNING", "WARNING", "INFO"]
     resumed.show_summary(40)
     assert "Warning" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("mended", "warnings"), [(True, 0), (False, 3)])
+def test_a_resume_after_an_edit_warns_only_of_what_its_own_steps_show(tmp_path, logged, mended, warnings):
+    def is_broken(step):
+        return step <= 22 or not mended
+
+    def counts(step):
+        return {"a": {"pool_unusable": 1, "failures": 12}} if is_broken(step) else {}
+
+    config, folder = new_run(tmp_path, max_steps=40, **settings())
+    history = list(rows(config, {"a": lambda step: 0.5 * (not is_broken(step))}, 24, counts=counts))
+    train(folder, Progress(folder, config), history[:20])
+    for step in (21, 22):  # made before the stop, and trained after it
+        folder.batches.write_seal(Seal(step=step, chunks=0, groups=0))
+    edit_code(folder, "a", 23)
+    logged.clear()
+    train(folder, resumed := Progress(folder, config), history[20:22])
+    assert logged == []
+    train(folder, resumed, history[22:])
+    assert logged == ["WARNING"] * warnings
+
+
+def test_a_reward_that_was_scaled_down_is_not_held_to_its_old_best():
+    config = configured()
+    health = Health(config, [Edit(11, "a", "code", "")])
+    for row in rows(config, {"a": lambda step: 0.5 if step <= 10 else 1}, 30):
+        row["env"]["a"]["max_reward"] *= 10 if row["step"] <= 10 else 1
+        health.add(row)
+    assert [problem.name for problem in health.problems()] == ["solved"]
 
 
 def test_the_last_lines_name_a_short_dead_run_and_what_its_evaluations_leave_out(tmp_path, capsys):
