@@ -1,6 +1,7 @@
 """The real orchestrator and workers, started again after the user's edits."""
 
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -85,7 +86,9 @@ def test_a_start_that_failed_leaves_no_trace_and_a_dry_run_foresees_it(configure
     assert "cuont" in run(typo, code=2)[1]
     assert len(folder.saved_config().orchestrator.env) == 1
     run(config := configure([own]))
+    shutil.rmtree(folder.examples)  # as an earlier release left it
     assert not has_data_left(load_config(config), RunFolder(folder.path))
+    assert list(folder.examples.glob("*/*.bin"))
     config = configure([own, {"id": "own", "name": "more", "args": {"count": 4}}])
     assert has_data_left(load_config(config), RunFolder(folder.path))
     run(config)
