@@ -16,8 +16,9 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 ROOT = Path(__file__).resolve().parent.parent
 # pip installs the checkout with hatchling and editables. The rest run the tests.
 TOOLS = ["pip", "hatchling", "editables", "pytest", "pytest-timeout", "pytest-xdist"]
-# The checks run without these. They are left out in this order until the wheels fit.
-DISPENSABLE = [["plotly"], ["verifiers", "datasets", "pyarrow"]]
+# The checks run without these. The first choice with which the wheels fit is taken.
+_DATA = ["verifiers", "datasets", "pyarrow"]
+OMISSIONS = [[], ["plotly"], _DATA, [*_DATA, "plotly"]]
 _GLIBC_MINOR = 28  # the oldest that torch runs on
 _PACKAGE = re.compile(r"([A-Za-z0-9][\w.-]*)(?:(?:==|\s+)(\d[\w.!]*)(?:\+\S+)?(?:\s.*)?|\s+@\s.*)?")
 _NO_PACKAGE = re.compile(r"|[#-].*|\[notice\].*|Package\s+Version.*|Using Python .*")
@@ -54,18 +55,16 @@ def resolve(requirements: list[str], host: Packages, python: str, machine: str, 
 def download(packages: Packages, python: str, machine: str, folder: Path) -> list[Path]:
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, _GLIBC_MINOR + 1))]
     target = ["--python-version", python, *(f"--platform={tag}_{machine}" for tag in tags)]
-    if pins := [f"{name}=={version}" for name, version in packages.items()]:
-        _uv("tool", "run", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:", "-d", folder, *target, *pins)
-    found = {path: parse_wheel_filename(path.name) for path in folder.glob("*.whl")}
-    return [path for path, (name, version, *_) in found.items() if packages.get(name) == str(version)]
+    pins = {f"{name}=={version}" for name, version in packages.items()}
+    if new := sorted(pins - _wheels(folder).keys()):
+        _uv("tool", "run", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:", "-d", folder, *target, *new)
+    return [path for pin, path in _wheels(folder).items() if pin in pins]
 
 
 def gather(host: Packages, python: str, machine: str, limit_mib: float, scratch: Path) -> tuple[list[Path], list[str]]:
     """The wheels, and the dependencies that were left out."""
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    left_out: list[str] = []
-    for names in [[], *DISPENSABLE]:
-        left_out += names
+    for left_out in OMISSIONS:
         requirements = [each for each in ours if Requirement(each).name not in left_out]
         needed = resolve([*requirements, *TOOLS], host, python, machine, scratch)
         # The host's torch came with the CUDA libraries of its own build.
@@ -101,6 +100,10 @@ def main() -> None:
     if left_out:
         print(f"To stay under {arguments.limit_mib:g} MiB, {', '.join(left_out)} are left out. The checks need none.")
     print("Copy the checkout with that folder to the host, and run `python3 scripts/gpu_checks.py` there.")
+
+
+def _wheels(folder: Path) -> dict[str, Path]:
+    return {"{}=={}".format(*parse_wheel_filename(path.name)): path for path in folder.glob("*.whl")}
 
 
 def _mib(wheels: list[Path]) -> float:

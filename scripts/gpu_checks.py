@@ -108,10 +108,10 @@ def main() -> int:
     elif subprocess.call([sys.executable, "-c", _FIND_GPUS]):  # or the tests would skip, and seem to pass
         return 1
     python = Path(sys.executable)
-    if wheels := sorted(ROOT.glob(".whl/*.whl")):
+    if not python.with_name("rl").exists():
+        if not (wheels := sorted(ROOT.glob(".whl/*.whl"))):
+            sys.exit("inflight-rl is not installed, and .whl/ has no wheels. See docs/gpu-checks.md.")
         python = install(wheels, ROOT / ".venv-gpu-checks")
-    elif not python.with_name("rl").exists():
-        sys.exit("inflight-rl is not installed, and .whl/ has no wheels. See docs/gpu-checks.md.")
 
     commands, lines, failed = parts("cpu" if arguments.rehearse else "cuda"), [], False
     for name in arguments.parts or known:

@@ -57,7 +57,13 @@ def test_other_text_is_refused_with_its_line():
 
 @pytest.mark.parametrize(
     ("limit_mib", "expected"),
-    [(55, {"rich", "plotly", "pyarrow"}), (45, {"rich", "pyarrow"}), (20, {"rich"}), (0.5, None)],
+    [
+        (55, {"rich", "plotly", "pyarrow"}),
+        (45, {"rich", "pyarrow"}),
+        (20, {"rich", "plotly"}),
+        (5, {"rich"}),
+        (0.5, None),
+    ],
 )
 def test_only_what_the_host_lacks_is_gathered_and_it_stays_under_the_limit(monkeypatch, tmp_path, limit_mib, expected):
     sizes = {"rich": 1, "plotly": 10, "pyarrow": 40, "numpy": 16, "torch": 900}

@@ -7,7 +7,8 @@ from scripts.benchmarks.gpu_model import random_model
 from scripts.benchmarks.server import Workload, compare
 
 WORKLOADS = {
-    "cuda": Workload(groups=16, group_size=16, prompt_tokens=(128, 512), most_tokens=256),
+    # The server and its two peers each keep a KV cache on the one GPU: about 20, 21 and 11 GiB of an H100's 80.
+    "cuda": Workload(groups=8, group_size=16, prompt_tokens=(128, 512), most_tokens=256),
     "cpu": Workload(groups=2, group_size=4, prompt_tokens=(16, 32), most_tokens=16),  # a rehearsal
 }
 

@@ -1,6 +1,7 @@
 """What `rl fit` predicts, beside the peak of a real trainer on replies of the greatest length."""
 
 import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from scripts.benchmarks.gpu_model import random_model
 from scripts.benchmarks.trainer import Workload, encode
-from tests.support.runs import Part, rl_lines, write_config
+from tests.support.runs import command, rl_lines, write_config
 
 STEPS = 3  # the first compiles, and the later ones run beside a publication
 TOLERANCE = 0.1
@@ -30,13 +31,15 @@ def measure(scratch: Path, model: str, device: str, name: str) -> float:
         trainer=trainer | CASES[name],
     )
     (predicted,) = rl_lines("fit", config, "--json")
+    if not predicted["traced"]:
+        sys.exit("rl fit could not trace the step. Run it on one of the configs to see why.")
     folder = RunFolder(scratch / "run")
     groups = list(map(encode, Workload(name, 0, groups=8, rollouts=1, prompt=16, sampled=length - 16).draw()))
     for step in range(1, STEPS + 1):
         folder.batches.write_chunk(step, 0, groups)
         folder.batches.write_seal(Seal(step=step, chunks=1, groups=len(groups)))
-    with Part("trainer", config) as training:
-        training.finish(deadline_s=400)
+    if code := subprocess.call(command("trainer", config)):
+        sys.exit(f"the trainer exited with code {code}.")
     last = folder.metrics.merged()[-1]
     measured = last["peak_memory_bytes"] / 2**30
     figures = {"predicted_gib": predicted["trainer_peak_gib"], "measured_gib": round(measured, 2)}
