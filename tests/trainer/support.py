@@ -116,7 +116,8 @@ def learner_gradients(learner, chunks, world=None, step=2):
     learner, gradients = Learner(learner, world or World(), TEXT) if isinstance(learner, Config) else learner, []
 
     def record(*_):
-        found = {name: weight.grad for name, weight in learner.optimizer.weights.items()}
+        # NCCL can't gather a gradient that was offloaded.
+        found = {name: weight.grad.to(learner.policy.device) for name, weight in learner.optimizer.weights.items()}
         gradients.append({name: getattr(g, "full_tensor", g.clone)().cpu() for name, g in found.items()})
 
     learner.optimizer.adamw.register_step_pre_hook(record)

@@ -145,6 +145,15 @@ def test_an_error_in_the_users_loss_is_final_and_names_its_line(start, folder, p
     assert f"{tmp_path / 'mine.py'}:2: RuntimeError: shape" in output.splitlines()[-1]
 
 
+def test_a_stop_waits_for_a_checkpoint_that_outlasts_the_grace_period(start, folder, plain_model):
+    trainer = start({"trainer.algorithm.loss": "tests.trainer.process.slow_disk:loss", "cluster.stop_timeout_s": 5})
+    publish(folder, 1, plain_model, trainer)
+    trainer.terminate()
+    output = trainer.communicate(timeout=120)[0]
+    assert files.numbered(folder.checkpoints) == [1], output
+    assert len(list(folder.checkpoint(1).glob("shard_*"))) > 60, "at ten files a second, that took over 6 s"
+
+
 def test_ranks_that_cannot_connect_say_why_and_are_not_restarted(start):
     trainer = start({"trainer.ranks": 2}, {**os.environ, "GLOO_SOCKET_IFNAME": "absent0"})
     output = trainer.communicate()[0]
