@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from contracts.records import Message
 from orchestrator.envs.notices import warn_once
 from orchestrator.envs.thinking import CLOSING_TAGS, THINKING_TAGS, split_thinking
 
-QUESTION: Message = {"role": "user", "content": "a"}
-_CHAT: list[Message] = [QUESTION, {"role": "assistant", "content": "b"}, QUESTION]
+_QUESTION: Message = {"role": "user", "content": "a"}
+_CHAT: list[Message] = [_QUESTION, {"role": "assistant", "content": "b"}, _QUESTION]
 SAMPLE_CHATS = ([{"role": "system", "content": "c"}, *_CHAT], _CHAT)  # some templates refuse the first
 SAMPLE_TOOLS = [
     {
@@ -19,7 +21,7 @@ SAMPLE_TOOLS = [
 ]
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 SAMPLE_TOOL_CHAT: list[Message] = [
-    QUESTION,
+    _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "tool_call_id": _CALL["id"], "content": "e"},
 ]
@@ -28,30 +30,30 @@ _TAG = re.compile(r"<(?!0x)[^<>\s]+>|\[/?\w+\]")  # <0x0A> is a byte
 _USUAL_SPECIAL_TOKEN = r"<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>"
 _OPENING = "|".join(map(re.escape, CLOSING_TAGS))
 _OPENS_TURN = re.compile(rf"\s*+\w*+\s*+((?:{_OPENING}).*)", re.DOTALL)  # after the role's name, if it has one
-_ENDS_PROMPT = re.compile(rf"((?:{_OPENING})\s*+)\Z")
+_ENDS_PROMPT = re.compile(rf"((?:{_OPENING})(?:thought)?\s*+)\Z")  # Gemma names its channel
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
 class ChatTemplate:
     """`chat` has the tokens of one of `SAMPLE_CHATS` by their spelling, and `tool_chat` those of the one with tools."""
 
-    def __init__(self, chat: Mapping[str, int], tool_chat: Iterable[str] = (), shows_tools: bool = True) -> None:
+    def __init__(self, chat: Mapping[str, int], tool_chat: Iterable[str] = ()) -> None:
         tags = set(filter(_TAG.fullmatch, chat))
         # A pair such as <answer> and </answer> is for the model to write. <s> and </s> are not.
         pairs = {tag for end in tags if re.fullmatch(r"</\w\w+>", end) for tag in (end, end.replace("/", ""))}
         self.turn_tokens = {tag: chat[tag] for tag in tags - pairs - THINKING_TAGS}
-        self.shows_tools = shows_tools
         self._turns = re.compile("|".join(map(re.escape, self.turn_tokens)) or "(?!)")
-        every_tag = [*tags, *filter(_TAG.fullmatch, tool_chat)]
+        every_tag = {*tags, *filter(_TAG.fullmatch, tool_chat)}
         self._tags = re.compile("|".join([_USUAL_SPECIAL_TOKEN, *map(re.escape, every_tag)]))
 
-    def escaped(self, message: Message) -> Message:
+    def escaped(self, messages: list[Message]) -> list[Message]:
         """With no text that the server would read as a turn's bounds, or in a tool's output as any special token.
 
         Other messages keep the rest, since instructions name tags such as <think> on purpose.
         """
-        escaped: Message = _escaped(message, self._tags if message.get("role") == "tool" else self._turns)
-        return escaped
+        if not self._tags.search(msgspec.json.encode(messages).decode()):  # far quicker than the walk
+            return messages
+        return [_escaped(each, self._tags if each.get("role") == "tool" else self._turns) for each in messages]
 
     def opened_thinking(self, prompt: str) -> str:
         """The end of a rendered prompt, from the tag of the thinking that it leaves open. Empty if there is none."""

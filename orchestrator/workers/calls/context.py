@@ -16,7 +16,6 @@ from orchestrator.workers.calls.replies import Completion, decoded
 _CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
 _PROMPT_FIELDS = ("model", "prompt", "add_special_tokens", *_CHAT_FIELDS)
 _PASSING = (429, 500, 502, 503, 504)
-_RESTORE_TIMEOUT_S = 60
 
 
 class _Model(Struct):
@@ -53,7 +52,7 @@ class Context:
     async def restore(self, url: str, request: dict[str, Any], completion: Completion) -> bool:
         """Adds what the server left out of a reply. False if the server has gone meanwhile."""
         room = self._max_seq_len - len(completion.prompt_token_ids or [])
-        with anyio.move_on_after(_RESTORE_TIMEOUT_S), suppress(TransportError):
+        with suppress(TransportError):
             await self._rendering.restore(
                 url, request, completion, min(request.get("max_completion_tokens", room), room)
             )

@@ -11,7 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from contracts.errors import ConfigError
-from orchestrator.envs.chat_template import QUESTION, SAMPLE_CHATS, SAMPLE_TOOL_CHAT, SAMPLE_TOOLS, ChatTemplate
+from contracts.records import Message
+from orchestrator.envs.chat_template import SAMPLE_CHATS, SAMPLE_TOOL_CHAT, SAMPLE_TOOLS, ChatTemplate
+from orchestrator.envs.notices import warn_once
 from orchestrator.envs.thinking import CLOSING_TAGS, THINKING_TAGS
 from orchestrator.workers.calls.http import Connections, TransportError
 from orchestrator.workers.calls.replies import Choice, Completion, decoded
@@ -20,6 +22,7 @@ from orchestrator.workers.calls.replies import Choice, Completion, decoded
 NEUTRAL_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0}
 _VLLM_FIELDS = {**NEUTRAL_SAMPLING, "watermarking": False, "skip_special_tokens": False, "return_token_ids": True}
 _BUSY = (429, 502, 503, 504)
+_DETOKENIZE_TIMEOUT_S = 60
 
 
 class _Tokens(Struct):
@@ -35,6 +38,7 @@ class Rendering:
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
         self._template: ChatTemplate | None = None  # all of a run's servers have the same
+        self._hides_tools: set[bool] = set()  # from conversations with a system message, and from those without
         self._asked = False
         self._asking = anyio.Lock()
 
@@ -47,20 +51,20 @@ class Rendering:
             return request
         if "messages" not in request:
             return _VLLM_FIELDS | request
-        if "tools" in request and not template.shows_tools:
+        if "tools" in request and _has_system(request["messages"]) in self._hides_tools:
             raise ConfigError(
                 "the chat template ignores tools, so the model would never see them. Set model.chat_template to a "
                 'Jinja file that shows them, or for SmolLM2 to "smollm2-tools", which we ship.'
             )
-        escaped = {key: list(map(template.escaped, request[key])) for key in ("messages", "tools") if key in request}
+        escaped = {key: template.escaped(request[key]) for key in ("messages", "tools") if key in request}
         return _VLLM_FIELDS | request | escaped | {"return_prompt_text": True}
 
     async def restore(self, url: str, request: dict[str, Any], completion: Completion, most_tokens: int) -> None:
         """Sets `completion.opened_thinking`, and the choice's `text` where a parser may have misread the thinking."""
-        if (template := self._template) is None:
-            return
         choice = completion.choices[0]
-        ids, prompt = choice.token_ids or [], completion.prompt_text or request.get("prompt")
+        if (template := self._template) is None or not (ids := choice.token_ids):
+            return
+        prompt = completion.prompt_text or request.get("prompt")
         if not isinstance(prompt, str):
             prompt = await self._detokenize(url, prompt or completion.prompt_token_ids or [])
         completion.opened_thinking = template.opened_thinking(prompt)
@@ -86,17 +90,26 @@ class Rendering:
             )
             return found
 
-        chat = await tokens(messages=SAMPLE_CHATS[0]) or await tokens(messages=SAMPLE_CHATS[1])
-        if chat is None:  # which may only mean that the model has no chat template
-            return ChatTemplate({}) if await tokens(prompt="a") else None
+        spelled: dict[str, int] = {}
+        for messages in SAMPLE_CHATS:
+            if chat := await tokens(messages=messages):
+                spelled.update(zip(chat.token_strs, chat.tokens, strict=False))
+                if await tokens(messages=messages, tools=SAMPLE_TOOLS) == chat:
+                    self._hides_tools.add(_has_system(messages))
+        if not (spelled or await tokens(prompt="a")):  # a model with no chat template refuses the chats too
+            warn_once(
+                "the server has no /tokenize like vLLM's, so we can't see its chat template. Thinking that the "
+                "template opens, tools that it ignores and special tokens in messages all go unnoticed."
+            )
+            return None
         tool_chat = await tokens(messages=SAMPLE_TOOL_CHAT, tools=SAMPLE_TOOLS)
-        shows_tools = await tokens(messages=[QUESTION], tools=SAMPLE_TOOLS) != await tokens(messages=[QUESTION])
-        spelled = dict(zip(chat.token_strs, chat.tokens, strict=False))
-        return ChatTemplate(spelled, tool_chat.token_strs if tool_chat else (), shows_tools)
+        return ChatTemplate(spelled, tool_chat.token_strs if tool_chat else ())
 
     async def _detokenize(self, url: str, ids: list[int]) -> str:
-        text = await self._ask(url, "/detokenize", {"tokens": ids}, _Text)
-        return str(text.prompt) if text else ""
+        with anyio.move_on_after(_DETOKENIZE_TIMEOUT_S):
+            if text := await self._ask(url, "/detokenize", {"tokens": ids}, _Text):
+                return str(text.prompt)
+        raise TransportError("/detokenize gave no text")
 
     async def _ask(self, url: str, route: str, body: dict[str, Any], kind: type) -> Any:
         """None if the server refuses."""
@@ -104,6 +117,10 @@ class Rendering:
         if status in _BUSY:
             raise TransportError(f"{route} answered HTTP {status}")
         return decoded(status, content, kind)
+
+
+def _has_system(messages: list[Message]) -> bool:
+    return any(message.get("role") == "system" for message in messages[:1])
 
 
 def _may_be_misread(choice: Choice, begun: str) -> bool:

@@ -41,7 +41,10 @@ def split_reply(
 
     text = (split_thinking(begun).content if reasoning else begun) + text
     closing = closed_by_stop(text, choice)
-    parts = Parts(reasoning, text + closing) if reasoning else split_thinking(text + closing, cut_off)
+    if reasoning:
+        parts = Parts(reasoning.strip(), (text + closing).lstrip(), unfinished=cut_off and not (text or calls))
+    else:
+        parts = split_thinking(text + closing, cut_off)
     if parts.unfinished:
         calls = []
     elif has_tools and as_sampled and parts.reasoning is not None:

@@ -19,6 +19,7 @@ from orchestrator.workers.__main__ import raise_open_file_limit
 from tests.support.sleeping_server import App
 
 PROMPT_TOKENS = 128
+_TURN = ["<|im_start|>", "<|im_end|>"]
 _WORDS = [" the", " of", " number", " is", ",", " so", " we", " get", ".", " answer", " 4", " and", " step", " that"]
 
 
@@ -40,12 +41,14 @@ def _reply(tokens: int, last_word: str) -> list[bytes]:
     usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": tokens, "total_tokens": PROMPT_TOKENS + tokens}
     reply = {"id": "chatcmpl-0", "object": "chat.completion", "created": 0, "model": "sleeper", "choices": [choice]}
     reply |= {"usage": usage, "prompt_token_ids": list(range(1000, 1000 + PROMPT_TOKENS))}
+    reply["prompt_text"] = f"{_TURN[0]}user\n{_WORDS[0] * PROMPT_TOKENS}{_TURN[1]}\n{_TURN[0]}assistant\n"
     return msgspec.json.encode(reply).split(b"@")
 
 
 class Calls:
     def __init__(self, tokens: int) -> None:
         self.replies = [_reply(tokens, " yes"), _reply(tokens, " no")]
+        self.context = PROMPT_TOKENS + tokens
         self.mean_s, self.came, self.went = 0.0, [], []
 
     def next_round(self, mean_s: float) -> dict[str, list[float]]:
@@ -75,6 +78,10 @@ class Connection(asyncio.Protocol):
         if self._path == "/v1/chat/completions":
             self._calls.came.append(time.monotonic())
             asyncio.get_running_loop().call_later(self._calls.mean_s * random.uniform(0.5, 1.5), self._complete)
+        elif self._path == "/v1/models":  # with this and /tokenize, a call takes the same path as on vLLM
+            self._send(msgspec.json.encode({"data": [{"id": "sleeper", "max_model_len": self._calls.context}]}))
+        elif self._path == "/tokenize":
+            self._send(msgspec.json.encode({"tokens": [1, 2], "token_strs": _TURN}))
         elif self._path == "/round":
             self._send(msgspec.json.encode(self._calls.next_round(float(self._body))))
         else:
