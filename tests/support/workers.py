@@ -9,21 +9,23 @@ from pathlib import Path
 
 import anyio
 import msgspec
+import pytest
 from loguru import logger
 
 from contracts.config import Config
 from contracts.errors import leaf_errors
-from contracts.records import Body
+from contracts.records import Body, Route
 from contracts.store.processes import Processes
 from orchestrator.driver import Driver
 from orchestrator.envs.interface import RunFacts
 from orchestrator.scheduling import LaneSpec, Scheduler, events
 from orchestrator.servers.fleet import Fleet
 from orchestrator.workers.activity import BOARD_BYTES, Activity
+from orchestrator.workers.calls.policy import RecordingPolicy
 from orchestrator.workers.calls.replies import Completion
-from orchestrator.workers.calls.routing import Served
+from orchestrator.workers.calls.routing import Served, Servers
 from orchestrator.workers.groups import Groups
-from orchestrator.workers.messages import Ended, Failed, Run
+from orchestrator.workers.messages import Ended, Failed, Run, SetRoutes
 from orchestrator.workers.pool import Pool, worker_settings
 from tests.support.runs import merged
 
@@ -96,9 +98,26 @@ def collect_step(folder, server, envs, meanwhile=None, **settings):
     return Step(groups, closings[0].metrics, warnings, json_lines(folder / "failures.jsonl"))
 
 
+def policy_on(server, folder, max_seq_len=256, evaluation=False, **sampling):
+    """One rollout's handle on a real server. `sampling` may hold what a config allows only in an evaluation."""
+    config = make_config(folder, [{"id": "env"}], server.model, max_seq_len, sampling={"max_tokens": 200})
+    settings = worker_settings(config, config.orchestrator.env[0], 0, True, server.key, None, folder)
+    servers = Servers(settings, pytest.fail)
+    servers.set_routes(SetRoutes([Route(server.url, server.model, 0, 0)], []))
+    job = {"group_id": 0, "group_size": 1, "index": 0, "example": 0, "evaluation": evaluation, "server": None}
+    policy = RecordingPolicy(servers, settings, Run(min_version=0, max_version=None, **job), needs_ids=False)
+    policy.sampling = msgspec.structs.replace(policy.sampling, **sampling)
+    return policy
+
+
 def tool_call(name, arguments):
     function = {"name": name, "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
     return {"content": None, "tool_calls": [{"id": f"call-{name}", "type": "function", "function": function}]}
+
+
+def cut_off(text):
+    """A reply that reached max_tokens."""
+    return {"content": text, "finish_reason": "length"}
 
 
 class ScriptedServers:
@@ -106,6 +125,8 @@ class ScriptedServers:
 
     Its token ids are the bytes of the reply, and each call has a version and log-probabilities of its own.
     """
+
+    opened_thinking = ""  # by its chat template
 
     def __init__(self, script):
         self.requests = []
@@ -126,8 +147,9 @@ class ScriptedServers:
         ids = list((message["content"] or "\0").encode())
         choice = {"token_ids": ids, "logprobs": {"token_logprobs": [-number - i / 64 for i in range(len(ids))]}}
         choice |= {"message": message} if "messages" in request else {"text": reply}
-        choice["finish_reason"] = "tool_calls" if "tool_calls" in message else "stop"
+        choice["finish_reason"] = message.pop("finish_reason", "tool_calls" if "tool_calls" in message else "stop")
         completion = msgspec.convert({"choices": [choice], "prompt_token_ids": [1, number]}, Completion)
+        completion.opened_thinking = self.opened_thinking
         return Served(completion, number, number)
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from orchestrator.commands.check.trial import Trial
+from orchestrator.envs.thinking import split_thinking
 
 _TOOL_CALL = re.compile(
     r'<tool_call>|\[TOOL_CALLS\]|<function=|<\|python_tag\|>|"name"\s*:\s*"[^"]*"\s*,\s*"(arguments|parameters)"\s*:'
@@ -38,7 +39,11 @@ def _in_the_rewards(trial: Trial) -> Iterator[str]:
 def _in_the_rollouts(trial: Trial) -> Iterator[str]:
     rollouts = [rollout for group in trial.groups for rollout in group.rollouts]
     replies = [
-        [str(message.get("content") or "") for message in transcript if message.get("role") == "assistant"]
+        [
+            split_thinking(str(each.get("content") or "")).content
+            for each in transcript
+            if each.get("role") == "assistant"
+        ]
         for group in trial.groups
         for transcript in group.transcripts
     ]

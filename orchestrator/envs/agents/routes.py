@@ -21,8 +21,12 @@ ROUTES = {
 }
 
 # The trainer's probabilities match the server's only if these are left to the config.
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "frequency_penalty", "presence_penalty")
-_LENGTH = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "use_beam_search", "chat_template_kwargs", "reasoning_effort"),
+    *("logit_bias", "frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("allowed_token_ids", "bad_words", "structured_outputs"),
+)
+_LENGTH = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "ignore_eos", "stop_token_ids")
 
 
 async def answer(policy: Policy, path: str, body: Json) -> Json:

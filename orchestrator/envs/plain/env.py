@@ -19,6 +19,7 @@ from orchestrator.envs.interface import (
     Score,
     met_limit,
 )
+from orchestrator.envs.notices import warn_once
 from orchestrator.envs.plain import trl
 from orchestrator.envs.plain.handle import Handle, as_messages
 from orchestrator.envs.plain.rewards import Fields, Function, Outcome, Rewards
@@ -82,6 +83,11 @@ class Env(Environment):
             agent_met_limit = handle.shared and met_limit(policy)
             if not (agent_met_limit or (policy.cut_short and _follows_from_limit(error))):
                 raise
+            if not policy.cut_short:
+                warn_once(
+                    f"the agent raised {type(leaf_errors(error)[0]).__name__} after a reply was cut off. "
+                    "Such rollouts end as truncated, and are scored. If many do, raise sampling.max_tokens."
+                )
             episode.truncated = True
         finally:
             handle.close()

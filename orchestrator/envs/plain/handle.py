@@ -29,7 +29,7 @@ class Handle:
     def chat(
         self, messages: str | Sequence[Message], *, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()
     ) -> Any:
-        """A `Reply`: its `message`, `text` and `finish_reason`."""
+        """A `Reply`: its `message`, `text`, `content`, `reasoning` and `finish_reason`."""
         return self.call(self._policy.chat(as_messages(messages), tools=tools, stop=stop))
 
     def complete(self, prompt: str | Sequence[int], *, stop: Sequence[str] = ()) -> Any:

@@ -7,14 +7,11 @@ import httpx
 import pytest
 
 from contracts.errors import RunError
-from contracts.records import Route, unpack_floats, unpack_ids
+from contracts.records import unpack_floats, unpack_ids
 from orchestrator.envs.interface import PromptTooLongError
 from orchestrator.workers.calls import policy as policies
-from orchestrator.workers.calls.routing import Servers
-from orchestrator.workers.messages import Run, SetRoutes
-from orchestrator.workers.pool import worker_settings
 from tests.support.reference import Reference
-from tests.support.workers import collect_step, make_config
+from tests.support.workers import collect_step, policy_on
 
 ECHO = "tests.support.envs.echo"
 TEMPLATE_TOKENS = 8  # around a user's message
@@ -48,24 +45,6 @@ def test_a_prompt_that_is_too_long_is_skipped_and_reported_and_if_all_are_the_ru
     assert "model.max_seq_len = 256" in warning
     with pytest.raises(RunError, match="none of the 4 examples"):
         collect_step(tmp_path, tool_server, [{"id": ECHO, "args": {"train": 4, "faults": {"all": "too_long"}}}])
-
-
-def policy_on(server, folder, max_seq_len=256, evaluation=False):
-    config = make_config(folder, [{"id": ECHO}], server.model, max_seq_len, sampling={"max_tokens": 200})
-    settings = worker_settings(config, config.orchestrator.env[0], 0, True, server.key, None, folder)
-    servers = Servers(settings, pytest.fail)
-    servers.set_routes(SetRoutes([Route(server.url, server.model, 0, 0)], []))
-    job = Run(
-        group_id=0,
-        group_size=1,
-        index=0,
-        example=0,
-        evaluation=evaluation,
-        server=None,
-        min_version=0,
-        max_version=None,
-    )
-    return policies.RecordingPolicy(servers, settings, job, needs_ids=False)
 
 
 @pytest.mark.anyio

@@ -10,7 +10,7 @@ import pytest
 
 from contracts.records import unpack_ids
 from inflight_rl.env import Env
-from tests.support.workers import caught_warnings, tool_call
+from tests.support.workers import caught_warnings, cut_off, tool_call
 
 pytestmark = pytest.mark.anyio
 HELLO = [{"role": "user", "content": "hello"}]
@@ -88,6 +88,40 @@ async def test_an_agent_of_the_openai_agents_sdk_uses_its_tools(table, model, st
     messages = played.body.messages(0)
     assert [message["role"] for message in messages] == ["system", "user", "assistant", "tool", "assistant"]
     assert (messages[2]["tool_calls"][0]["id"], messages[3]["content"]) == (messages[3]["tool_call_id"], "8")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_an_agent_whose_response_reaches_max_tokens_is_scored_as_truncated(table, streamed):
+    async def agent(client):
+        solver = agents.Agent("solver", model=agents.OpenAIResponsesModel("any", client))
+        options = {"input": "Count.", "run_config": agents.RunConfig(tracing_disabled=True)}
+        if not streamed:
+            return await agents.Runner.run(solver, **options)
+        return [event async for event in agents.Runner.run_streamed(solver, **options).stream_events()]
+
+    rollout = await table(agent_env(agent, lambda reply: len(reply)), [cut_off("1 2 3")]).rollout()
+    assert (rollout.reward, rollout.truncated) == (5, True)
+
+
+async def test_an_agents_error_is_a_failure_unless_its_last_reply_was_cut_off(table):
+    async def agent(client):
+        await client.responses.create(model="any", input="Count.")
+        raise KeyError("lost")
+
+    assert "KeyError" in (await table(agent_env(agent), ["1"]).failure()).summary
+    with caught_warnings() as warnings:
+        assert (await table(agent_env(agent), [cut_off("1")]).rollout()).truncated
+    assert "KeyError" in warnings[0]
+
+
+async def test_an_agent_gets_only_what_continues_its_begun_reply(table):
+    async def agent(client):
+        begun = [*HELLO, {"role": "assistant", "content": "It is"}]
+        return (await client.chat.completions.create(model="any", messages=begun)).choices[0].message.content
+
+    played = table(agent_env(agent, lambda result: result == " 8."), lambda request: " 8.")
+    assert (await played.rollout()).reward == 1
+    assert played.body.messages(0) == [*HELLO, {"role": "assistant", "content": "It is 8."}]
 
 
 async def test_a_response_continues_an_earlier_one(table):

@@ -8,11 +8,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from contracts.errors import ConfigError
 from inflight_rl.env import Env, LimitError
 from orchestrator.envs.interface import DeadlineError, PromptTooLongError
+from tests.support.runs import rl_lines, write_config
 from tests.support.workers import caught_warnings
 
 pytestmark = pytest.mark.anyio
@@ -229,3 +231,16 @@ def test_what_users_and_workers_import_is_light():
     loaded = set(subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stdout.split())
     assert "inflight_rl.env" in loaded
     assert not loaded & {"numpy", "openai", "psutil", "pydantic", "torch", "transformers", "verifiers"}
+
+
+def test_a_data_frames_messages_are_listed_as_messages(tmp_path):
+    messages = [{"role": "user", "content": "Say a."}]
+    pd.DataFrame({"prompt": [messages], "answer": [[1, 2]]}).to_parquet(tmp_path / "rows.parquet")
+    (tmp_path / "framed.py").write_text(
+        "import pandas\nfrom inflight_rl.env import Env\n"
+        f"rows = pandas.read_parquet({str(tmp_path / 'rows.parquet')!r})\n"
+        "def load_environment(): return Env(rows, rewards=lambda: 1)"
+    )
+    config = write_config(tmp_path, "model", orchestrator={"env": [{"id": str(tmp_path / "framed.py")}]})
+    [row] = rl_lines("examples", config)
+    assert (row["prompt"], row["answer"]) == (messages, [1, 2])
