@@ -18,12 +18,17 @@ class ScriptedPolicy:
 
     def __init__(self, replies):
         self._replies = list(replies)
-        self.offered = []
+        self.offered, self.transcript = [], []
 
     async def chat(self, messages, *, tools=(), stop=()):
         self.offered = tools
         said = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
         said = said(messages) if callable(said) else said
+        reply = self._reply(said)
+        self.transcript = [*messages, reply.message]
+        return reply
+
+    def _reply(self, said):
         if isinstance(said, str):
             return Reply({"role": "assistant", "content": said}, "stop", 1, 1, [], [], [])
         calls = [
