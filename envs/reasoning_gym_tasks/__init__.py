@@ -67,8 +67,12 @@ def load_environment(
     def solved(prompt: list[Any], completion: list[Any]) -> float:
         task, entry = puzzles[prompt[-1]["content"]]
         given = marked_text(completion[-1]["content"] or "", tags_only=True)
-        # Below full marks, its graders pay for any text that holds the answer: 12 would earn half of 2.
-        return float(bool(given) and task.score_answer(given, entry) >= 1)
+        try:
+            # Below full marks, its graders pay for any text that holds the answer: 12 would earn half of 2.
+            return float(bool(given) and task.score_answer(given, entry) >= 1)
+        except Exception:  # some raise at an answer that they can't parse
+            task.score_answer(entry["answer"], entry)  # one that raises at its own answer too has failed
+            return 0.0
 
     return vf.SingleTurnEnv(
         dataset=Dataset.from_list(rows[0]),

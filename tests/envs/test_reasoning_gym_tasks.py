@@ -28,10 +28,11 @@ async def test_a_task_takes_its_settings_and_grades_the_tagged_answer():
 
 
 @pytest.mark.anyio
-async def test_each_default_task_accepts_its_own_answer():
+async def test_each_default_task_accepts_its_own_answer_and_scores_what_it_cannot_parse_0():
     env = load(train=18)
     for example in env.examples(False):
         assert (await play(env, example, f"<answer>{example['answer']}</answer>")).reward == 1
+        assert (await play(env, example, "<answer>2 x two</answer>")).reward == 0
 
 
 @pytest.mark.parametrize(
