@@ -99,6 +99,8 @@ def _parse(latex: str) -> Any:
     """None unless all of it is one formula."""
     if re.search(r"\d [\d.]|\\text|\\ldots|\\dots", latex):  # the parser would add 2 3 up, and skip the others
         return None
+    if re.search(r"\d[eE][-+]?\d{5}", latex):  # it would write every digit out
+        return None
     latex = re.sub(r"(?<=\d)e(?=[-+]?\d)", "E", latex)  # it knows only this spelling of 1e-3
     # It also takes 2(3) for a mixed number.
     latex = re.sub(r"((?<![_^\d])\d+|\)) ?(?=\(|\\[dt]?binom)|(\)) ?(?=\d|\\frac)", r"\1\2 \\cdot ", latex)

@@ -10,13 +10,20 @@ from inflight_grading.marks import marked_text, plain
 from orchestrator.envs.qa.grading.grader import Grader
 from orchestrator.envs.qa.question import Question
 
+# What a word processor makes of quotes and dashes, which a model does not type that way.
+_AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---", "\u200b\ufeff")
+
 
 class Exact(Grader):
     case_sensitive: bool = False
 
     async def matches(self, reply: str, answer: str, question: Question) -> bool:
-        wanted = plain(answer, self.case_sensitive)
-        return any(plain(given, self.case_sensitive) == wanted for given in (reply, marked_text(reply)) if given)
+        wanted, *given = (
+            plain(text.translate(_AS_TYPED), self.case_sensitive)
+            for text in (answer, reply, marked_text(reply))
+            if text
+        )
+        return wanted in given
 
 
 class Regex(Grader):

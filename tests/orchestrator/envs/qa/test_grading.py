@@ -75,6 +75,7 @@ def load(tmp_path):
             ],
         ),
         ({"grader": "choice"}, {"choices": ["$x^2$", "$x$"], "answer": "B"}, ["$x$", "$B$"], ["$x^2$", "B, A"]),
+        ({"grader": "exact"}, {"answer": "O\u2019Neill\u2013Roe"}, ["O'Neill-Roe"], ["O'Neill", "ONeill Roe"]),
         ({"grader": "exact"}, {"answer": "007"}, ["007"], ["7", "-007", ".007"]),
         ({"grader": "exact", "case_sensitive": True}, {"answer": "Co"}, ["Co"], ["CO"]),
         (
