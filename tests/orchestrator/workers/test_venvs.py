@@ -19,13 +19,14 @@ from tests.support.runs import rl_lines, write_config
 ENVIRONMENT = """
 import importlib.util, shutil, sys
 import trainer  # its own, although we have a package of that name
+from inflight_grading.bounded import verdict
 from inflight_rl.env import Env
 
 def load_environment():
     assert shutil.which("python") == sys.executable
     assert not any(map(importlib.util.find_spec, ["torch", "numpy", "pydantic", "openai", "inference"]))
     examples = [{"prompt": "hello", "answer": trainer.WORD}]
-    return Env(examples=examples, rewards=[lambda reply, answer: float(reply == answer)])
+    return Env(examples=examples, rewards=[lambda reply, answer: float(verdict("operator:eq", reply, answer).result())])
 """
 
 
