@@ -43,12 +43,10 @@ def add_adapter(policy: Policy, lora: LoraConfig, seed: int) -> None:
     )
     torch.manual_seed(seed)  # every rank must start from the same adapter
     inject_adapter_in_model(settings, model, _ADAPTER)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(policy.device, torch.float32)
     for layer in _lora_layers(policy):
         layer.cast_input_dtype_enabled = False
         for matrix in (layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]):
+            matrix.weight = torch.nn.Parameter(matrix.weight.detach().to(policy.device, torch.float32))
             matrix.forward = partial(_in_compute_dtype, matrix)
 
 
