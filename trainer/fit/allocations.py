@@ -16,7 +16,7 @@ class Allocations(TorchDispatchMode):
     """torch's MemTracker also keeps figures for each module, which takes minutes on a large model."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = 0
         self._sizes: dict[int, int] = {}
 
