@@ -16,7 +16,9 @@ class EventLoop(uvloop.Loop):
     def time(self) -> float:
         return clock.now()
 
-    def call_later(self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None) -> Any:
+    def call_later(  # type: ignore[override]  # uvloop's and asyncio's signatures disagree
+        self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None
+    ) -> Any:
         """uvloop's `call_at` comes here too."""
         return _Timer(self, delay, partial(callback, *args), context)
 
