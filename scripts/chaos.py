@@ -1,4 +1,4 @@
-"""Kills, freezes and restarts a real run's processes at random, then audits its folder. Exits 1 on any violation.
+"""Kills and freezes a real run's processes at random, edits its files, and audits it. Exits 1 on any violation.
 
 The seed decides the faults, their order and the pauses between them. Where each one lands is up to the machine.
 """
@@ -15,8 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.support.chaos.audit import Audit
-from tests.support.chaos.faults import Chaos, deal
+from tests.support.chaos.deck import deal
+from tests.support.chaos.faults import Chaos
 from tests.support.tiny_model import build_tiny_model
 
 
@@ -26,7 +26,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--slow-at-once", type=int, default=5, help="faults of the trainer or server in one burst")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="begin no burst after this long")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="after this long, go on to the last steps")
     arguments = parser.parse_args()
     os.chdir(Path(__file__).parents[1])  # the environment is found from there
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -37,11 +37,11 @@ def main() -> int:
 
     say(f"working in {scratch}")
     chaos = Chaos(scratch, build_tiny_model(scratch / "model"), arguments.seed, arguments.ranks, say)
-    bursts = deal(arguments.faults, chaos.rng, arguments.slow_at_once)
-    chaos.run(takewhile(lambda _: time.monotonic() - started < arguments.seconds, bursts))
+    *bursts, last = deal(arguments.faults, chaos.rng, arguments.slow_at_once)
+    chaos.run(takewhile(lambda _: time.monotonic() - started < arguments.seconds, bursts), last)
     figures, violations = dict(chaos.tally), chaos.violations
     if chaos.finished:
-        audit = Audit(chaos.config, chaos.folder, chaos.witness, chaos.replay)
+        audit = chaos.audit()
         figures, violations = figures | audit.coverage(), violations + audit.violations()
     for name, value in {**figures, "violations": len(violations)}.items():
         say(f"{name}: {value}")

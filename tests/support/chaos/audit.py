@@ -1,159 +1,173 @@
-"""What must hold of a finished run's folder, whatever happened to its processes. Each check yields violations."""
+"""What must hold of a finished run, whatever happened to its processes and files. Each check yields violations."""
 
-import hashlib
 import json
+import math
 from collections import Counter
 from contextlib import suppress
-from itertools import count
-from pathlib import Path
-
-import psutil
+from itertools import pairwise
 
 from contracts.errors import DamagedFileError
 from contracts.store import files
-from contracts.store.frames import FrameReader
-from orchestrator.log.journal import Transaction
-from orchestrator.scheduling.examples import shuffled
-from tests.support.chaos.env import is_slow, pool_of
+from contracts.store.edits import edits
+from tests.support.chaos.env import HELD_OUT_REWARD, is_slow, reward_of
+from tests.support.chaos.ledger import Ledger
+from tests.support.chaos.witness import digest
 from tests.support.store.damage_search import damaged_files
 
-
-class Witness:
-    """What was seen while the run went on, and can't be told from its folder afterwards."""
-
-    def __init__(self, folder, secrets):
-        self._folder = folder
-        self.secrets = secrets
-        self.scored = {}  # by group: when its rollouts started
-        self.weights = {}  # by version: their digest
-        self.most_weights = 0
-        self.arguments = set()
-
-    def note_scored_groups(self):
-        for path in self._folder.journal.glob("segment_*.bin"):
-            with suppress(FileNotFoundError, DamagedFileError), FrameReader(path, appended_to=True) as reader:
-                reader.skip()
-                while not reader.ended:
-                    if encoded := reader.decode(Transaction).group:
-                        self.scored.setdefault(encoded.group.group_id, _starts(encoded.group))
-
-    def note_weights(self):
-        versions = self._folder.weights.versions()
-        self.most_weights = max(self.most_weights, len(versions))
-        for version in set(versions) - self.weights.keys():
-            if (found := digest(self._folder, version)) and self._folder.weights.folder(version).exists():
-                self.weights[version] = found
-
-    def note_arguments(self, processes):
-        for process in processes:
-            with suppress(psutil.Error):
-                self.arguments.update(process.cmdline())
+_WRITERS = ("trainer", "orchestrator", "eval")
 
 
 class Audit:
-    def __init__(self, config, folder, witness, replay):
-        self.config, self.folder, self.witness, self.replay = config, folder, witness, replay
-        self.steps = {}  # each one's groups
-        for step in folder.batches.steps():
-            with suppress(DamagedFileError):
-                self.steps[step] = list(folder.batches.summaries(step))
+    def __init__(self, config, folder, project, witness, replay):
+        self.config, self.folder, self.project, self.witness, self.replay = config, folder, project, witness, replay
+        self.last = witness.endings[-1].step
+        self.notes = _json_lines(project.folder / "notes.jsonl")  # the environments' own
+        self.metrics = {name: _json_lines(folder.metrics.path / f"{name}.jsonl") for name in _WRITERS}
+        self.marks = list(edits(folder))
+        self._window = config.orchestrator.max_staleness + 1
 
-    def violations(self):
-        checks = [self._batches, self._groups, self._order, self._pools, self._shares, self._staleness]
-        checks += [self._checksums, self._metrics, self._weights, self._disk, self._secrets]
-        return [f"{check.__name__[1:]}: {text}" for check in checks for text in check()]
+    def violations(self, only=None):
+        ledger = Ledger(self.project, self.witness, self._window)
+        checks = [ledger.epochs, ledger.turns, ledger.edited_rows, ledger.other_rows, ledger.pools]
+        checks += [self._batches, self._groups, self._ids, self._rewards, self._marks, self._reruns]
+        checks += [self._shares, self._staleness, self._checksums, self._metrics, self._evaluations]
+        checks += [self._weights, self._disk, self._secrets]
+        named = {check.__name__.strip("_"): check for check in checks}
+        return [f"{name}: {text}" for name in ([only] if only else named) for text in named[name]()]
 
     def coverage(self):
         """What the run went through. A check means little if these are 0."""
-        again = [
-            int(line.split()[1])
-            for env in self.config.orchestrator.env
-            for line, times in Counter(_lines(env.args["witness"])).items()
-            if times > 1
-        ]
+        starts = Counter((note["group"], note["prompt"]) for note in self._noted("started"))
+        again = [row for (_, row), times in starts.items() if times > 1]
         return {
-            "steps": len(self.steps),
+            "steps": self.last,
+            "batches pruned": len(self.witness.steps) - len(self.folder.batches.steps()),
             "groups trained": len(self._trained()),
             "groups run again": len(again),
             "slow groups run again": sum(map(is_slow, again)),
             "scored groups seen waiting at a fault": len(self.witness.scored),
-            "epochs": min(len(self._trained(env.label)) // env.args["count"] for env in self.config.orchestrator.env),
+            "calls refused in outages": len(self._noted("refused")),
+            "endings": len(self.witness.endings),
+            **Ledger(self.project, self.witness, self._window).coverage(),
             "versions compared with the replay": len(self.witness.weights),
         }
 
-    def _trained(self, env=None):
-        """Steps and groups, in the order in which their examples were drawn."""
-        found = [(step, group) for step, groups in self.steps.items() for group in groups if env in (None, group.env)]
-        return sorted(found, key=lambda pair: pair[1].group_id)
+    def _trained(self):
+        return [(step, each) for step, groups in self.witness.steps.items() for each in groups]
+
+    def _noted(self, event):
+        return [note for note in self.notes if note["event"] == event]
+
+    def _reward_edits(self, env):
+        return [edit for edit in self.project.edits if (edit.kind, edit.env) == ("reward", env)]
 
     def _batches(self):
-        settings, wanted = self.config.orchestrator, list(range(1, self.config.max_steps + 1))
-        if not list(self.steps) == files.numbered(self.folder.batches.path) == wanted:
-            yield f"steps 1 to {wanted[-1]} should each have one, and {set(wanted) ^ set(self.steps)} differ"
-        for step, groups in self.steps.items():
-            sizes = [len(group.rollouts) for group in groups]
-            if sizes != [settings.rollouts_per_example] * (settings.batch_size // settings.rollouts_per_example):
+        settings = self.config.orchestrator
+        if list(self.witness.steps) != list(range(1, self.last + 1)):
+            yield f"the run ended at step {self.last}, with batches for {list(self.witness.steps)}"
+        may_be_short = {ending.step - back for ending in self.witness.endings for back in range(self._window)}
+        for step in range(1, self.last + 1):
+            sizes = [len(each.group.rollouts) for each in self.witness.steps.get(step, [])]
+            whole = [settings.rollouts_per_example] * (settings.batch_size // settings.rollouts_per_example)
+            if sizes != (whole[: len(sizes)] if step in may_be_short else whole):
                 yield f"step {step} has groups of {sizes}"
+        for step in self.folder.batches.steps():
+            as_sealed = [each.group for each in self.witness.steps.get(step, [])]
+            with suppress(DamagedFileError):
+                if list(self.folder.batches.summaries(step)) != as_sealed:
+                    yield f"step {step} was changed after it was sealed"
 
     def _groups(self):
-        trained = {group.group_id: group for _, group in self._trained()}
-        for group_id, times in Counter(group.group_id for _, group in self._trained()).items():
+        """None is trained twice. One that was scored is trained as it is, unless its row or its reward was edited."""
+        trained = {each.group.group_id: (step, each) for step, each in self._trained()}
+        for group_id, times in Counter(each.group.group_id for _, each in self._trained()).items():
             if times > 1:
                 yield f"{group_id} was trained {times} times"
-        for group_id, starts in self.witness.scored.items():
-            if group_id not in trained or _starts(trained[group_id]) != starts:
+        removed = {row for edit in self.project.edits if edit.kind == "remove-rows" for row in edit.rows}
+        for group_id, scored in self.witness.scored.items():
+            step, found = trained.get(group_id, (0, None))
+            changes = self._reward_edits(scored.group.env)
+            regraded = any(max(_starts(scored)) < edit.at and edit.step < step for edit in changes)
+            if scored.row not in removed and not regraded and not (found and _starts(found) == _starts(scored)):
                 yield f"{group_id} was scored, and then lost"
 
-    def _order(self):
-        """Every example of every epoch, in the seed's order, but for those that a pool has taken."""
-        for env in self.config.orchestrator.env:
-            size, seen = env.args["count"], set()
-            keys = (f"{self.config.seed} {epoch} {env.label}".encode() for epoch in count())
-            order = (shuffled(position, size, key) for key in keys for position in range(size))
-            for step, group in self._trained(env.label):
-                while (due := next(order)) != group.example_id and env.pools and pool_of(due) and due in seen:
-                    pass
-                if due != group.example_id:
-                    yield f"{env.label} trained example {group.example_id} at step {step}, where {due} was due"
-                    break
-                seen.add(due)
+    def _ids(self):
+        """`example_id` is what the environment called the row when it ran."""
+        named = {(note["group"], note["env"], note["prompt"], note["example_id"]) for note in self._noted("started")}
+        for step, each in self._trained():
+            if (each.group.group_id, each.group.env, each.row, each.group.example_id) not in named:
+                yield f"step {step} calls {each.row!r} example {each.group.example_id} of {each.group.env}"
 
-    def _pools(self):
-        """An example may have been drawn again before it was rated, and that group has the window to be trained."""
-        slack = 2 * self.config.orchestrator.max_staleness + 1
-        for env in self.config.orchestrator.env:
-            first = {}
-            for step, group in self._trained(env.label) if env.pools else []:
-                if pool_of(group.example_id) and step > first.setdefault(group.example_id, step) + slack:
-                    yield f"example {group.example_id} left its pool, and was trained at step {step}"
+    def _rewards(self):
+        """By the code of their time. The first step after an edit may have had a chunk before it."""
+        for step, each in self._trained():
+            changes = self._reward_edits(each.group.env)
+            bonuses = {[0.0, *(edit.bonus for edit in changes if edit.step < by)][-1] for by in (step - 1, step)}
+            bonuses |= {edit.bonus for edit in changes if edit.step == step - 1}
+            found = [rollout.reward for rollout in each.group.rollouts]
+            right = [[reward_of(each.row, *pair, bonus) for pair in enumerate(each.last_replies)] for bonus in bonuses]
+            if found not in right:
+                yield f"step {step} gives {each.row!r} {found}, and not {right[0]}"
+
+    def _marks(self):
+        """The run noticed each edit of a reward, and invented none."""
+        made = {(edit.env, edit.step) for edit in self.project.edits if edit.kind == "reward"}
+        noticed = {(mark.env, mark.step) for mark in self.marks if mark.kind == "code"}
+        for env, step in made:
+            if not noticed & {(env, step + 1), (env, step + 2)}:
+                yield f"the reward of {env} was edited after step {step}, and the marks are {noticed}"
+        for env, step in noticed:
+            if not made & {(env, step - 1), (env, step - 2)}:
+                yield f"{env} is marked at step {step}, where nobody edited it"
+
+    def _reruns(self):
+        """A worker that lives keeps its finished rollouts, through any outage."""
+        for key, times in Counter((note["pid"], note["group"], note["index"]) for note in self._noted("ended")).items():
+            if times > 1:
+                yield "worker {} ran group {}'s rollout {} to its end {} times".format(*key, times)
 
     def _shares(self):
-        envs, so_far = self.config.orchestrator.env, Counter()
-        for step, groups in self.steps.items():
-            so_far.update(group.env for group in groups)
-            for env in envs:
-                if abs(so_far[env.label] - so_far.total() * env.weight / sum(each.weight for each in envs)) >= 1:
-                    yield f"by step {step}, {env.label} has {so_far[env.label]} of {so_far.total()} groups"
-                    return
+        """Between two edits, once the steps that were frozen are over, and while no environment's data can end."""
+        cuts = [edit.step for edit in self.project.edits if edit.kind in ("typo", "limits")]
+        endings = {ending.step for ending in self.witness.endings}
+        for start, end in pairwise([-self._window, *cuts]):
+            if any(start < step <= end for step in endings):
+                continue
+            unborn = {edit.env for edit in self.project.edits if edit.kind == "typo" and edit.step > start}
+            weights = {env.label: env.weight for env in self.config.orchestrator.env if env.label not in unborn}
+            so_far, carried = Counter(), start >= 0  # a fraction of a group, from before
+            for step in range(start + self._window + 1, end + 1):
+                so_far.update(each.group.env for each in self.witness.steps.get(step, []))
+                for env, weight in weights.items():
+                    if abs(so_far[env] - so_far.total() * weight / sum(weights.values())) >= 1 + carried:
+                        yield f"by step {step}, {env} has {so_far[env]} of {so_far.total()} groups"
+                        return
 
     def _staleness(self):
-        for step, group in self._trained():
-            oldest = min(each.start_version for each in group.rollouts)
-            newest = max(each.end_version for each in group.rollouts)
-            if not step - 1 - self.config.orchestrator.max_staleness <= oldest <= newest < step:
+        for step, each in self._trained():
+            oldest = min(rollout.start_version for rollout in each.group.rollouts)
+            newest = max(rollout.end_version for rollout in each.group.rollouts)
+            if not step - self._window <= oldest <= newest < step:
                 yield f"step {step} trained on versions {oldest} to {newest}"
 
     def _checksums(self):
         return damaged_files(self.folder)
 
     def _metrics(self):
-        last = self.config.max_steps
-        steps, evaluated = list(range(1, last + 1)), [*range(0, last, self.config.orchestrator.eval.interval), last]
-        for writer, wanted in (("trainer", steps), ("orchestrator", steps), ("eval", evaluated)):
-            found = [json.loads(line)["step"] for line in _lines(self.folder.metrics.path / f"{writer}.jsonl")]
-            if found != wanted:
+        steps, ends = list(range(1, self.last + 1)), (ending.step for ending in self.witness.endings)
+        evaluated = sorted({*range(0, self.last, self.config.orchestrator.eval.interval), *ends})
+        for writer, wanted in zip(_WRITERS, (steps, steps, evaluated), strict=True):
+            if (found := [line["step"] for line in self.metrics[writer]]) != wanted:
                 surplus, missing = Counter(found) - Counter(wanted), set(wanted) - set(found)
                 yield f"the {writer}'s lines repeat steps {list(surplus)} and lack {sorted(missing)}"
+
+    def _evaluations(self):
+        """Any rollout that is left out, or scored in an outage, moves a mean."""
+        for line in self.metrics["eval"]:
+            added = {edit.env for edit in self.project.edits if edit.kind == "typo" and edit.step < line["step"]}
+            wrong = [env for env, reward in line["eval"].items() if not math.isclose(reward, HELD_OUT_REWARD)]
+            if wrong or {"plain", "pooled", *added} - line["eval"].keys():
+                yield f"that of step {line['step']} gave {line['eval']}"
 
     def _weights(self):
         """Bit for bit those of a trainer that nothing disturbed."""
@@ -161,17 +175,21 @@ class Audit:
         seen = [*self.witness.weights.items(), *kept.items()]
         if wrong := sorted({version for version, found in seen if found != digest(self.replay, version)}):
             yield f"versions {wrong[0]} to {wrong[-1]} differ from the replay's"
-        if self.config.max_steps not in kept or self.config.max_steps not in files.numbered(self.folder.checkpoints):
+        if self.last not in kept or self.last not in files.numbered(self.folder.checkpoints):
             yield "the last step lacks its weights or its checkpoint"
 
     def _disk(self):
-        keep, window = self.config.keep, self.config.orchestrator.max_staleness + 1
+        keep = self.config.keep
         if len(checkpoints := files.numbered(self.folder.checkpoints)) > keep.checkpoints:
             yield f"checkpoints {checkpoints} are kept"
+        # Beyond `keep`: what a replay from the older checkpoint needs.
+        needed = range(min(self.last - keep.batches + 1, *checkpoints), self.last + 1)
+        if (batches := files.numbered(self.folder.batches.path)) != [*needed]:
+            yield f"batches {batches} are kept beside checkpoints {checkpoints}"
         if len(versions := self.folder.weights.versions()) > keep.weights:
             yield f"weights {versions} are kept"
         # Beyond `keep`: a window's steps while the orchestrator is away, and what servers and evaluations need.
-        if self.witness.most_weights > keep.weights + window + 4:
+        if self.witness.most_weights > keep.weights + self._window + 4:
             yield f"{self.witness.most_weights} weights were kept at once"
         for path in self.folder.path.rglob(".staging-*"):
             yield f"{path} was left unfinished"
@@ -186,17 +204,9 @@ class Audit:
             yield "a process had one in its arguments"
 
 
-def digest(folder, version):
-    """None if they are gone."""
-    paths = sorted(folder.weights.folder(version).glob("*.safetensors"))
-    with suppress(FileNotFoundError):
-        return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest() if paths else None
-    return None
+def _starts(trained):
+    return [rollout.started_at for rollout in trained.group.rollouts]
 
 
-def _starts(group):
-    return [rollout.started_at for rollout in group.rollouts]
-
-
-def _lines(path):
-    return Path(path).read_text().splitlines()
+def _json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]

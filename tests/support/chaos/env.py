@@ -1,56 +1,88 @@
-"""An environment whose slow examples and pools follow from their ids, so that an audit knows what to expect."""
+"""An environment whose rows say how they behave, so that an audit knows from a prompt what to expect.
+
+It reads them from a file, and writes down what it does in another. Its ids are positions, which edits change.
+"""
 
 import asyncio
+import json
+import os
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.envs.interface import Environment, Episode, Score
 
+HELD_OUT = ["held easy", "held hard", "held slow easy"]
+HELD_OUT_REWARD = 2 / 3
 
-def is_slow(example_id):
-    return example_id % 4 == 3
+
+def is_slow(row):
+    return "slow" in row.split()
 
 
-def pool_of(example_id):
-    """Where the example ends up, if its environment has pools."""
-    return {0: "easy", 1: "hard"}.get(example_id % 6)
+def is_long(row):
+    return "long" in row.split()
+
+
+def pool_of(row):
+    """Where the row ends up, if its environment has pools."""
+    return next((word for word in row.split() if word in ("easy", "hard")), None)
+
+
+def reward_of(row, index, last_reply, bonus):
+    if pool := pool_of(row):
+        return float(pool == "easy")
+    return 0.1 + index % 2 / 2 + len(last_reply) % 2 / 4 + bonus
 
 
 class Marked(Environment):
-    """Notes in the file `witness` each group that starts. It is careless with `api_key`, as real ones are."""
+    """It is careless with `api_key`, as real ones are. A subclass, in a file that is edited, gives it its `bonus`."""
 
-    def __init__(self, count, slow_s, witness, api_key):
-        self._count, self._slow_s, self._witness, self._key = count, slow_s, Path(witness), api_key
+    def __init__(self, folder, name, slow_s, api_key):
+        self._folder, self._name, self._slow_s, self._key = Path(folder), name, slow_s, api_key
+        self._rows = (self._folder / f"{name}.txt").read_text().splitlines()
         self._has_failed = False
         print(f"connecting with {api_key}")
 
     def examples(self, held_out):
-        return [{"example_id": index, "held_out": held_out} for index in range(2 if held_out else self._count)]
+        return [{"example_id": index, "prompt": row} for index, row in enumerate(HELD_OUT if held_out else self._rows)]
 
     async def rollout(self, example, policy):
         if not self._has_failed:
             self._has_failed = True
-            raise ConnectionError(f"the sandbox refused {self._key}")
-        if policy.index == 0 and not policy.evaluation:
-            with self._witness.open("a") as file:
-                file.write(f"{policy.group_id} {example['example_id']}\n")
-        messages = [{"role": "user", "content": f"q{example['example_id']}"}]
+            raise RuntimeError(f"the sandbox refused {self._key}")
+        self._reach("sandbox")
+        if policy.index == 0:
+            self._note("started", example, policy)
+        messages = [{"role": "user", "content": example["prompt"]}]
         messages.append({"role": "assistant", "content": (await policy.chat(messages)).text})
-        if is_slow(example["example_id"]):  # its second call may meet other weights, or another server
+        if is_slow(example["prompt"]):  # its second call may meet other weights, or another server
             await asyncio.sleep(self._slow_s)
             messages.append({"role": "user", "content": "and?"})
             messages.append({"role": "assistant", "content": (await policy.chat(messages)).text})
-        return Episode(messages)
+        self._note("ended", example, policy)
+        return Episode(messages, state=policy.index)
 
     def needs_group(self, example):
-        return True
+        return self._name == "pooled"
 
     async def score(self, example, episodes):
-        if pool := pool_of(example["example_id"]):
-            return [Score(float(pool == "easy")) for _ in episodes]
+        self._reach("grader")
         return [
-            Score(0.1 + index % 2 / 2 + len(episode.messages[-1]["content"]) % 2 / 4)
-            for index, episode in enumerate(episodes)
+            Score(reward_of(example["prompt"], episode.state, episode.messages[-1]["content"], self.bonus()))
+            for episode in episodes
         ]
 
+    def _reach(self, service):
+        with suppress(FileNotFoundError):
+            if time.time() < (self._folder / f"{service}-is-down-until").stat().st_mtime:
+                self._write(event="refused")
+                raise ConnectionError(f"the {service} is down")
 
-load_environment = Marked
+    def _note(self, event, example, policy):
+        if not policy.evaluation:
+            self._write(event=event, group=policy.group_id, index=policy.index, **example)
+
+    def _write(self, **note):
+        with (self._folder / "notes.jsonl").open("a") as file:
+            file.write(json.dumps({"env": self._name, "pid": os.getpid(), **note}) + "\n")

@@ -1,13 +1,12 @@
-"""Trains the tiny model with `rl train`, and kills, freezes and restarts its processes at random instants."""
+"""Trains the tiny model with `rl train`, kills and freezes its processes at random instants, and edits its files."""
 
 import os
 import random
 import secrets
 import signal
-import subprocess
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
@@ -17,20 +16,14 @@ from contracts.preflight import check_port
 from contracts.runtime.process import ORPHAN_GRACE_S
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from tests.support.chaos.audit import Witness
+from tests.support.chaos.audit import Audit
+from tests.support.chaos.deck import ends_command
 from tests.support.chaos.launch import Launch
-from tests.support.runs import Part, write_config
+from tests.support.chaos.ledger import Ledger
+from tests.support.chaos.project import GRACE_S, Project
+from tests.support.chaos.witness import Ending, Witness, digest
+from tests.support.runs import Part
 
-# For each action, its targets in a deck of 100 faults. "freeze" is for good, and "pause" is thawed after a moment.
-DECK = {
-    "kill": "env " * 16 + "orchestrator " * 20 + "rank trainer inference supervisor all " * 3 + "keeper",
-    "term": "env orchestrator " * 6 + "rank trainer inference supervisor all",
-    "freeze": "env orchestrator " * 3 + "rank rank trainer inference keeper",
-    "pause": "env orchestrator rank inference supervisor all " * 3,
-    "ctrl-c": "supervisor",
-    "ctrl-c-twice": "supervisor",
-}
-GRACE_S = 30
 _RECOVERY_S = 180
 _ORPHANS_S = ORPHAN_GRACE_S + 15
 _SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP, "pause": signal.SIGSTOP}
@@ -40,89 +33,200 @@ class HangError(Exception):
     """The run can't go on, so neither can the faults."""
 
 
-def deal(count, rng, slow_at_once):
-    """Bursts of faults. Those that cost an import of torch come `slow_at_once` at a time, which saves waiting."""
-    deck = [(action, role) for action, roles in DECK.items() for role in roles.split()]
-    faults = [fault for _ in range(0, count, len(deck)) for fault in rng.sample(deck, len(deck))][:count]
-    quick = [(action, role) for action, role in faults if action == "pause" or role in ("env", "orchestrator")]
-    slow, bursts = [fault for fault in faults if fault not in quick], []
-    while slow or quick:
-        first = _take(slow, 1) or _take(quick, 1)
-        others = _take(slow, slow_at_once - 1) + _take(quick, rng.randint(0, 3))
-        bursts.append(first + rng.sample(others, len(others)))
-    return rng.sample(bursts, len(bursts))
-
-
-def _take(faults, count):
-    return [faults.pop() for _ in range(min(count, len(faults)))]
-
-
 class Chaos:
     def __init__(self, scratch, model, seed, ranks=2, say=lambda line: None):
         self.rng, self.tally, self.violations = random.Random(seed), Counter(), []
         self.finished = False
-        self._scratch, self._say = scratch, say
+        self._say = say
         self._secrets = [secrets.token_hex(12), secrets.token_hex(12)]
-        self._config_file = _write_config(scratch, model, seed, ranks, self._secrets[0])
-        self._overrides = []
-        self.config = load_config(self._config_file)
+        self.project = Project(scratch, model, seed, ranks, self._secrets[0], random.Random(seed))
+        self.config = load_config(self.project.config_file)
         self.folder = RunFolder(self.config.output_dir)
         self.replay = RunFolder(scratch / "replay")  # of an undisturbed trainer, on the same batches
-        self.witness = Witness(self.folder, self._secrets)
-        self._launch = None
+        self.witness = Witness(self.folder, self.replay, model, self._secrets)
+        self._window = self.config.orchestrator.max_staleness + 1
+        self._launch = None  # the latest
+        self._running = False  # it should be
+        self._may_end = False
         self._ended = []  # earlier launches, and when their processes must be gone
+        self._edits = []  # yet to be made
         self._disturbed_at = 0  # the newest step when the last fault struck
         self._frozen = []
+        self._down_until = 0.0
 
-    def run(self, bursts):
-        """The first fault of each burst strikes steady training, and the others land in the recovery."""
+    def run(self, bursts, last):
+        """`last` has to end the run by `max_epochs`, so that every example that was drawn is trained."""
         try:
-            self._start()
-            for burst in bursts:
-                self._await_training()
-                for index, fault in enumerate(burst):
-                    self._sleep(self.rng.uniform(0, 0.5) if self.rng.random() < 0.7 else self.rng.uniform(0, 2))
-                    self._strike(*fault, steady=index == 0)
-            self._finish()
+            with ExitStack() as self._replaying:
+                for burst in bursts:
+                    (self._end if burst.limit else self._disturb)(burst)
+                self._end(last, is_last=True)
+                self._finish()
             self.finished = True
         except HangError as error:
             self.violations.append(f"{error}. Its last line: {self._launch.last_line}")
         finally:
             for launch in [self._launch, *(launch for launch, _ in self._ended)]:
                 launch.kill()
-        self.config = load_config(self._config_file, self._overrides)
+        self.config = load_config(self.project.config_file)
+
+    def audit(self):
+        return Audit(self.config, self.folder, self.project, self.witness, self.replay)
+
+    def _disturb(self, burst):
+        self._await_training()
+        self._edits += burst.edits
+        for index, fault in enumerate(burst.faults):
+            self._keep_running()
+            self._sleep(self.rng.uniform(0, 0.5) if self.rng.random() < 0.7 else self.rng.uniform(0, 2))
+            self._strike(*fault, "a recovery" if index else "steady training")
+
+    def _end(self, burst, is_last=False):
+        """Sets a limit, and strikes just before the last seal, after it, and after the last weights."""
+        if self._running or not self._launch:
+            self._await_training()
+            self._launch.process.terminate()
+            self._await_exit("term", self.folder.weights.newest())
+        self._edits += burst.edits
+        self._make_edits()
+        sealed, epochs = len(self.witness.steps), max(map(self._ledger().epochs_begun, self.project.rows)) + 1
+        limits = {
+            "max_steps": {"max_steps": sealed + 2 * self._window},
+            "fewer_epochs": {"max_epochs": 1},
+        }.get(burst.limit, {"max_epochs": epochs})
+        epochs = None if burst.limit in ("max_steps", "fewer_epochs") else epochs
+        self._say(f"step {sealed:4}  set {limits}")
+        self.project.set_limits(sealed, **limits)
+        self._may_end = True
+        self._keep_running()
+        if is_last:
+            settings = ["--output_dir", self.replay.path, "--keep.weights", "all", "--checkpoint.interval", 10**6]
+            self._replayer = self._replaying.enter_context(Part("trainer", self.project.config_file, *settings))
+
+        def last_step():
+            newest = len(self.witness.steps)
+            ends_data = newest > sealed and self.replay.batches.read_seal(newest).ends_epochs
+            return newest if ends_data or newest == self.project.max_steps else None
+
+        def is_near():
+            owes = epochs and self._ledger().groups_owed(epochs) > 4 * self._window
+            return len(self.witness.steps) > sealed and not owes
+
+        moments = [is_near, last_step, lambda: self.folder.weights.newest() == last_step()]
+        for index, (action, role) in enumerate(burst.faults):
+            if action == "damage":
+                self._damage_last_weights(self._until(last_step, "the last seal"), role)
+            else:
+                self._until(moments[index * len(moments) // len(burst.faults)], "the last steps")
+                self._strike(action, role, "the last steps")
+            self._keep_running()
+        self._await_end(epochs)
+        if burst.limit == "more_rows":
+            self._edits.append("add-rows")
+            self._keep_running()
+            self._await_end(epochs)
+            if self.witness.endings[-1].step == self.witness.endings[-2].step:
+                self.violations.append(f"rows that were added after the end, at step {self._disturbed_at}, did not run")
+        self._may_end = False
+        if not is_last:
+            self.project.set_limits(self._disturbed_at)
+
+    def _damage_last_weights(self, version, reader):
+        """Once the trainer has left. A grader that is down holds up the last evaluation, and `reader` starts again."""
+
+        def trainer_has_left():
+            return self.folder.checkpoint(version).exists() and "trainer" not in self._launch.by_role()
+
+        if version and reader == "inference":  # it would load the weights of an earlier evaluation that is held up
+            earlier = version - 1 - (version - 1) % self.config.orchestrator.eval.interval
+            self._until(lambda: self._evaluated() >= earlier, "the evaluation before the last")
+        self.project.take_down("grader", _RECOVERY_S)
+        if version and self._until(trainer_has_left, "the trainer to leave") and self._evaluated() < version:
+            self.witness.note_weights()
+            path = self.rng.choice(sorted(self.folder.weights.folder(version).glob("*.safetensors")))
+            # The orchestrator compares checksums as it starts. A server reads none, and notices what it can't load.
+            path.write_bytes(path.read_bytes()[:-4] + (b"????" if reader == "orchestrator" else b""))
+            damaged = digest(self.folder, version)
+            self.tally["last weights damaged"] += 1
+            self._strike("kill", reader, "the last steps")
+            self._until(lambda: digest(self.folder, version) != damaged, "the damage to be found")
+        self.project.take_down("grader", 0)
+
+    def _evaluated(self):
+        return (self.folder.metrics.last("eval") or {}).get("step", -1)
+
+    def _await_end(self, epochs):
+        self._until(lambda: self._launch.process.poll() == 0, "the run to finish")
+        self._note_exit("the end")
+        self._disturbed_at = self.folder.weights.newest()
+        self.witness.endings.append(Ending(self._disturbed_at, epochs))
+
+    def _finish(self):
+        self._replayer.finish(deadline_s=_RECOVERY_S + len(self.witness.steps))
+        self._until(lambda: not self._ended, "earlier processes to end")
+        try:
+            check_port(self.config.inference.host, self.config.inference.port)
+        except ConfigError as error:
+            self.violations.append(str(error))
+
+    def _ledger(self):
+        return Ledger(self.project, self.witness, self._window)
+
+    def _keep_running(self):
+        if not self._running:
+            if self._edits:
+                self._make_edits()
+            self._start()
+            self._running = True
 
     def _start(self):
-        if self._launch:
-            self._ended.append((self._launch, time.monotonic() + _ORPHANS_S))
-        self._launch = Launch(self._config_file, *self._overrides, variables={"INFLIGHT_API_KEY": self._secrets[1]})
+        self._launch = Launch(self.project.config_file, variables={"INFLIGHT_API_KEY": self._secrets[1]})
         self.tally["starts of the command"] += 1
 
-    def _strike(self, action, role, steady):
-        targets = self._until(lambda: self._targets(role), f"a process in the role {role}")
+    def _make_edits(self):
+        self._until(lambda: not self._ended, "earlier processes to end")
+        while self._edits:
+            self._say(f"step {len(self.witness.steps):4}  edit: {(kind := self._edits.pop())}")
+            self.project.edit(kind, len(self.witness.steps))
+            if kind == "typo":
+                self._start()
+                self._until(lambda: self._launch.process.poll() is not None, "the typo to be refused")
+                if self._launch.process.returncode != 2 or "slow_z" not in self._launch.last_line:
+                    self.violations.append(
+                        f"code {self._launch.process.returncode} for a typo: {self._launch.last_line}"
+                    )
+                self._note_exit("a typo")
+                self.project.correct()
+
+    def _strike(self, action, role, when):
+        if action == "outage":
+            self._down_until = max(self._down_until, self.project.take_down(role, self.rng.uniform(0.5, 4)))
+            targets = []
+        else:
+            targets = self._until(lambda: self._targets(role), f"a process in the role {role}")
+        if self._launch.process.poll() is not None or not (targets or action == "outage"):
+            return  # the run has finished
         self.witness.note_scored_groups()
         self.witness.note_arguments(self._launch.processes())
         step = self.folder.weights.newest()
-        self._say(f"step {step:4}  {action} {role}{'' if steady else ', in a recovery'}")
-        self.tally["faults"] += 1
-        self.tally["faults in steady training"] += steady
+        self._say(f"step {step:4}  {action} {role}, in {when}")
+        self.tally.update(["faults", f"faults in {when}", *["outages"] * (action == "outage")])
         running = {each.pid for each in self.folder.processes.alive() if each.state == "running"}
-        self.tally["faults that met a process at work"] += any(each.pid in running for each in targets)
+        self.tally["signals that met a process at work"] += any(each.pid in running for each in targets)
         if action.startswith("ctrl-c"):
             os.killpg(self._launch.process.pid, signal.SIGINT)
-        else:
+        elif targets:
             _send(targets, _SIGNALS[action])
         if action == "ctrl-c-twice":
             time.sleep(self.rng.uniform(0.05, 0.5))
             _send(targets, signal.SIGINT)
-        elif action == "pause":
-            time.sleep(self.rng.uniform(0.1, 1))
+        elif action == "pause":  # of all, it is a machine's sleep, and outlasts the patience with a stopped process
+            self._sleep(3 if role == "all" else self.rng.uniform(0.1, 1))
             _send(targets, signal.SIGCONT)
         elif action == "freeze" and role != "keeper":  # a frozen keeper does no harm until it is needed
             self._frozen += targets
-        if role in ("supervisor", "all") and action != "pause":
-            self._await_exit(action, step if steady and action in ("term", "ctrl-c") else None)
-            self._start()
+        if ends_command(action, role):
+            self._await_exit(action, step if when == "steady training" and action in ("term", "ctrl-c") else None)
         self._disturbed_at = self.folder.weights.newest()
 
     def _targets(self, role):
@@ -132,72 +236,59 @@ class Chaos:
         return [self.rng.choice(found[role])] if role in found else []
 
     def _await_exit(self, action, checkpoint):
-        started = time.monotonic()
-        try:
-            code = self._launch.process.wait(GRACE_S + 5)
-        except subprocess.TimeoutExpired:
-            raise HangError(f"{action}: no exit within the grace period") from None
+        started, self._running = time.monotonic(), False
+        self._until(lambda: self._launch.process.poll() is not None, f"an exit after {action}", GRACE_S + 5)
         if action == "kill":
+            self._ended.append((self._launch, time.monotonic() + _ORPHANS_S))
             return
         self.tally["longest stop, in ms"] = max(self.tally["longest stop, in ms"], _ms_since(started))
+        code, usual = self._launch.process.returncode, (130, 0) if self._may_end else (130,)
         # Before Python has run a line of ours, a signal ends it in the usual way.
-        if code != 130 and (code not in (-signal.SIGINT, -signal.SIGTERM) or "starting" in self._launch.output):
+        if code not in usual and (code not in (-signal.SIGINT, -signal.SIGTERM) or "starting" in self._launch.output):
             self.violations.append(f"exit code {code} after {action}: {self._launch.last_line}")
-        if left := self._launch.processes():
-            self.violations.append(f"processes left after {action}: {left}")
+        self._note_exit(action)
         if checkpoint and max(files.numbered(self.folder.checkpoints), default=0) < checkpoint:
             self.violations.append(f"no checkpoint after {action} at step {checkpoint}")
 
+    def _note_exit(self, cause):
+        self._running = False
+        if left := self._launch.processes():
+            self.violations.append(f"processes left after {cause}: {left}")
+            self._launch.kill()
+
     def _await_training(self):
         """Steps that were under way may still be published, so it takes a few to know that every part works."""
-        started, beyond = time.monotonic(), self._disturbed_at + self.config.orchestrator.max_staleness + 1
+        self._keep_running()
+        started, beyond = time.monotonic(), self._disturbed_at + self._window
 
         def recovered():
-            if self._frozen:
-                self._frozen = [process for process in self._frozen if _is_frozen(process)]
+            self._frozen = [process for process in self._frozen if _is_frozen(process)]
+            if self._frozen or time.time() < self._down_until:
                 self._disturbed_at = self.folder.weights.newest()
-            return not self._frozen and self.folder.weights.newest() > max(beyond, self._disturbed_at + 1)
+            return self.folder.weights.newest() > max(beyond, self._disturbed_at + 1)
 
         self._until(recovered, "training to resume")
         self.tally["longest recovery, in ms"] = max(self.tally["longest recovery, in ms"], _ms_since(started))
-
-    def _finish(self):
-        """Sets an end beyond every example drawn so far, so that all of them have to be trained."""
-        self._await_training()
-        self._launch.process.terminate()
-        self._await_exit("term", self.folder.weights.newest())
-        last_step = self.folder.batches.steps()[-1] + self.config.orchestrator.max_staleness + 3
-        self._overrides = ["--max_steps", str(last_step)]
-        self._start()
-        self.replay.path.mkdir()
-        self.replay.batches.path.symlink_to(self.folder.batches.path)
-        settings = ["--output_dir", self.replay.path, "--keep.weights", "all", "--checkpoint.interval", last_step]
-        with Part("trainer", self._config_file, *self._overrides, *settings) as undisturbed:
-            self._until(lambda: self._launch.process.poll() == 0, "the run to finish")
-            undisturbed.finish(deadline_s=_RECOVERY_S + last_step)
-        self._until(lambda: not self._ended, "earlier processes to end", running=False)
-        if left := self._launch.processes():
-            self.violations.append(f"processes left after the end: {left}")
-        try:
-            check_port(self.config.inference.host, self.config.inference.port)
-        except ConfigError as error:
-            self.violations.append(str(error))
 
     def _sleep(self, seconds):
         end = time.monotonic() + seconds
         self._until(lambda: time.monotonic() > end, "a moment")
 
-    def _until(self, done, what, running=True):
-        deadline = time.monotonic() + _RECOVERY_S
+    def _until(self, done, what, patience_s=_RECOVERY_S):
+        """Gives up, with None, on a run that has finished as it should."""
+        deadline = time.monotonic() + patience_s
         while True:
             code = self._launch.process.poll()
+            self.witness.note_batches()
+            self.witness.note_weights()
             if result := done():
                 return result
-            if running and code is not None:
+            if self._running and code == 0 and self._may_end:
+                return None
+            if self._running and code is not None:
                 raise HangError(f"rl train exited with {code} while we waited for {what}")
             if time.monotonic() > deadline:
-                raise HangError(f"waited {_RECOVERY_S} s for {what}")
-            self.witness.note_weights()
+                raise HangError(f"waited {patience_s} s for {what}")
             self._check_orphans()
             time.sleep(0.05)
 
@@ -210,33 +301,6 @@ class Chaos:
                 self.violations.append(f"processes left after their supervisor: {[each.cmdline() for each in left]}")
                 launch.kill()
             self._ended.remove((launch, deadline))
-
-
-def _write_config(scratch, model, seed, ranks, key):
-    def env(name, count, slow_s, **settings):
-        args = {"count": count, "slow_s": slow_s, "witness": str(scratch / f"started-{name}"), "api_key": key}
-        return {"id": "tests.support.chaos.env", "name": name, "args": args, **settings}
-
-    return write_config(
-        scratch,
-        model,
-        max_steps=None,
-        seed=seed,
-        orchestrator={
-            "max_staleness": 2,
-            "max_inflight_rollouts": 40,
-            "max_retries": 100,  # a worker's death may be charged to a rollout, and none is to be given up
-            "min_chunk_groups": 2,
-            "eval": {"interval": 10},
-            "env": [
-                env("plain", 23, 0.15, weight=2),
-                env("pooled", 17, 0.4, pools={"easy_reward": 1.0, "hard_reward": 0.0}),
-            ],
-        },
-        trainer={"ranks": ranks},
-        checkpoint={"interval": 7},
-        cluster={"stop_timeout_s": GRACE_S, "max_restarts": 20, "restart_backoff_s": 0.05, "heartbeat_timeout_s": 20},
-    )
 
 
 def _send(processes, number):
