@@ -23,7 +23,7 @@ ALARM_GROUPS = 40
 _START_GROUPS = 16  # enough where an environment has never taught anything
 _TAUGHT_WORTH = 20
 _MOST_SUM = 100  # so that five groups that teach end an alarm, however long it lasted
-_TAUGHT_BEFORE_COLLAPSE = 8
+_LIVELY_SHARE, _LIVELY_LEAD = 0.25, 8  # only what once had so many more groups teach than this share can collapse
 _MOSTLY = 0.5
 
 _READ = "`rl check` shows replies beside their rewards and answers."
@@ -81,6 +81,7 @@ class Learning:
         self._stretch: _Stretch | None = None
         self._top_reward = -math.inf
         self._is_edited = False
+        self._lead = 0.0
 
     @property
     def is_stalled(self) -> bool:
@@ -108,6 +109,8 @@ class Learning:
             stretch.recent.clear()
         stretch.add(row["step"], figures, groups, taught)
         self.groups, self.taught = self.groups + groups, self.taught + taught
+        if self._lead < _LIVELY_LEAD:
+            self._lead = max(self._lead + taught - _LIVELY_SHARE * groups, 0)
         if stretch.sum <= 0:
             self._stretch, self.problem = None, self.problem and replace(self.problem, over=True)
         elif _excess(groups, taught) > 0 and (self.is_stalled or stretch.is_alarming):
@@ -181,7 +184,7 @@ class Learning:
         if truncated >= _MOSTLY:
             why = f"{alike} {percent(truncated)} of its rollouts are truncated."
             return dead, why, more_room(self._config, self._env)
-        if self.taught - stretch.taught < _TAUGHT_BEFORE_COLLAPSE:
+        if self._lead < _LIVELY_LEAD:
             return dead, alike, f"{_READ} {_EASIER}"
         advice = (
             f"Read its replies in `rl report`. If they have become alike, `rl rewind` to before step {stretch.first}, "

@@ -150,6 +150,13 @@ def test_one_environment_of_two_is_named_while_the_run_goes_on_learning(name, sk
     assert not health.is_stalled
 
 
+def test_a_dry_spell_of_a_hard_environment_is_no_collapse():
+    config = configured()
+    seen, _ = first_seen(config, rows(config, {"a": lambda step: 0.03 * (step <= 100)}, 120))
+    assert ("dead", "a") in seen
+    assert ("collapsed", "a") not in seen
+
+
 def test_a_lucky_group_does_not_hide_a_dead_run_and_a_recovery_ends_the_alarm():
     config = configured()
     lucky, mended = rows(config, {"a": always(0.002)}, 100), rows(config, {"a": lambda step: 0.5 * (step > 100)}, 104)
