@@ -86,8 +86,8 @@ def _show_problems(problems: list[Problem]) -> None:
 def _show_held_out(before: Row, after: Row, edited: list[Edit]) -> None:
     """An evaluation in which every example failed has no mean."""
     both = (before, after)
-    names = [name for name in after.get("eval_env", after["eval"]) if name in before.get("eval_env", before["eval"])]
-    means = {name: [row["eval"].get(name) for row in both] for name in names}
+    first, last = (row["eval"] | row.get("eval_env", {}) for row in both)
+    means = {name: [row["eval"].get(name) for row in both] for name in last if name in first}
     if len(means) > 1:
         means["(mean)"] = [None if None in column else fmean(column) for column in zip(*means.values(), strict=True)]
     width = max(map(len, [*means, "held-out reward"]))

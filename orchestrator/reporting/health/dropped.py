@@ -42,7 +42,7 @@ class Dropped:
     def add(self, row: Row) -> None:
         if (own := row.get("env", {}).get(self._env.label)) is None:
             return
-        step = row["step"]
+        step: int = row["step"]
         self._last_failure = own.get("last_failure", self._last_failure)
         self._count_given_up(step, own)
         self._recent.append((step, own))
