@@ -5,6 +5,7 @@ import json
 import pytest
 
 from contracts.records import label_version
+from inflight_rl import Run, evaluate
 from tests.support.runs import Part, rl
 from tests.support.sleeping_server import sleeping_servers
 from tests.support.sleeping_trainer import sleeping_trainer
@@ -94,6 +95,35 @@ def test_failures_are_counted_apart_and_kept(config_for):
     result = folder.metrics.merged()[0]["eval_env"][ECHO]
     assert (result["examples"], result["failures"]) == (3, 1)
     assert "the environment broke" in transcripts(folder, 0)[-1]["failure"]
+
+
+def test_timeouts_are_not_run_again_and_the_mean_stands_with_their_share(config_for, capsys):
+    late = {"id": "tests.orchestrator.workers.faulty", "name": "late", "args": {"kind": "late", "times": 1}}
+    with sleeping_servers() as servers:
+        orchestrator = {"eval": {"num_examples": 4, "rollouts_per_example": 2, "env": [late]}}
+        evaluation = evaluate(config_for(servers, orchestrator=orchestrator))
+        assert servers[0].state()["calls"] == 8
+    assert (evaluation.rewards, evaluation.left_out) == ({"late": 1}, {"late": 0.5})
+    figures = evaluation.figures["late"]
+    assert (figures["reward_floor"], figures["timeouts"], figures["pass_at"]["1"]) == (0.5, 4, 0.5)
+    assert "50% left out" in capsys.readouterr().err
+    lines = [json.loads(line) for line in evaluation.transcripts.read_text().splitlines()]
+    assert [(line["answer"], "failure" in line) for line in lines] == [(a, b) for a in "abcd" for b in (False, True)]
+
+
+def test_a_last_evaluation_in_which_everything_failed_is_an_error_and_runs_again(config_for):
+    def config(**args):
+        evaluation = {"num_examples": 2, "env": [{"id": ECHO, "name": "held", "args": args}]}
+        return config_for(servers, max_steps=1, orchestrator={"eval": evaluation})
+
+    with sleeping_servers() as servers:
+        broken = config(faults={"all": "raise"})
+        with sleeping_trainer(broken) as folder, Part("orchestrator", broken) as orchestrator:
+            assert "step_1.jsonl" in orchestrator.finish(code=1)
+        assert (Run(folder.path).evals[1], Run(folder.path).evals_left_out[1]) == ({}, {"held": 1})
+        run(config())
+    assert (Run(folder.path).evals[1], Run(folder.path).evals_left_out[1]) == ({"held": 0}, {"held": 0})
+    assert versions_that_answered(folder, 1) == {1}
 
 
 @pytest.mark.parametrize(("held_out", "rows"), [("[]", 4), ("rows[:1] + [{'prompt': 'new'}]", 1)])

@@ -4,10 +4,13 @@ import asyncio
 import ctypes
 import os
 import time
+from collections import Counter
 from itertools import count
 from pathlib import Path
 
 from inflight_rl.env import Env
+from orchestrator.envs.interface import DeadlineError, Score
+from tests.support.envs.echo import Echo
 
 
 def block_the_loop():
@@ -67,5 +70,60 @@ def flaky_judge():
     return Env(["0"] * 64, rewards=judge)
 
 
+def served(folder):
+    """Its server is down until the file `go` exists."""
+
+    async def rollout(example, policy):
+        if not Path(folder, "go").exists():
+            raise ConnectionRefusedError("the server is down")
+        await policy.chat("0")
+
+    return Env(["0"] * 4, rollout=rollout, rewards=lambda: 1)
+
+
+def slow_to_reload(folder):
+    """Once the file `slow` exists, it never loads. Rollouts end only when a worker has got stuck there."""
+    if Path(folder, "slow").exists():
+        Path(folder, "stuck").touch()
+        time.sleep(3600)
+
+    async def rollout(example, policy):
+        await policy.chat("0")
+        while not Path(folder, "stuck").exists():
+            await asyncio.sleep(0.01)
+
+    return Env(["0"] * 64, rollout=rollout, rewards=lambda: 1)
+
+
+class Late(Echo):
+    """The first rollout of each group is late so many `times`, after its call. Every other gets a reward of 1."""
+
+    def __init__(self, times):
+        super().__init__(delay_s=0.1)
+        self._times, self._tries = times, Counter()
+
+    async def rollout(self, example, policy):
+        episode = await super().rollout(example, policy)
+        self._tries[policy.group_id] += policy.index == 0
+        if policy.index == 0 and self._tries[policy.group_id] <= self._times:
+            raise DeadlineError("the job did not end")
+        return episode
+
+    async def score(self, example, episodes):
+        return [Score(1.0) for _ in episodes]
+
+
+def hanging():
+    async def rollout(example, policy):
+        if example["answer"] == "hangs":
+            await asyncio.sleep(0.1)
+            raise DeadlineError("the sandbox did not start")
+        await policy.chat("0")
+
+    rows = [{"prompt": "0", "answer": answer} for answer in ("hangs", "a", "b", "c")]
+    return Env(rows, rollout=rollout, rewards=lambda: 1)
+
+
 def load_environment(kind, **arguments):
-    return {"once": once, "gated": gated, "flaky_judge": flaky_judge}[kind](**arguments)
+    kinds = (once, gated, flaky_judge, served, slow_to_reload, Late, hanging)
+    return {each.__name__.lower(): each for each in kinds}[kind](**arguments)
