@@ -142,7 +142,7 @@ def _with_lists(value: Any) -> Any:
     """pandas holds a list of messages or texts as an array of objects. An array of numbers stays one."""
     if isinstance(value, dict):
         return {name: _with_lists(inner) for name, inner in value.items()}
-    if isinstance(value, list) or (getattr(value, "ndim", 0) and getattr(value, "dtype", None) == "object"):
+    if isinstance(value, list) or (hasattr(value, "ndim") and value.ndim and getattr(value, "dtype", None) == "object"):
         return [_with_lists(inner) for inner in value]
     return value
 

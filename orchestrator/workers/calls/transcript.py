@@ -1,7 +1,6 @@
 """What a rollout's calls said, for reading and for rewards. Training uses their ids instead."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from contracts.records import Message
 from orchestrator.envs.interface import Reply
@@ -20,7 +19,7 @@ class Transcript:
         if self._continued:  # a reply holds its prefill, which the caller may have kept as well
             messages = [
                 message
-                for message, following in zip_longest(messages, messages[1:], fillvalue={})
+                for message, following in zip(messages, [*messages[1:], {}], strict=False)
                 if (_assistant_text(message), _assistant_text(following)) not in self._continued
             ]
         last = messages[-1] if len(messages) > 1 else {}
