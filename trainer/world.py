@@ -106,8 +106,8 @@ def _mesh(config: Config, device: torch.device) -> DeviceMesh:
     if trainer.sharding != "hybrid" or trainer.nodes == 1:
         return init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("shard",))
     # `init_device_mesh` would give these groups torch's default timeout.
-    ranks = torch.arange(dist.get_world_size()).view(trainer.nodes, trainer.ranks)
-    groups = [dist.new_subgroups_by_enumeration(each.tolist(), _timeout(config))[0] for each in (ranks.T, ranks)]
+    ranks, timeout = torch.arange(dist.get_world_size()).view(trainer.nodes, trainer.ranks), _timeout(config)
+    groups: list[Any] = [dist.new_subgroups_by_enumeration(each.tolist(), timeout)[0] for each in (ranks.T, ranks)]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("copy", "shard"))
 
 
