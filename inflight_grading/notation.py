@@ -169,4 +169,5 @@ def _term(item: str) -> Term:
         if is_set_apart and (words.startswith("_") or not _NO_UNIT.search(words)):
             value, unit = number, re.sub(r"(?<=[a-z]{2})s\b|[ .{}]|\\cdot", "", words)
     left, previous = (before[0], before[-1]) if before else ("", "")
-    return Term(*(part.replace(_TEXT, "").strip() for part in (left, previous, value)), unit)
+    left, previous, value = (part.replace(_TEXT, "").strip() for part in (left, previous, value))
+    return Term(left, previous, value, unit)

@@ -21,7 +21,7 @@ class WatchedPool(Executor):
         self._rubric = rubric
         self._pool: Executor = rubric.executor
         self._errors = errors
-        extract = getattr(rubric.parser, "extract_fn", None)
+        extract: Any = getattr(rubric.parser, "extract_fn", None)
         if getattr(getattr(extract, "func", extract), "__name__", "") == "extract_boxed_answer":
             rubric.parser.extract_fn = partial(_unless_hedged, extract)
 
