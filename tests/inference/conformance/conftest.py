@@ -7,7 +7,8 @@ import pytest
 from tests.inference.conformance.harness import CONTEXT, Control, Models
 from tests.support.servers import running_server
 
-pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in ("chat", "errors", "generation", "updates")))
+_PARTS = ("chat", "errors", "generation", "replies", "updates")
+pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in _PARTS))
 
 
 @pytest.fixture(scope="package")

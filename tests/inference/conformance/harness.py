@@ -40,7 +40,7 @@ class Models:
         self.other = Reference(build_tiny_model(folder / "other", seed=1))
         self.adapters = [Reference(self._build_adapter(folder / f"adapter-{seed}", seed)) for seed in (1, 2)]
         self.template = folder / "template.jinja"
-        self.template.write_text("{{ preamble or '' }}" + CHAT_TEMPLATE)
+        self.template.write_text("{{ preamble or '' }}{% set tools = none if hide_tools else tools %}" + CHAT_TEMPLATE)
         # Defaults that a server must ignore, since only the run's config decides sampling.
         path = self.taught.folder / "generation_config.json"
         sampling = {"do_sample": True, "temperature": 0.1, "top_k": 2, "top_p": 0.5, "repetition_penalty": 1.5}

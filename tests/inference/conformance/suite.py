@@ -6,6 +6,7 @@ import pytest
 from tests.inference.conformance.chat import *
 from tests.inference.conformance.errors import *
 from tests.inference.conformance.generation import *
+from tests.inference.conformance.replies import *
 from tests.inference.conformance.updates import *
 
 pytestmark = [

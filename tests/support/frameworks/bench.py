@@ -35,7 +35,7 @@ class _Model(BaseHTTPRequestHandler):
             message = {"role": "assistant", **(reply if isinstance(reply, dict) else {"content": reply})}
             ids = list(json.dumps(reply).encode())  # so that a recorded call shows which reply it was
             choice = {"message": message, "token_ids": ids, "logprobs": {"token_logprobs": [-1.0] * len(ids)}}
-            choice["finish_reason"] = "tool_calls" if "tool_calls" in message else "stop"
+            choice["finish_reason"] = message.pop("finish_reason", "tool_calls" if "tool_calls" in message else "stop")
             status, body = 200, {"choices": [choice], "prompt_token_ids": [1]}
         self.send_response(status)
         self.end_headers()

@@ -10,7 +10,7 @@ from tests.support.frameworks.bench import NO_ROOM, bench, in_turn
 from tests.support.frameworks.servers import listening
 from tests.support.frameworks.venvs import HERE, OPENENV, python_of
 from tests.support.servers import free_port
-from tests.support.workers import tool_call
+from tests.support.workers import cut_off, tool_call
 
 FAULTS = ["raise", "bad_observation", "nan"]
 RESETS = [{"seed": 2}, *({"seed": 2, "fault": fault} for fault in FAULTS)]  # the secret is c
@@ -38,6 +38,12 @@ def test_the_rewards_of_the_steps_add_up(guessing):
     system, *dialogue = guessing.requests[-1]["messages"]
     assert '["a", "b", "c", "d"]' in system["content"]
     assert [message["content"] for message in dialogue] == ["guess", "a", "later"]  # and not the secret
+
+
+def test_an_action_in_the_thinking_is_not_taken(guessing):
+    draft = '<think>```json\n{"letter": "c"}\n```'
+    (rollout,) = guessing.rollouts(0, in_turn(cut_off(draft), f"{draft}</think>a", "c"))
+    assert (rollout.reward, rollout.calls) == (-2 - 0.25 + 1, 3)
 
 
 def test_an_invalid_action_is_the_policys_mistake(guessing):

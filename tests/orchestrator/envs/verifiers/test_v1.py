@@ -8,10 +8,10 @@ from tests.support.frameworks.bench import bench, in_turn
 from tests.support.frameworks.servers import listening
 from tests.support.frameworks.venvs import CACHE, VERIFIERS_V1, python_of
 from tests.support.servers import free_port
-from tests.support.workers import tool_call
+from tests.support.workers import cut_off, tool_call
 
 LOCAL = {"runtime": {"type": "subprocess"}}
-LETTERS = {"taskset": {"id": "letters-v1", "letters": "ab!?"}, "agent": LOCAL}
+LETTERS = {"taskset": {"id": "letters-v1", "letters": "ab!?r"}, "agent": LOCAL}
 SERVE = """
 from verifiers.v1.serve.server import EnvServer
 from verifiers.v1.utils.loaders import resolve_env_config
@@ -41,7 +41,7 @@ def letters(request, tmp_path_factory):
 
 
 def test_rewards_are_weighted_and_every_signal_is_kept(letters):
-    assert letters.loaded.train_examples == 3
+    assert letters.loaded.train_examples == 4
     group = letters.play(0, echo, size=3)
     assert [(each.reward, each.calls) for each in group.rollouts] == [(2, 1)] * 3
     assert (group.rollouts[0].components, group.reward_weights) == ({"echoed": 1, "length": 1}, {"echoed": 2})
@@ -52,6 +52,11 @@ def test_rewards_are_weighted_and_every_signal_is_kept(letters):
 @pytest.mark.parametrize(("example", "cause"), [(1, "the grader broke"), (2, "has no reward")])
 def test_a_failure_is_no_reward(letters, example, cause):
     assert cause in letters.failure(example, echo)
+
+
+def test_a_response_that_reaches_max_tokens_is_scored_as_truncated(letters):
+    (rollout,) = letters.rollouts(3, in_turn(cut_off("r")))
+    assert (rollout.reward, rollout.truncated) == (2, True)
 
 
 def test_its_own_chat_harness_calls_tools(tmp_path):

@@ -57,6 +57,9 @@ class OneReply(vf.Harness[vf.HarnessConfig]):
     async def launch(self, ctx, trace, runtime, endpoint, secret, mcp_urls, data):
         request = {"model": ctx.model, "messages": [{"role": "user", "content": data.prompt}]}
         async with httpx.AsyncClient(headers={"Authorization": f"Bearer {secret}"}, verify=False, timeout=None) as http:
+            if data.prompt == "r":  # on the Responses API, and crashing as the OpenAI Agents SDK does
+                response = (await http.post(f"{endpoint}/responses", json={"model": ctx.model, "input": "r"})).json()
+                return vf.ProgramResult(int(response["status"] != "completed"), "", "")
             (await http.post(f"{endpoint}/chat/completions", json=request)).raise_for_status()
         return vf.ProgramResult(0, "", "")
 
