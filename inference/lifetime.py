@@ -1,5 +1,6 @@
 """A server that was started by hand ends some time after its run, so that it doesn't hold its GPUs for nothing."""
 
+import contextlib
 import threading
 import time
 
@@ -24,8 +25,9 @@ def end_after_run(config: ClusterConfig, processes: Processes) -> None:
         idle_s = 0.0
         while idle_s < linger_s:
             time.sleep(_POLL_S)
-            latest = processes.last("orchestrator")
-            idle_s = idle_s + _POLL_S if latest and latest != earlier and latest.state == "finished" else 0.0
+            with contextlib.suppress(OSError):  # as when calls hold every file that may be open: look again later
+                latest = processes.last("orchestrator")
+                idle_s = idle_s + _POLL_S if latest and latest != earlier and latest.state == "finished" else 0.0
         logger.info('the run has finished, so the server ends. To keep one, set cluster.server_linger_s = "None".')
         stop.finish()
 
