@@ -95,7 +95,7 @@ SCENARIOS = {
         f"{FAILURES}::test_retries_have_a_budget_and_then_the_group_is_replaced",
     ],
     "grading an answer never ends": [
-        "orchestrator/envs/qa/test_grading.py::test_math_that_times_out_is_no_zero",
+        "orchestrator/envs/qa/test_grading.py::test_a_reply_that_would_never_be_graded_is_wrong_and_the_next_is_graded",
         f"{FAILURES}::test_an_endless_grader_is_interrupted_or_if_it_is_native_code_takes_its_worker_along",
     ],
     "a batch takes long to write": [f"{LAGGING}::test_rollouts_go_on_while_a_batch_is_being_written"],

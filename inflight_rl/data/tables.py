@@ -41,7 +41,7 @@ _COLUMNS = {
     "group_id": pa.int64(),
     "rollout_id": pa.string(),
     **dict.fromkeys(["reward", "advantage"], pa.float64()),
-    **dict.fromkeys(["masked", "truncated"], pa.bool_()),
+    **dict.fromkeys(["masked", "truncated", "timed_out"], pa.bool_()),
     **dict.fromkeys(["start_version", "end_version", "num_calls"], pa.int64()),
     **dict.fromkeys(["prompt_tokens", "completion_tokens", "tool_errors"], pa.int64()),
     **dict.fromkeys(["started_at", "duration_s", "generation_s"], pa.float64()),

@@ -7,7 +7,7 @@ from trainer.learner import Learner
 def test_a_stop_in_mid_step_checkpoints_the_step_before_and_changes_no_bit(
     tiny_model, plain_model, tmp_path, monkeypatch
 ):
-    settings, backward, passes = {"trainer": {"micro_batch_tokens": 1}, "max_steps": 3}, Learner._backward, []
+    settings, backward, passes = {"trainer": {"micro_batch_tokens": 1}, "max_steps": 3}, Learner.backward, []
     for name in ("calm", "stopped"):
         write_steps(tmp_path / name, plain_model, 3)
     calm = run_trainer(tiny_model, tmp_path / "calm", **settings)
@@ -18,7 +18,7 @@ def test_a_stop_in_mid_step_checkpoints_the_step_before_and_changes_no_bit(
         patch.setattr(stop, "requested", tally.step == 2)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "_backward", spy)
+        patch.setattr(Learner, "backward", spy)
         stopped = run_trainer(tiny_model, tmp_path / "stopped", **settings)
     assert passes.count(2) == 1 < passes.count(1)
     assert stopped.weights.versions() == files.numbered(stopped.checkpoints) == [1]

@@ -88,7 +88,10 @@ def test_an_interrupted_run_checkpoints_leaves_nothing_and_resumes(start):
     training = start(checkpoint={"interval": 10**6})
     training.wait_for_step()
     training.press_ctrl_c()
-    training.assert_ends(130, "The same command resumes the run")
+    assert training.process.wait(100) == 130, training.output
+    # Only warnings about the run's health may follow.
+    assert re.search(r"The same command resumes the run\.\n(Warning: .*\n)*\Z", training.output), training.output
+    training.assert_nothing_is_left()
     step = training.folder.weights.newest()
     assert files.numbered(training.folder.checkpoints) == [step]
 
