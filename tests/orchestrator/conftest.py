@@ -9,7 +9,8 @@ def config_for(tmp_path):
     (model := tmp_path / "model").mkdir()
     (model / "config.json").write_text("{}")
 
-    def write(servers, **changes):
-        return write_config(tmp_path, model, **merged({"inference": {"urls": [s.url for s in servers]}}, changes))
+    def write(servers, inference=None, **changes):
+        inference = merged({"urls": [server.url for server in servers]}, inference or {})
+        return write_config(tmp_path, model, inference=inference, **changes)
 
     return write

@@ -7,13 +7,11 @@ from collections import Counter
 import pytest
 
 from contracts.config import load_config
-from contracts.errors import ConfigError
 from contracts.store.edits import edits
 from contracts.store.folder import RunFolder
-from inflight_rl.commands import train
 from orchestrator.log.left_out import left_out
 from orchestrator.resuming import has_data_left
-from tests.support.runs import Part
+from tests.support.runs import Part, rl
 from tests.support.sleeping_server import sleeping_servers
 from tests.support.sleeping_trainer import sleeping_trainer
 
@@ -80,8 +78,8 @@ def test_a_start_that_failed_leaves_no_trace_and_a_dry_run_foresees_it(configure
     folder, _ = run(configure([own], max_steps=1))
     typo = configure([own, {"id": "own", "name": "more", "args": {"cuont": 4}}])
     stored = {path: path.stat().st_mtime_ns for path in folder.path.rglob("*")}
-    with pytest.raises(ConfigError, match="cuont"):
-        train.main([str(typo), "--dry-run"])
+    dry_run = rl("train", typo, "--dry-run", check=False)
+    assert (dry_run.returncode, "cuont" in dry_run.stderr) == (2, True)
     assert {path: path.stat().st_mtime_ns for path in folder.path.rglob("*")} == stored
     assert "cuont" in run(typo, code=2)[1]
     assert len(folder.saved_config().orchestrator.env) == 1
