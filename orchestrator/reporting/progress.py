@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from contracts.text import printable
 from orchestrator.reporting.batch import shown_reward
 from orchestrator.reporting.health import Problem
 from orchestrator.reporting.health.monitor import Monitor
+from orchestrator.reporting.health.problem import counted
 from orchestrator.reporting.left_out import DROPPED, left_out_of_batches, left_out_of_evaluation, percent
 
 if TYPE_CHECKING:
@@ -29,9 +30,9 @@ _EVALUATION_COUNTS = {"failures": "failed", "timeouts": "timed out"}
 _STEP_LINE = re.compile(r"step \d+(/\d+)?(  |$)")
 
 
-def say(line: str) -> None:
+def say(line: str, without_secrets: Callable[[str], str] = redact) -> None:
     try:
-        print(printable(redact(line)), flush=True)
+        print(printable(without_secrets(line)), flush=True)
     except OSError:  # nobody reads on, which is no reason to stop training
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -61,7 +62,7 @@ class Progress:
 
     def show_summary(self, step: int) -> None:
         evaluations = self._folder.metrics.read("eval")[0]
-        say(f"\n{_FINISHED}{step} steps.")
+        say(f"\n{_FINISHED}{counted(step, 'step')}.")
         if len(evaluations) > 1:
             _show_held_out(evaluations[min(evaluations)], evaluations[max(evaluations)], edits(self._folder))
         _show_problems(self._monitor.at_end())

@@ -10,6 +10,7 @@ import anyio
 from contracts.config import Config
 from contracts.errors import ConfigError, RunError
 from contracts.preflight import check_model
+from contracts.secrets import redact_shared
 from orchestrator.commands.check.display import describe
 from orchestrator.commands.check.mistakes import likely_mistakes
 from orchestrator.commands.check.trial import Trial, Trials
@@ -30,7 +31,7 @@ def check(config: Config, urls: list[str], served_model: str | None, groups: int
 
     run_interruptibly(work)
     for trial in trials:
-        say("\n".join(describe(trial, full)) + "\n")
+        say("\n".join(describe(trial, full)) + "\n", redact_shared)
     mistakes = [f"warning: {trial.env.label}: {mistake}" for trial in trials for mistake in likely_mistakes(trial)]
     for line in mistakes:
         say(line)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from contracts.records import Message
+from contracts.secrets import redact
 from orchestrator.commands.check.trial import Played, Trial
 
 _MOST_CHARACTERS = 600
@@ -17,7 +18,7 @@ def describe(trial: Trial, full: bool) -> Iterator[str]:
         yield from _group(group, full)
     for failure in trial.failures:
         yield ""
-        yield from _labelled("FAILED", failure)
+        yield from _labelled("FAILED", redact(failure))
 
 
 def _group(group: Played, full: bool) -> Iterator[str]:

@@ -15,8 +15,8 @@ async def rollout(example, policy):
     await policy.chat(example["prompt"])
     return {"messages": [*example["prompt"], {"role": "assistant", "content": HOSTILE}], "tool_errors": 1}
 
-def load_environment():
-    return Env(examples=["a"], rollout=rollout, rewards={"nothing": lambda reply: 0.0})
+def load_environment(password, api_key):
+    return Env(examples=[f"say {password} {api_key}"], rollout=rollout, rewards={"nothing": lambda reply: 0.0})
 """
 
 
@@ -33,7 +33,7 @@ def checked(tmp_path_factory, echo_model):
     sound = {"id": "qa", "args": {"path": "q.csv"}, "rollouts_per_example": 8, "max_inflight_rollouts": 3}
     envs = [
         sound,
-        {"id": "mistaken", "sampling": {"max_tokens": 1}},
+        {"id": "mistaken", "sampling": {"max_tokens": 1}, "args": {"password": "swordfish", "api_key": "k3y" * 6}},
         {"id": ECHO, "name": "broken", "args": {"faults": {"all": "judge_down"}}},
         {"id": ECHO, "name": "crashing", "args": {"faults": {"all": "crash"}, "train": 1}},
     ]
@@ -45,6 +45,10 @@ def checked(tmp_path_factory, echo_model):
         result = rl("check", config, "--groups", 4, "--full", check=False, cwd=folder)
     assert not (folder / "run").exists()
     return result
+
+
+def test_a_password_that_is_task_data_is_shown_and_a_key_is_not(checked):
+    assert "user | say swordfish ${INFLIGHT_SECRET_API_KEY}" in section(checked.stdout, "mistaken")
 
 
 def test_it_shows_transcripts_with_their_rewards(checked):

@@ -83,4 +83,4 @@ def test_a_resume_with_fewer_steps_waits_for_none_beyond_them(config_for):
             orchestrator.until((config.with_name("run") / "batches/step_3/seal.json").exists)
         config = config_for(servers, max_steps=1, orchestrator={"max_staleness": 2})
         with sleeping_trainer(config, last_step=1), Part("orchestrator", config) as orchestrator:
-            assert "Finished after 1 steps" in orchestrator.finish()
+            assert "Finished after 1 step." in orchestrator.finish()
