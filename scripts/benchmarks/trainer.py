@@ -108,7 +108,8 @@ def encode(rollouts: list[Calls]) -> EncodedGroup:
     ]
     summaries = [Rollout(reward=1, advantage=1, start_version=0, end_version=0) for _ in rollouts]
     group = Group(group_id=0, env="random", example_id=0, lineage="", version=0, rollouts=summaries)
-    return EncodedGroup(group, msgspec.msgpack.encode(Body(calls=link_calls(calls), transcripts=[])))
+    body = Body(calls=link_calls(calls), transcripts=[b"[]"] * len(rollouts))
+    return EncodedGroup(group, msgspec.msgpack.encode(body))
 
 
 def _peer(name: str, world: World, batch: int) -> Pass:
