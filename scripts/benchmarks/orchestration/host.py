@@ -59,7 +59,7 @@ async def host(path: Path) -> None:
         gc.freeze()  # as `orchestrate` does
         idle_bytes = Gauges().memory_bytes()
         while line := await anyio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True):
-            run, gauges = Run(load_config(path, json.loads(line)), folder, pool), Gauges()
+            run, gauges = await Run.restored(load_config(path, json.loads(line)), folder, pool), Gauges()
             before = gauges.cpu_s()
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(gauges.watch_loop)
