@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from scripts import gather_wheels, gpu_checks
+from scripts.benchmarks.gpu_model import random_model
 from scripts.on_gpu import memory
 from tests.support.servers import wait_until_gone
 
@@ -37,8 +38,9 @@ def test_with_no_gpu_the_checks_fail_rather_than_skip():
     assert "--rehearse" in result.stderr
 
 
-def test_the_check_of_memory_gets_its_figures_from_a_real_trainer(tmp_path, tiny_model):
-    assert memory.measure(tmp_path, str(tiny_model), "cpu", "all weights") > 1  # here it is the whole process's
+def test_the_check_of_memory_gets_its_figures_from_a_real_trainer(tmp_path):
+    with random_model("cpu") as model:
+        assert memory.measure(tmp_path, model, "cpu", "all weights") > 1  # here it is the whole process's
 
 
 def test_a_part_that_hangs_fails_and_leaves_no_process(tmp_path):

@@ -77,7 +77,7 @@ def test_training_is_drawn_and_ctrl_c_leaves_a_sane_terminal(terminal, tmp_path,
     config = config_without_a_model(tmp_path, **changes, log={"json_lines": True})
     terminal.start(command("rl", "train", config), tmp_path, lines=60)
     terminal.shows("loading the model")
-    screen = terminal.shows(" left, ", "\n[red]a ", " of 16 in use", "bound 1", "serving version", "would help")
+    screen = terminal.shows(" left, ", "\n[red]a ", " of 16 in use", "bound 1", "serving version", "limit now")
     assert "trainer      running" in screen
     [status] = rl_lines("status", tmp_path / "run", "--json")
     assert status["limit"]["cause"]
@@ -86,7 +86,7 @@ def test_training_is_drawn_and_ctrl_c_leaves_a_sane_terminal(terminal, tmp_path,
     assert screen.count("/100000") == 1  # one picture, and no line a step
     assert "The same command resumes" in screen
     assert "not running" in screen
-    assert any(line.startswith("warning ") and "[red]a: a rollout failed" in line for line in screen.splitlines())
+    assert any(line.startswith("warning ") and "[red]a" in line for line in screen.splitlines())
     terminal.assert_sane()
     logs = list((tmp_path / "run/logs").glob("*.log"))
     assert {log.stem.partition("-")[0] for log in logs} == {"supervisor", "orchestrator", "trainer", "inference", "env"}

@@ -48,7 +48,8 @@ def checked(tmp_path_factory, echo_model):
 
 
 def test_a_password_that_is_task_data_is_shown_and_a_key_is_not(checked):
-    assert "user | say swordfish ${INFLIGHT_SECRET_API_KEY}" in section(checked.stdout, "mistaken")
+    assert "user | say swordfish ${INFLIGHT_SECRET_API_KEY" in section(checked.stdout, "mistaken")
+    assert "k3y" not in checked.stdout + checked.stderr
 
 
 def test_it_shows_transcripts_with_their_rewards(checked):

@@ -16,7 +16,9 @@ from orchestrator.workers.fingerprints import each_content, edit_between, finger
 
 
 def prints(rows, held_out=()):
-    return fingerprint(None, "qa", rows, held_out, len(held_out), every_row=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fingerprints, "code_digests", lambda *_: {})  # it would parse every test that pytest has loaded
+        return fingerprint(None, "qa", rows, held_out, len(held_out), every_row=True)
 
 
 def contents(rows):
