@@ -46,8 +46,8 @@ def run_server(config: Config, key: str) -> None:
     engine = build_engine(config)
     service = Service(engine, prompter, config)
     host, port = config.inference.host, config.inference.port
-    app = shedding_load(build_app(service), lambda: 0 < open_files < len(server.server_state.connections) + _OWN_FILES)
-    app = Guard(app, Rules(key, host, config.limits.request_mib, config.limits.nesting))
+    rules = Rules(key, host, config.limits.request_mib, config.limits.nesting)
+    app = Guard(shedding_load(build_app(service), lambda: _lacks_files(server, open_files)), rules)
     server: uvicorn.Server = uvicorn.Server(
         uvicorn.Config(app, log_level="error", lifespan="off", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_S)
     )
@@ -71,6 +71,12 @@ def run_server(config: Config, key: str) -> None:
         service.close()
         server.should_exit = True
         http.join(_SHUTDOWN_S)
+
+
+def _lacks_files(server: uvicorn.Server, limit: int) -> bool:
+    """A connection stays listed until the loop's next turn. Counting those that close would turn a whole burst away."""
+    connections, room = server.server_state.connections, limit - _OWN_FILES
+    return limit > 0 and len(connections) > room and sum(not each.transport.is_closing() for each in connections) > room
 
 
 def build_engine(config: Config) -> Engine:

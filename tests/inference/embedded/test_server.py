@@ -257,9 +257,11 @@ def test_more_calls_than_files_may_be_open_are_turned_away_and_the_server_goes_o
             Control(http).pause()
             calls = [socket.create_connection(("127.0.0.1", server.port), 60) for _ in range(400)]
             time.sleep(1)  # for the engine's loop to turn with no file to be had
+            server.process.send_signal(signal.SIGSTOP)  # so that all the calls arrive in one turn of its loop
             for call in calls:
                 with suppress(ConnectionError):
                     call.sendall(request)
+            server.process.send_signal(signal.SIGCONT)
             Wait("calls to be held", 60, "").block_until(lambda: Control(http).metric("num_requests_waiting") > 64)
             Control(http).update(tiny_model, "1")
         assert {b"200", b"503"} <= set(map(status, calls))
