@@ -7,14 +7,14 @@ import socket
 from loguru import logger
 
 from contracts.config import parse_config_arguments
-from contracts.preflight import check_model, check_port
-from contracts.runtime.doing import doing
-from contracts.runtime.logs import log_to_file
-from contracts.runtime.process import run_main
+from contracts.config.preflight import check_model, check_port
 from contracts.store.folder import RunFolder
 from inference.choice import choose_backend
 from inference.lifetime import end_after_run
 from inference.vllm.command import build_command
+from inflight_common.runtime.doing import doing
+from inflight_common.runtime.logs import log_to_file
+from inflight_common.runtime.process import run_main
 
 
 def main() -> None:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from contracts.config import Config
-from contracts.cuda_driver import DRIVER_ADVICE
-from contracts.errors import ConfigError
-from contracts.extras import vllm_advice
-from contracts.gpus import visible_gpus
 from inference.vllm.installation import Installation, find_vllm
+from inflight_common.errors import ConfigError
+from inflight_common.extras import vllm_advice
+from inflight_common.host.cuda_driver import DRIVER_ADVICE
+from inflight_common.host.gpus import visible_gpus
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import time
 from loguru import logger
 
 from contracts.config.cluster import ClusterConfig
-from contracts.runtime.process import supervision
-from contracts.runtime.stopping import stop
 from contracts.store.processes import Processes
+from inflight_common.runtime.process import supervision
+from inflight_common.runtime.stopping import stop
 
 _POLL_S = 0.5
 

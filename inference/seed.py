@@ -4,7 +4,7 @@ import socket
 import zlib
 
 from contracts.config import Config
-from contracts.runtime.process import supervision
+from inflight_common.runtime.process import supervision
 
 
 def server_seed(config: Config) -> int:

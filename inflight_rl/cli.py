@@ -9,24 +9,24 @@ from typing import NoReturn
 
 # Each module has `main(argv: list[str]) -> int`.
 COMMANDS = {
-    "init": ("inflight_rl.scaffold.init", "write a commented config to start from"),
+    "init": ("inflight_rl.commands.init", "write a commented config to start from"),
     "train": ("inflight_rl.commands.train", "start and supervise a run; run again, it resumes"),
     "status": ("inflight_rl.commands.status", "show a run's progress and processes; --watch follows it"),
-    "report": ("inflight_rl.report.command", "write one HTML page of curves and transcripts"),
-    "track": ("orchestrator.reporting.trackers.command", "send a run's curves to its trackers"),
+    "report": ("inflight_rl.commands.report", "write one HTML page of curves and transcripts"),
+    "track": ("inflight_rl.commands.track", "send a run's curves to its trackers"),
     "metrics": ("inflight_rl.commands.metrics", "print a JSON line for each step"),
     "rollouts": ("inflight_rl.commands.rollouts", "print a JSON line for each rollout in a batch"),
-    "eval": ("orchestrator.commands.evaluate", "evaluate a model on the held-out examples"),
-    "examples": ("orchestrator.commands.examples", "print a JSON line for each training example"),
-    "check": ("orchestrator.commands.check.command", "run a group of each environment, and show likely mistakes"),
-    "envs": ("orchestrator.commands.listing", "list the installed environments"),
-    "new-env": ("inflight_rl.scaffold.command", "write a working environment package to start from"),
-    "fit": ("inflight_rl.fit.command", "tell whether a run fits its GPUs, with no GPU and no weights"),
-    "plan": ("inflight_rl.plan.command", "simulate the scheduler on a workload, or on a run's durations"),
+    "eval": ("inflight_rl.commands.eval", "evaluate a model on the held-out examples"),
+    "examples": ("inflight_rl.commands.examples", "print a JSON line for each training example"),
+    "check": ("inflight_rl.commands.check", "run a group of each environment, and show likely mistakes"),
+    "envs": ("inflight_rl.commands.envs", "list the installed environments"),
+    "new-env": ("inflight_rl.commands.new_env", "write a working environment package to start from"),
+    "fit": ("inflight_rl.commands.fit", "tell whether a run fits its GPUs, with no GPU and no weights"),
+    "plan": ("inflight_rl.commands.plan", "simulate the scheduler on a workload, or on a run's durations"),
     "export": ("inflight_rl.commands.export", "write a run's weights as a plain model folder"),
     "rewind": ("inflight_rl.commands.rewind", "take a run back to an earlier checkpoint"),
     "fork": ("inflight_rl.commands.fork", "start a new run from another's checkpoint"),
-    "schema": ("inflight_rl.scaffold.schema", "print the config's JSON Schema, for editors"),
+    "schema": ("inflight_rl.commands.schema", "print the config's JSON Schema, for editors"),
 }
 _OTHERS_CALL_IT = {"run": "train", "start": "train", "resume": "train"}
 
@@ -47,7 +47,7 @@ def main() -> NoReturn:
     if command not in COMMANDS:
         parser.error(_no_such_command(words[0]))
 
-    from contracts.runtime.process import run_main
+    from inflight_common.runtime.process import run_main
 
     run_main("rl", lambda: run(command, words[1:]))
 

@@ -1,6 +1,6 @@
 """What an environment imports. It is light, and works in any worker's virtual environment."""
 
-from orchestrator.envs.interface import Environment, Episode, LimitError, Policy, Score
-from orchestrator.envs.plain.env import Env
+from orchestrator.worker.envs.interface import Environment, Episode, LimitError, Policy, Score
+from orchestrator.worker.envs.plain.env import Env
 
 __all__ = ["Env", "Environment", "Episode", "LimitError", "Policy", "Score"]

@@ -3,15 +3,15 @@
 import argparse
 
 from contracts.config import parse_config_arguments
-from contracts.preflight import check_model
-from contracts.runtime.logs import log_to_file
-from contracts.runtime.process import run_main
-from contracts.runtime.stopping import stop
-from contracts.runtime.vitals import vitals
+from contracts.config.preflight import check_model
 from contracts.store import rewinding
 from contracts.store.folder import RunFolder
-from orchestrator.loop import run_interruptibly
-from orchestrator.preflight import check_environments, warn_of_likely_mistakes
+from inflight_common.runtime.logs import log_to_file
+from inflight_common.runtime.process import run_main
+from inflight_common.runtime.stopping import stop
+from inflight_common.runtime.vitals import vitals
+from orchestrator.scheduling.loop import run_interruptibly
+from orchestrator.scheduling.preflight import check_environments, warn_of_likely_mistakes
 
 
 def main() -> None:
@@ -22,8 +22,8 @@ def _orchestrate() -> None:
     about = "Run rollouts against the inference servers, and write batches for the trainer."
     config, _ = parse_config_arguments(argparse.ArgumentParser(prog="orchestrator", description=about))
 
-    from orchestrator.reporting.trackers.keeper import check_trackers
-    from orchestrator.run import orchestrate
+    from orchestrator.scheduling.reporting.trackers.keeper import check_trackers
+    from orchestrator.scheduling.run import orchestrate
 
     stop.grace_s = config.cluster.stop_timeout_s
     check_environments(config)

@@ -15,9 +15,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.support.chaos.deck import deal
-from tests.support.chaos.faults import Chaos
-from tests.support.tiny_model import build_tiny_model
+from testkit.chaos.deck import deal
+from testkit.chaos.faults import Chaos
+from testkit.tiny_model import build_tiny_model
 
 
 def main() -> int:

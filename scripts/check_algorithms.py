@@ -13,9 +13,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from contracts.config.algorithm import PRESETS
-from tests.support.runs import rl, rl_lines, write_config
-from tests.support.servers import KEY, running_server
-from tests.support.tiny_model import LETTERS, build_tiny_model, half_sure_echo
+from testkit.runs import rl, rl_lines, write_config
+from testkit.servers import KEY, running_server
+from testkit.tiny_model import LETTERS, build_tiny_model, half_sure_echo
 
 NAMES = [*PRESETS, "lora", "distillation"]
 STEPS = 20
@@ -30,7 +30,7 @@ def sure_echo(rng):
 def train(name: str, student: Path, folder: Path) -> tuple[float, float]:
     """The held-out reward before and after."""
     folder.mkdir()
-    env = {"id": "tests.support.envs.echo"}
+    env = {"id": "testkit.envs.echo"}
     trainer = {"lr": 5e-4, "algorithm": {"preset": name if name in PRESETS else "dppo"}}
     orchestrator = {"batch_size": 64, "rollouts_per_example": 8, "env": [env]}
     orchestrator["eval"] = {"rollouts_per_example": 16, "env": [dict(env)]}

@@ -18,8 +18,8 @@ import torch
 import transformers
 from loguru import logger
 
-from tests.support.store.recovery import CrashTrial
-from tests.support.store.rehearsal import build_micro_model
+from testkit.store.recovery import CrashTrial
+from testkit.store.rehearsal import build_micro_model
 
 _trial: CrashTrial  # forked workers inherit it
 

@@ -19,10 +19,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tests.support.frameworks import venvs
-from tests.support.frameworks.gym.rows import write_rows
-from tests.support.runs import rl, rl_lines, write_config
-from tests.support.tiny_model import LETTERS, build_tiny_model
+from testkit.frameworks import venvs
+from testkit.frameworks.gym.rows import write_rows
+from testkit.runs import rl, rl_lines, write_config
+from testkit.tiny_model import LETTERS, build_tiny_model
 
 STEPS = 3
 GROUP = 4
@@ -44,12 +44,12 @@ def kinds(folder: Path) -> tuple[list[Table], list[Prompt], Path]:
     v1 = {"env": {"taskset": {"id": "letters-v1"}, "agent": {"runtime": {"type": "subprocess"}}}}
     openenv = {"app": "openenv_apps:guessing", "folder": str(venvs.HERE), "system_prompt": ""}
     envs = [
-        {"name": "verifiers 0.3", "id": "tests.support.frameworks.longest_reply", "weight": 2},
+        {"name": "verifiers 0.3", "id": "testkit.frameworks.longest_reply", "weight": 2},
         {"name": "verifiers 0.4", "id": "verifiers-v1", "args": v1, "venv": venvs.VERIFIERS_V1},
         {"name": "OpenEnv", "id": "openenv", "args": openenv, "venv": venvs.OPENENV, "max_turns": 3, "weight": 3},
         {"name": "NeMo Gym, tools", "id": "nemo-gym", "args": gym, "venv": venvs.nemo_gym(), "weight": 2},
-        {"name": "plain, rewriting", "id": "tests.support.frameworks.rewriting"},
-        {"name": "openai client, tools", "id": "tests.support.frameworks.stock_agent"},
+        {"name": "plain, rewriting", "id": "testkit.frameworks.rewriting"},
+        {"name": "openai client, tools", "id": "testkit.frameworks.stock_agent"},
     ]
     letters, first = list(LETTERS), {"role": "assistant", "content": "a"}
     called = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"n": 5}}}]}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from tests.support.scheduling.sabotage import BUGS
-from tests.support.scheduling.world import check_seeds
+from testkit.scheduling.sabotage import BUGS
+from testkit.scheduling.world import check_seeds
 
 
 def main() -> int:

@@ -13,10 +13,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from contracts.errors import RunError
-from contracts.runtime.process import run_main
-from tests.support.runs import command, rl_lines, write_config
-from tests.support.servers import cpu_vllm
+from inflight_common.errors import RunError
+from inflight_common.runtime.process import run_main
+from testkit.runs import command, rl_lines, write_config
+from testkit.servers import cpu_vllm
 
 _STEPS = 10
 _STEPS_TO_NOTICE = 3

@@ -13,12 +13,12 @@ from typing import Any
 
 import httpx
 
-from contracts.errors import RunError
-from contracts.network import free_port
-from contracts.runtime.process import run_main
-from contracts.runtime.waiting import Wait
-from tests.support.reference import Reference
-from tests.support.servers import cpu_vllm
+from inflight_common.errors import RunError
+from inflight_common.host.network import free_port
+from inflight_common.runtime.process import run_main
+from inflight_common.runtime.waiting import Wait
+from testkit.reference import Reference
+from testkit.servers import cpu_vllm
 
 _CHAT = [{"role": "user", "content": "a"}]
 _SMALL = ["--dtype=float32", "--max-model-len=256", "--enforce-eager", f"--kv-cache-memory-bytes={2**27}"]

@@ -17,13 +17,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from contracts.errors import DamagedFileError
 from contracts.store.folder import RunFolder
-from tests.support.runs import Part, rl, rl_lines
-from tests.support.servers import free_port
-from tests.support.store.fixtures import waiting_groups
-from tests.support.store.rehearsal import build_micro_model
-from tests.support.tiny_model import LETTERS, half_sure_echo
+from inflight_common.errors import DamagedFileError
+from testkit.runs import Part, rl, rl_lines
+from testkit.servers import free_port
+from testkit.store.fixtures import waiting_groups
+from testkit.store.rehearsal import build_micro_model
+from testkit.tiny_model import LETTERS, half_sure_echo
 
 CONFIG = """\
 output_dir = "run"

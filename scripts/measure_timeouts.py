@@ -19,8 +19,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from inflight_rl import Run
-from tests.support.runs import rl, write_config
-from tests.support.tiny_model import LETTERS, build_tiny_model
+from testkit.runs import rl, write_config
+from testkit.tiny_model import LETTERS, build_tiny_model
 
 RULES = ("resample", "penalize")
 TASKS = {"mixed": {"letters": "ab", "endless": "x"}, "hidden": {"letters": "cd", "endless": "y"}}
@@ -39,7 +39,7 @@ def dawdling_echo(rng):
 def train(model: Path, folder: Path, rule: str, seed: int) -> dict[tuple[str, str], float]:
     """Each task's figures."""
     folder.mkdir(exist_ok=True)
-    envs = [{"id": "tests.support.envs.dawdler", "name": name, "args": args} for name, args in TASKS.items()]
+    envs = [{"id": "testkit.envs.dawdler", "name": name, "args": args} for name, args in TASKS.items()]
     orchestrator = {"batch_size": 64, "rollouts_per_example": 8, "env": [{**env, "on_timeout": rule} for env in envs]}
     orchestrator["eval"] = {"rollouts_per_example": 32}
     config = write_config(folder, model, seed=seed, max_steps=STEPS, trainer={"lr": 5e-4}, orchestrator=orchestrator)

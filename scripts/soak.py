@@ -22,10 +22,10 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
-from tests.support.runs import Part, write_config
-from tests.support.tiny_model import build_tiny_model
+from inflight_common.runtime.waiting import Wait
+from testkit.runs import Part, write_config
+from testkit.tiny_model import build_tiny_model
 
 EARLY_STEP = 20
 WINDOWS = 20
@@ -125,7 +125,7 @@ def measure(scratch: Path, steps: int, resumes: int) -> Iterator[Row]:
         "batch_size": 2,
         "rollouts_per_example": 2,
         "sampling": {"max_tokens": 2},
-        "env": [{"id": "tests.support.envs.thinker"}],  # no group is constant, so every step does the same work
+        "env": [{"id": "testkit.envs.thinker"}],  # no group is constant, so every step does the same work
         "eval": {"interval": 100, "num_examples": 2},
     }
     model = build_tiny_model(scratch / "model")

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
 from contracts.records import EncodedGroup
-from tests.support.invented_runs import encoded_group, new_folder, ramp, sums, write_step
-from tests.support.runs import command
+from testkit.invented_runs import encoded_group, new_folder, ramp, sums, write_step
+from testkit.runs import command
 
 STEPS, GROUPS, SIZE = 2000, 64, 8
 ENVS = ["first", "second", "hacked", "fourth"]

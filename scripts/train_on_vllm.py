@@ -17,12 +17,12 @@ from statistics import fmean
 from typing import Any
 
 from contracts.config import load_config
-from contracts.errors import RunError
-from contracts.runtime.process import run_main
 from contracts.store.folder import RunFolder
-from tests.support.reference import Reference
-from tests.support.runs import command, rl_lines
-from tests.support.servers import ROOT, cpu_vllm, free_port
+from inflight_common.errors import RunError
+from inflight_common.runtime.process import run_main
+from testkit.reference import Reference
+from testkit.runs import command, rl_lines
+from testkit.servers import ROOT, cpu_vllm, free_port
 
 TOLERANCE = 1e-3
 _RISE = 0.2

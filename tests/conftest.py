@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.tiny_model import build_tiny_model, half_sure_echo
+from testkit.tiny_model import build_tiny_model, half_sure_echo
 
 # Tiny models gain nothing from threads, and idle ones spin against the processes under test.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,7 +12,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 TOGETHER = {
     "one-vllm-at-a-time": ("tests/inference/conformance", "tests/inference/vllm"),
     "installs-reasoning-gym": ("tests/envs", "tests/inflight_rl/test_gpu_configs.py"),
-    "one-server": ("tests/orchestrator/workers",),
+    "one-server": ("tests/orchestrator/worker/test_",),
 }
 
 

@@ -12,9 +12,9 @@ import pytest
 from contracts.config import load_config
 from inflight_rl.cli import COMMANDS
 from scripts.write_config_reference import PAGE, page
-from tests.support.manual import PAGES, ROOT, blocks
-from tests.support.runs import rl, rl_lines
-from tests.support.workers import Table
+from testkit.manual import PAGES, ROOT, blocks
+from testkit.runs import rl, rl_lines
+from testkit.workers import Table
 
 AROUND = {"output_dir": "run", "max_steps": 10, "model": {"name": "a/b"}, "orchestrator": {"env": [{"id": "qa"}]}}
 

@@ -10,7 +10,7 @@ import pytest
 from scripts import gather_wheels, gpu_checks
 from scripts.benchmarks.gpu_model import random_model
 from scripts.on_gpu import memory
-from tests.support.servers import wait_until_gone
+from testkit.servers import wait_until_gone
 
 LISTED = """Package            Version      Editable project location
 ------------------ ------------ -------------------------

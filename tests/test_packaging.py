@@ -11,8 +11,8 @@ import pytest
 
 from scripts.benchmarks.peers import run_uv
 from scripts.check_install import install
-from tests.support.manual import ROOT, blocks, newcomers_folder
-from tests.support.servers import free_port
+from testkit.manual import ROOT, blocks, newcomers_folder
+from testkit.servers import free_port
 
 
 @pytest.fixture(scope="module")

@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 
 from contracts.config import Config, load_config
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 ROOT = Path(__file__).parents[1]
 
 EXACTNESS = "end_to_end/test_exactness.py"
-CALLS = "orchestrator/workers/test_calls.py"
-FAILURES = "orchestrator/workers/test_failures.py"
-FAULTS = "orchestrator/servers/test_faults.py"
+CALLS = "orchestrator/worker/test_calls.py"
+FAILURES = "orchestrator/worker/test_failures.py"
+FAULTS = "orchestrator/scheduling/servers/test_faults.py"
 ISOLATION = "trainer/test_isolation.py"
-LAGGING = "orchestrator/test_lagging.py"
-SCHEDULER = "orchestrator/scheduling/test_scheduler.py"
+LAGGING = "orchestrator/scheduling/test_lagging.py"
+SCHEDULER = "orchestrator/scheduling/core/test_scheduler.py"
 TRAIN = "inflight_rl/commands/test_train.py"
 SLOW_LOAD = f"{LAGGING}::test_the_trainer_runs_ahead_of_a_slow_load_whose_weights_are_kept_meanwhile"
 RATIOS_ARE_ONE = f"{EXACTNESS}::test_the_trainers_log_probabilities_match_the_servers"
@@ -49,8 +49,8 @@ SCENARIOS = {
         "inflight_rl/supervisor/test_chaos.py::test_kills_with_slow_groups_in_flight_lose_and_repeat_nothing",
     ],
     "a resume finds more groups than its step takes, or an epoch that ended with a batch": [
-        "orchestrator/scheduling/test_journal.py::test_scored_groups_survive_a_restart_and_the_others_run_again",
-        "orchestrator/scheduling/test_examples.py::test_the_last_epoch_drains_into_a_last_batch_and_stays_finished",
+        "orchestrator/scheduling/core/test_journal.py::test_scored_groups_survive_a_restart_and_the_others_run_again",
+        "orchestrator/scheduling/core/test_examples.py::test_the_last_epoch_drains_into_a_last_batch_and_stays_finished",
         "contracts/store/test_damage.py::test_the_surplus_of_a_stopped_run_is_trained",
         "contracts/store/test_going_back.py::test_an_epoch_that_ended_with_a_batch_stays_ended_until_more_are_asked_for",
     ],
@@ -86,8 +86,8 @@ SCENARIOS = {
         f"{FAULTS}::test_a_server_that_only_claims_to_reload_stops_the_run",
     ],
     "a grader raises, or needs signals": [
-        "orchestrator/envs/verifiers/test_rubrics.py::test_a_reward_that_goes_wrong_is_a_failure",
-        "orchestrator/envs/verifiers/test_rubrics.py::test_a_grader_that_times_itself_out_with_an_alarm",
+        "orchestrator/worker/envs/verifiers/test_rubrics.py::test_a_reward_that_goes_wrong_is_a_failure",
+        "orchestrator/worker/envs/verifiers/test_rubrics.py::test_a_grader_that_times_itself_out_with_an_alarm",
         f"{FAILURES}::test_an_environment_that_keeps_failing_stops_the_run_or_is_set_aside",
     ],
     "a judge is flaky": [
@@ -95,7 +95,7 @@ SCENARIOS = {
         f"{FAILURES}::test_retries_have_a_budget_and_then_the_group_is_replaced",
     ],
     "grading an answer never ends": [
-        "orchestrator/envs/qa/test_grading.py::test_a_reply_that_would_never_be_graded_is_wrong_and_the_next_is_graded",
+        "orchestrator/worker/envs/qa/test_grading.py::test_a_reply_that_would_never_be_graded_is_wrong_and_the_next_is_graded",
         f"{FAILURES}::test_an_endless_grader_is_interrupted_or_if_it_is_native_code_takes_its_worker_along",
     ],
     "a batch takes long to write": [f"{LAGGING}::test_rollouts_go_on_while_a_batch_is_being_written"],
@@ -108,7 +108,7 @@ SCENARIOS = {
         f"{CALLS}::test_a_prompt_that_is_too_long_is_skipped_and_reported_and_if_all_are_the_run_stops"
     ],
     "updates land during evaluations": [
-        "orchestrator/evaluation/test_schedule.py::test_each_evaluation_comes_from_its_one_version"
+        "orchestrator/scheduling/evaluation/test_schedule.py::test_each_evaluation_comes_from_its_one_version"
     ],
     "some examples are always the slowest": [
         f"{SCHEDULER}::test_a_straggler_is_overtaken_until_its_last_legal_step_and_then_waited_for",
@@ -116,7 +116,7 @@ SCENARIOS = {
     ],
     "an option is set that nothing would read": [
         "test_scenarios.py::test_every_key_of_the_config_is_read_somewhere",
-        "orchestrator/scheduling/test_config.py::test_what_could_not_work_or_would_not_act_is_refused_with_its_fix",
+        "orchestrator/scheduling/core/test_config.py::test_what_could_not_work_or_would_not_act_is_refused_with_its_fix",
         "trainer/test_losses.py::test_settings_that_would_not_act_are_refused",
         "inference/test_choice.py::test_keys_that_the_embedded_server_would_ignore_are_refused",
     ],

@@ -5,13 +5,13 @@ import os
 from functools import partial
 
 from contracts.config import parse_config_arguments
-from contracts.errors import ConfigError
-from contracts.preflight import check_model
-from contracts.runtime.logs import log_to_file
-from contracts.runtime.process import run_main
-from contracts.runtime.stopping import stop
+from contracts.config.preflight import check_model
 from contracts.store.folder import RunFolder
 from contracts.store.saving import unfinished_bytes
+from inflight_common.errors import ConfigError
+from inflight_common.runtime.logs import log_to_file
+from inflight_common.runtime.process import run_main
+from inflight_common.runtime.stopping import stop
 
 # Libraries read these as they are imported. The user's own values win.
 _ENVIRONMENT = {

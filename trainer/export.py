@@ -10,11 +10,11 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.config.vllm_args import apply_overrides
-from contracts.errors import ConfigError
-from contracts.runtime.process import run_main
 from contracts.store import checksums, files
 from contracts.store.folder import RunFolder
 from contracts.store.weights import MANIFEST
+from inflight_common.errors import ConfigError
+from inflight_common.runtime.process import run_main
 
 _ENOUGH = 0.95  # of what was learned
 _ADAPTER_FILE = "adapter_model.safetensors"

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Iterator
 
 from contracts.records import EncodedGroup
-from contracts.runtime.doing import doing
-from contracts.runtime.stopping import stop
-from contracts.runtime.waiting import Wait
 from contracts.store.batches import Batches
+from inflight_common.runtime.doing import doing
+from inflight_common.runtime.stopping import stop
+from inflight_common.runtime.waiting import Wait
 from trainer.world import World
 
 

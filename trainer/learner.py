@@ -14,19 +14,19 @@ from torch import Tensor
 
 from contracts.config import Config
 from contracts.records import EncodedGroup
-from contracts.runtime.allocator import keep_freed_memory
+from inflight_common.host.allocator import keep_freed_memory
 from trainer.layout.packing import plan
 from trainer.layout.paths import Array, Path, TrainedCall, check_group, group_paths, trained_tokens
 from trainer.layout.tree import Tree, joined
 from trainer.losses import Objective, Tokens
+from trainer.metrics import StepMetrics
 from trainer.model import resources
 from trainer.model.load import load_policy
-from trainer.model.policy import Policy
+from trainer.model.policy import PolicyModel
 from trainer.optimizer import Optimizer
-from trainer.tally import Tally
 from trainer.world import World
 
-Loader = Callable[..., Policy]  # with the parameters of `load_policy`
+Loader = Callable[..., PolicyModel]  # with the parameters of `load_policy`
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Learner:
     def __init__(self, config: Config, world: World, text: list[int], load: Loader = load_policy) -> None:
         self._world, self._load = world, partial(load, world=world, text=text)
         self.policy = self._load(config)
-        self._reference: Policy | None = None
+        self._reference: PolicyModel | None = None
         self.optimizer = Optimizer(self.policy.model, config, world)
         self._flops = resources.Flops(self.policy.model)
         self.between_passes: Callable[[], None] = lambda: None  # called equally often on every rank
@@ -59,9 +59,9 @@ class Learner:
         self._max_tokens = max(limit or config.model.max_seq_len for limit in limits)
         self.optimizer.configure(config)
 
-    def learn(self, step: int, chunks: Iterable[Sequence[EncodedGroup]]) -> Tally:
+    def learn(self, step: int, chunks: Iterable[Sequence[EncodedGroup]]) -> StepMetrics:
         """Work on each chunk as it comes, and update the policy after the last."""
-        tally = Tally(step)
+        tally = StepMetrics(step)
         if self._algorithm.minibatches > 1:
             self._learn_in_minibatches([group for chunk in chunks for group in chunk], tally)
             return tally
@@ -71,7 +71,7 @@ class Learner:
             tally.add_update(normaliser, self.optimizer.update(step, normaliser))
         return tally
 
-    def accumulate(self, groups: Sequence[EncodedGroup], tally: Tally) -> int:
+    def accumulate(self, groups: Sequence[EncodedGroup], tally: StepMetrics) -> int:
         """Add the groups' sum to the gradient. Returns their part of the normaliser."""
         work = self._prepare(groups, tally)
         for paths in work.micro_batches:
@@ -79,7 +79,7 @@ class Learner:
             self.backward(Tree(paths), tally)
         return work.normaliser
 
-    def _learn_in_minibatches(self, groups: Sequence[EncodedGroup], tally: Tally) -> None:
+    def _learn_in_minibatches(self, groups: Sequence[EncodedGroup], tally: StepMetrics) -> None:
         count = self._algorithm.minibatches
         works = [self._prepare(groups[index::count], tally) for index in range(min(count, len(groups)))]
         works = [work for work in works if work.micro_batches]
@@ -93,7 +93,7 @@ class Learner:
                 self.backward(Tree(paths), tally, later[index - 1][number] if index else None)
             tally.add_update(work.normaliser, self.optimizer.update(tally.step, work.normaliser))
 
-    def _prepare(self, groups: Sequence[EncodedGroup], tally: Tally) -> _Work:
+    def _prepare(self, groups: Sequence[EncodedGroup], tally: StepMetrics) -> _Work:
         normaliser, trees = 0, []
         for encoded in groups:
             group, body = encoded.group, encoded.decode_body()
@@ -114,7 +114,7 @@ class Learner:
         budget = resources.micro_batch_tokens(self._config, self._world.device)
         return plan(trees, self._world.size, budget, self.policy.trees)[self._world.rank]
 
-    def _observe(self, tally: Tally) -> None:
+    def _observe(self, tally: StepMetrics) -> None:
         """One forward pass on a group of each environment that has nothing to train on in this step.
 
         That is when its entropy is most wanted. And a server with the wrong model may earn no advantage, ever.
@@ -125,7 +125,7 @@ class Learner:
             tally.add_gaps(tree, logprobs)
             tally.add_tokens(tree, entropy, logprobs - self._sampler_logprobs(tree), never, never)
 
-    def backward(self, tree: Tree, tally: Tally, before: Tensor | None = None) -> None:
+    def backward(self, tree: Tree, tally: StepMetrics, before: Tensor | None = None) -> None:
         """`before`: the log-probabilities as the step began, if the policy has been updated since."""
         reference = self._reference_logprobs(tree)
         logprobs, entropy = self.policy(tree)

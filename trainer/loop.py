@@ -10,19 +10,19 @@ import torch
 from loguru import logger
 
 from contracts.config import Config
-from contracts.runtime.doing import doing
 from contracts.store.folder import RunFolder
+from inflight_common.runtime.doing import doing
 from trainer.feed import Feed, StopRequestedError, unless_stopping
 from trainer.learner import Learner
+from trainer.metrics import StepMetrics
 from trainer.model import resources
 from trainer.model.load import load_tokenizer, sample_ids
 from trainer.optimizer import learning_rate
 from trainer.saving.checkpoints import Checkpoints
-from trainer.saving.past import Past
 from trainer.saving.publish import Publisher
+from trainer.saving.replay import Replay
 from trainer.saving.writer import Writer
-from trainer.tally import Tally
-from trainer.watch import Watch
+from trainer.sync_check import WeightSyncCheck
 from trainer.world import World
 
 
@@ -41,7 +41,7 @@ class _Loop:
     def __init__(self, config: Config, folder: RunFolder, world: World, progress_level: str) -> None:
         self._config, self._folder, self._world, self._level = config, folder, world, progress_level
         doing("loading the model")
-        self._past = Past(config, folder, world)
+        self._past = Replay(config, folder, world)
         tokenizer = load_tokenizer(config)
         text = sample_ids(tokenizer)
         self._learner = Learner(config, world, text)
@@ -51,7 +51,7 @@ class _Loop:
         self._learner.between_passes = self._heed_stop
         self._publisher = Publisher(self._learner.policy, tokenizer, text, config, folder, self._writer)
         self._checkpoints = Checkpoints(self._learner.optimizer, config, folder, self._writer)
-        self._watch = Watch(config)
+        self._watch = WeightSyncCheck(config)
         self._peak_flops = sum(world.gather(resources.peak_flops(world.device, world.dtype(config.trainer.dtype))))
 
     def run(self, on_ready: Callable[[], None]) -> bool:
@@ -122,12 +122,12 @@ class _Loop:
         line = "step {step}: loss {loss:.4f}, gradient norm {grad_norm:.3g}, {train_tokens} tokens in {train_s:.2f} s"
         logger.log(self._level, line, step=step, **row)
 
-    def _holds_the_served_version(self, tally: Tally) -> bool:
+    def _holds_the_served_version(self, tally: StepMetrics) -> bool:
         """A replay under other settings gives other weights. So only the base and what we published can be compared."""
         own = all(group.lineage == self._folder.lineage for group in tally.groups)
         return tally.step == 1 or (own and tally.step - 1 > self._past.trained)
 
-    def _metrics(self, tally: Tally, busy_s: float, waited_s: float) -> dict[str, Any]:
+    def _metrics(self, tally: StepMetrics, busy_s: float, waited_s: float) -> dict[str, Any]:
         on_cpu = self._world.device.type == "cpu"
         return {
             **tally.row(),

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from contracts.config.algorithm import AlgorithmConfig
-from contracts.errors import RunError
-from contracts.user_code import named_function
+from inflight_common.errors import RunError
+from inflight_common.user_code import named_function
 
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
 

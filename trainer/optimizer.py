@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from contracts.config import Config
-from contracts.errors import RunError
+from inflight_common.errors import RunError
 from trainer.world import World
 
 _BUCKET_BYTES = 2**28

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from contracts.config import Config
-from contracts.errors import RunError
+from inflight_common.errors import RunError
 
 T = TypeVar("T")
 

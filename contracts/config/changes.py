@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from contracts.config.run import Config
-from contracts.secrets import without_references
+from inflight_common.secrets import without_references
 
 _OF_THE_ADAPTER = ["trainer.lora", "trainer.lora.*"]
 _OF_THE_WEIGHTS = ["model.name", *_OF_THE_ADAPTER]

@@ -13,9 +13,9 @@ from contracts.config.reading.references import conceal_secrets
 from contracts.config.reading.words import command_line_layers
 from contracts.config.run import Config
 from contracts.config.schema import field_at
-from contracts.errors import ConfigError
-from contracts.secrets import redact, remember
-from contracts.text import printable
+from inflight_common.errors import ConfigError
+from inflight_common.secrets import redact, remember
+from inflight_common.text import printable
 
 Source = Path | str | Mapping[str, Any]
 _HELP = (

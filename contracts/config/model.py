@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, field_serializer, field_validator
 
 from contracts.config.section import Section
 
-SHIPPED_TEMPLATES = {path.stem: str(path) for path in Path(__file__).parents[1].glob("chat_templates/*.jinja")}
+SHIPPED_TEMPLATES = {path.stem: str(path) for path in Path(__file__).parent.glob("chat_templates/*.jinja")}
 
 
 class ModelConfig(Section):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 _POSITION_KEYS = ("max_position_embeddings", "rope_parameters")
 # vLLM fixes the frequencies of the other types when it starts, and transformers anew for each input.

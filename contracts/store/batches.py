@@ -6,11 +6,11 @@ from typing import Annotated
 
 import msgspec
 
-from contracts.errors import DamagedFileError, RunError
 from contracts.records import EncodedGroup, Group
 from contracts.store import files
 from contracts.store.frames import FrameReader, commit_frames
 from contracts.store.soundness import fault_of
+from inflight_common.errors import DamagedFileError, RunError
 
 POSITION = "position.bin"  # the scheduler's state as a step was sealed: beside the seal, and in the step's checkpoint
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 from loguru import logger
 
-from contracts.errors import ConfigError, DamagedFileError
+from inflight_common.errors import ConfigError, DamagedFileError
 
 FORMAT = 1
 MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError)

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from contracts.errors import DamagedFileError
 from contracts.store import checked_json, files
+from inflight_common.errors import DamagedFileError
 
 NAME = "checksums.json"
 _BLOCK_BYTES = 2**20  # stays in the processor's cache between the read and the hash

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import msgspec
 
-from contracts.errors import DamagedFileError
 from contracts.store import checked_json
+from inflight_common.errors import DamagedFileError
 
 _STAGING = ".staging-"
 _GONE = (errno.ENOENT, errno.ESTALE)  # the second is what NFS says once another host has deleted it

@@ -12,8 +12,6 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.config.changes import Change, changed_keys
-from contracts.errors import ConfigError, DamagedFileError
-from contracts.secrets import remember
 from contracts.store import files, rewinding
 from contracts.store.aside import next_place, set_aside
 from contracts.store.batches import Batches, read_position
@@ -22,6 +20,8 @@ from contracts.store.metrics import Metrics
 from contracts.store.processes import Processes
 from contracts.store.starts import LoadedEnv, Role, Starts
 from contracts.store.weights import Weights
+from inflight_common.errors import ConfigError, DamagedFileError
+from inflight_common.secrets import remember
 
 # A folder may hold these before it is a run's: a replay starts from `batches`, and parts start in any order.
 _NOT_FOREIGN = {"batches", "key", "logs", "evals", "processes", "trackers", "report.html", "lost+found"}

@@ -10,9 +10,9 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from contracts.errors import DamagedFileError
 from contracts.store import files
 from contracts.store.checked_json import FORMAT, MALFORMED, check_format
+from inflight_common.errors import DamagedFileError
 
 _MAGIC = b"IFRL"
 _HEADER = struct.Struct("<4sIQI")  # the magic, the format, the file's size as committed, and their CRC-32

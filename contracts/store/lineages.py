@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from contracts.errors import DamagedFileError
 from contracts.store import checked_json, files
 from contracts.store.aside import set_aside
+from inflight_common.errors import DamagedFileError
 
 
 class Lineage(msgspec.Struct, kw_only=True):

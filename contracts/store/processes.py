@@ -17,12 +17,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from contracts.errors import ConfigError
-from contracts.runtime import clock
-from contracts.runtime.doing import Doing, current
-from contracts.runtime.process import supervision
-from contracts.runtime.vitals import State, vitals
 from contracts.store import files
+from inflight_common.errors import ConfigError
+from inflight_common.runtime import clock
+from inflight_common.runtime.doing import Doing, current
+from inflight_common.runtime.process import supervision
+from inflight_common.runtime.vitals import State, vitals
 
 _BEAT_S = 0.5
 _LEAVING_S = 35.0  # a killed process keeps its lock until its memory is freed, and a stopping one saves its work

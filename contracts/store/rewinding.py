@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import msgspec
 from loguru import logger
 
-from contracts.errors import CrashError, DamagedFileError
-from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.aside import next_place
 from contracts.store.lineages import Lineage
 from contracts.store.metrics import WRITERS
+from inflight_common.errors import CrashError, DamagedFileError
+from inflight_common.runtime.waiting import Wait
 
 if TYPE_CHECKING:
     from contracts.store.folder import RunFolder

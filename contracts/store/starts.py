@@ -11,11 +11,11 @@ import msgspec
 from pydantic import ValidationError
 
 from contracts.config import Config
-from contracts.errors import ConfigError, DamagedFileError
 from contracts.store import files
 from contracts.store.aside import set_aside
 from contracts.store.checked_json import warn_once
 from contracts.store.lineages import Lineage
+from inflight_common.errors import ConfigError, DamagedFileError
 
 Role = Literal["run", "orchestrator", "trainer"]  # "run": whichever made the folder
 

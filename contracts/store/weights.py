@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from contracts.errors import CrashError, DamagedFileError
 from contracts.store import checksums, files
 from contracts.store.aside import set_aside
+from inflight_common.errors import CrashError, DamagedFileError
 
 MANIFEST = "inflight.json"
 

@@ -11,12 +11,6 @@ from loguru import logger
 from transformers.utils import logging as transformers_logging
 
 from contracts.config import Config
-from contracts.cuda_driver import check_driver
-from contracts.errors import ConfigError, RunError
-from contracts.open_files import raise_open_file_limit
-from contracts.runtime.allocator import keep_freed_memory
-from contracts.runtime.doing import doing
-from contracts.runtime.vitals import vitals
 from inference.embedded.api.app import build_app, shedding_load
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.service import Service
@@ -26,6 +20,12 @@ from inference.embedded.model.runner import Runner
 from inference.embedded.model.weights import load_model
 from inference.embedded.threads import FreeCores
 from inference.guard import Guard, Rules
+from inflight_common.errors import ConfigError, RunError
+from inflight_common.host.allocator import keep_freed_memory
+from inflight_common.host.cuda_driver import check_driver
+from inflight_common.host.open_files import raise_open_file_limit
+from inflight_common.runtime.doing import doing
+from inflight_common.runtime.vitals import vitals
 
 _GIB = 2**30
 _BACKLOG = 4096

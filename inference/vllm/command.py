@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from contracts.config import Config
-from contracts.errors import ConfigError
-from contracts.gpus import visible_gpus
-from contracts.runtime.process import python_command
 from inference import guard
 from inference.seed import server_seed
 from inference.vllm.flags import check_flags
 from inference.vllm.installation import Installation
 from inference.vllm.model_files import replacement_generation_config
 from inference.vllm.tool_parser import guess_tool_parser
+from inflight_common.errors import ConfigError
+from inflight_common.host.gpus import visible_gpus
+from inflight_common.runtime.process import python_command
 
 _CPU_KV_CACHE_GIB = 1.0  # left to itself, vLLM takes 92% of the machine's memory
 # Compiling for a CPU takes minutes, and a prompt shorter than a block, by default 128 tokens, is never shared.

@@ -4,8 +4,8 @@ import re
 import signal
 from pathlib import Path
 
-from contracts.cuda_driver import DRIVER_ADVICE
-from contracts.errors import ConfigError, RunError
+from inflight_common.errors import ConfigError, RunError
+from inflight_common.host.cuda_driver import DRIVER_ADVICE
 
 _TAIL_BYTES = 200_000
 _SHOWN = 3

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from contracts.config.vllm_args import Option, is_flag, options
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 _SET_BY_KEY = {
     "--model --served-model-name --revision --code-revision --tokenizer --tokenizer-revision": "model.name",

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 _OLDEST = (0, 32)  # the oldest release that the conformance suite has run against
 _PROBE_TIMEOUT_S = 60

@@ -17,17 +17,17 @@ import httpx
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import CrashError
-from contracts.runtime import clock
-from contracts.runtime.doing import doing
-from contracts.runtime.logs import output_to
-from contracts.runtime.process import python_command
-from contracts.runtime.vitals import vitals
-from contracts.runtime.waiting import Wait
 from inference import guard
 from inference.extension import BUSY_FOLDER_VARIABLE
 from inference.vllm.command import EXTENSIONS, Command
 from inference.vllm.failure import explain_exit
+from inflight_common.errors import CrashError
+from inflight_common.runtime import clock
+from inflight_common.runtime.doing import doing
+from inflight_common.runtime.logs import output_to
+from inflight_common.runtime.process import python_command
+from inflight_common.runtime.vitals import vitals
+from inflight_common.runtime.waiting import Wait
 
 _STOP_GRACE_S = 2.0
 _ANSWER_S = 5.0

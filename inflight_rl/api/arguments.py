@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from contracts.config import Config, load_config
-from contracts.errors import ConfigError
-from contracts.network import free_port
-from orchestrator.envs import handed_over
+from inflight_common.errors import ConfigError
+from inflight_common.host.network import free_port
+from orchestrator.worker.envs import handed_over
 
 Layer = str | Path | Mapping[str, Any]
 Layers = Layer | Sequence[Layer]

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import anyio
 
 from contracts.config import Config
-from contracts.errors import ConfigError
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError
 from inflight_rl.api.arguments import Envs, Layers, build_config
 from inflight_rl.api.command import run_command
 from inflight_rl.api.results import Evaluation, Run

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from contracts.errors import RunError, error_of, leaf_errors
-from contracts.runtime.process import child_environment, python_command, run_main
-from contracts.secrets import redact
+from inflight_common.errors import RunError, error_of, leaf_errors
+from inflight_common.runtime.process import child_environment, python_command, run_main
+from inflight_common.secrets import redact
 from inflight_rl import cli
-from orchestrator.envs.handed_over import FOLDER_VARIABLE
+from orchestrator.worker.envs.handed_over import FOLDER_VARIABLE
 
 _POLL_S = 0.1
 _CAUSE = "cause.txt"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from contracts.errors import RunError
 from contracts.store.folder import RunFolder
-from orchestrator.reporting.left_out import left_out_of_evaluation
+from inflight_common.errors import RunError
+from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation
 
 
 class Run:

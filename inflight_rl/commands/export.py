@@ -3,7 +3,7 @@
 import os
 import sys
 
-from contracts.runtime.process import python_command
+from inflight_common.runtime.process import python_command
 
 
 def main(argv: list[str]) -> int:

@@ -3,10 +3,10 @@
 import shlex
 from pathlib import Path
 
-from contracts.errors import ConfigError, DamagedFileError, ExitCode
 from contracts.store import checksums, files
 from contracts.store.folder import RunFolder
 from contracts.store.lineages import Lineage
+from inflight_common.errors import ConfigError, DamagedFileError, ExitCode
 from inflight_rl.commands.reading import run_parser
 
 

@@ -1,7 +1,7 @@
 """`rl metrics RUN`."""
 
-from contracts.errors import ExitCode
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ExitCode
 from inflight_rl.commands.reading import print_json, run_parser
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from contracts.errors import ConfigError, DamagedFileError, ExitCode
 from contracts.store import checksums, files, rewinding
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError, DamagedFileError, ExitCode
 from inflight_rl.commands.reading import run_parser
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from loguru import logger
 
-from contracts.errors import ConfigError, DamagedFileError, ExitCode
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError, DamagedFileError, ExitCode
 from inflight_rl.commands.reading import print_json, run_parser, step_range
 from inflight_rl.data.rows import rollout_rows
 

@@ -3,8 +3,8 @@
 import sys
 import time
 
-from contracts.errors import ExitCode
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ExitCode
 from inflight_rl.commands.reading import print_json, run_parser
 
 

@@ -9,23 +9,23 @@ from loguru import logger
 
 from contracts.config import Config, parse_config_arguments
 from contracts.config.cluster import SlurmConfig
-from contracts.download import download_model
-from contracts.errors import ExitCode
-from contracts.gpus import visible_gpus
-from contracts.preflight import check_model, check_port
-from contracts.runtime.logs import log_to_file
-from contracts.secrets import redact
+from contracts.config.preflight import check_model, check_port
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing
 from inference.choice import choose_backend
+from inflight_common.errors import ExitCode
+from inflight_common.host.gpus import visible_gpus
+from inflight_common.runtime.logs import log_to_file
+from inflight_common.secrets import redact
+from inflight_rl.launch.download import download_model
 from inflight_rl.launch.local import local_parts
 from inflight_rl.launch.progress import is_finished
 from inflight_rl.launch.snapshot import ConfigSnapshot
 from inflight_rl.slurm import allocation, job
 from inflight_rl.supervisor.child import Part
 from inflight_rl.supervisor.supervisor import Supervisor
-from orchestrator.preflight import check_environments
-from orchestrator.reporting.trackers.keeper import check_trackers
+from orchestrator.scheduling.preflight import check_environments
+from orchestrator.scheduling.reporting.trackers.keeper import check_trackers
 
 
 def main(argv: list[str]) -> int:
@@ -74,13 +74,13 @@ def _check_start(config: Config) -> None:
 
 
 def _has_data_left(config: Config, folder: RunFolder, dry_run: bool = False) -> bool:
-    from orchestrator.resuming import has_data_left
+    from orchestrator.scheduling.resuming import has_data_left
 
     return has_data_left(config, folder, dry_run=dry_run)
 
 
 def _show_health(config: Config, folder: RunFolder) -> None:
-    from orchestrator.reporting.progress import show_health
+    from orchestrator.scheduling.reporting.progress import show_health
 
     show_health(folder, config)
 

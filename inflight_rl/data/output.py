@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from contracts.errors import ConfigError
 from contracts.store import files
+from inflight_common.errors import ConfigError
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from loguru import logger
 
-from contracts.errors import DamagedFileError
 from contracts.records import Body, EncodedGroup, unpack_floats, unpack_ids
 from contracts.store.folder import RunFolder
+from inflight_common.errors import DamagedFileError
 
 
 def rollout_rows(

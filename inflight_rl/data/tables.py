@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from contracts.errors import ConfigError, DamagedFileError
 from contracts.records import Message
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError, DamagedFileError
 from inflight_rl.commands.reading import json_line
 from inflight_rl.data.messages import as_text, content_text
 from inflight_rl.data.output import replacing

@@ -7,7 +7,7 @@ from contracts.sizes import Sizes
 from inflight_rl.fit.placement import Placement
 from inflight_rl.launch import server_memory
 from inflight_rl.launch.server_memory import GIB
-from orchestrator.log import room
+from orchestrator.scheduling.log import room
 
 
 @dataclass(frozen=True, kw_only=True)

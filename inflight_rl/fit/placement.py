@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from contracts.config import Config
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from inflight_rl.launch.local import split_gpus
 
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from contracts.config import Config
-from contracts.errors import ConfigError, RunError
-from contracts.runtime.process import child_environment, python_command
 from contracts.sizes import Answer, Question, Sizes
+from inflight_common.errors import ConfigError, RunError
+from inflight_common.runtime.process import child_environment, python_command
 
 Sizer = Callable[[Config, bool], Sizes]  # the flag asks for a trace
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from contracts.config import Config
-from contracts.errors import ConfigError
-from contracts.gpus import gpu_memory_gib
+from inflight_common.errors import ConfigError
+from inflight_common.host.gpus import gpu_memory_gib
 from inflight_rl.launch.server_memory import sharing_arguments
 from inflight_rl.supervisor.child import Part
 

@@ -1,10 +1,10 @@
 """Whether a run has anything left to do, told from its folder alone."""
 
 from contracts.config import Config
-from contracts.errors import DamagedFileError
 from contracts.store import checksums, files
 from contracts.store.evaluations import failed_envs
 from contracts.store.folder import RunFolder
+from inflight_common.errors import DamagedFileError
 
 
 def is_finished(config: Config, folder: RunFolder) -> bool:

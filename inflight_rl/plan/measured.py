@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from contracts.config import Config
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
-from contracts.errors import ConfigError
 from contracts.records import Group
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
+from inflight_common.errors import ConfigError
 from inflight_rl.plan.scenario import Cores, Environment, Evaluations, Sample, Scenario, rollout_speed
 
 Floats = NDArray[np.float64]

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from contracts.errors import ConfigError
 from contracts.store.folder import RunFolder
-from contracts.text import printable
+from inflight_common.errors import ConfigError
+from inflight_common.text import printable
 from inflight_rl.commands.reading import print_json
 from inflight_rl.plan.advice import TOLERANCE, Adviser, staleness_for
 from inflight_rl.plan.measured import Measured, measure

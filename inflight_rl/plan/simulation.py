@@ -9,8 +9,7 @@ from typing import Any
 
 from inflight_rl.plan.scenario import Sample, Scenario, rollout_speed
 from inflight_rl.plan.trace import GroupTrace, Trace
-from orchestrator.scheduling import LaneSpec, Scheduler
-from orchestrator.scheduling.events import (
+from orchestrator.scheduling.core.events import (
     Decision,
     DiscardGroup,
     EvalRequested,
@@ -27,6 +26,8 @@ from orchestrator.scheduling.events import (
     WakeAt,
     WriteChunk,
 )
+from orchestrator.scheduling.core.lane import LaneSpec
+from orchestrator.scheduling.core.scheduler import Scheduler
 
 _REWARDS = (0.0, 1.0)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from inflight_rl.plan.scenario import Sample, Scenario
-from orchestrator.scheduling.events import Ticket
+from orchestrator.scheduling.core.events import Ticket
 
 _BUSY = 0.9  # a resource that is in use this share of the time is the limit, whatever queues behind it
 

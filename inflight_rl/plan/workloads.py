@@ -14,7 +14,7 @@ from contracts.config.reading.layers import Layer, file_layer
 from contracts.config.reading.problems import validate
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 from contracts.config.schema import Key, holds
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from inflight_rl.plan.scenario import LONGEST_S, Environment, Evaluations, Sample, Scenario, check_length
 
 # These turn on rewards, tokens, failures or a data set, which a workload doesn't have.

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from contracts.store.metrics import Row
-from orchestrator.reporting.health.problem import steps_text
-from orchestrator.reporting.left_out import left_out_of_evaluation
+from orchestrator.scheduling.reporting.health.problem import steps_text
+from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation
 
 MAX_POINTS = 500  # of a drawn curve; more steps are averaged
 
@@ -70,7 +70,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class EvalPoint:
     step: int
     reward: float | None  # None if every rollout failed
     stderr: float | None
@@ -84,7 +84,7 @@ class Evaluation:
 class EnvCurves:
     metrics: dict[str, Curve] = field(default_factory=dict)
     components: dict[str, Curve] = field(default_factory=dict)
-    evaluations: list[Evaluation] = field(default_factory=list)
+    evaluations: list[EvalPoint] = field(default_factory=list)
 
     @property
     def reward(self) -> Curve:
@@ -120,7 +120,7 @@ def env_curves(rows: Iterable[Row]) -> dict[str, EnvCurves]:
         for name in rewards | results:
             get = (result := results.get(name, {})).get
             counts = get("examples"), get("failures", 0), get("training_rows", 0), left_out_of_evaluation(result)
-            envs[name].evaluations.append(Evaluation(step, rewards.get(name), get("stderr"), *counts))
+            envs[name].evaluations.append(EvalPoint(step, rewards.get(name), get("stderr"), *counts))
     for name in metrics:
         envs[name].metrics = {key: Curve.of(found) for key, found in metrics[name].items()}
         envs[name].components = {key: Curve.of(found) for key, found in components[name].items()}

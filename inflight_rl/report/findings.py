@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median_low
 
-from contracts.secrets import redact, redact_shared
 from contracts.store.edits import Edit
+from inflight_common.secrets import redact, redact_shared
 from inflight_rl.report.curves import EnvCurves
 from inflight_rl.report.phrases import Phrase, spreading_phrase
 from inflight_rl.report.sample import Sample

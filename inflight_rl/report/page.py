@@ -10,9 +10,9 @@ from string import Template
 
 import msgspec
 
-from contracts.errors import ConfigError
 from contracts.store.folder import RunFolder
-from contracts.text import printable
+from inflight_common.errors import ConfigError
+from inflight_common.text import printable
 from inflight_rl.data.output import replacing
 from inflight_rl.report.run import describe_run
 

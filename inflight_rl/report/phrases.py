@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from contracts.secrets import redact_shared
+from inflight_common.secrets import redact_shared
 from inflight_rl.report.sample import spread
 from inflight_rl.report.transcripts import ShownGroup, reply
 

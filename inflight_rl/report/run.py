@@ -7,20 +7,20 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from contracts.config import Config
-from contracts.errors import DamagedFileError, RunError
-from contracts.secrets import redact
 from contracts.store.edits import Edit, edits
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
+from inflight_common.errors import DamagedFileError, RunError
+from inflight_common.secrets import redact
 from inflight_rl.data.messages import as_text
 from inflight_rl.report.curves import MAX_POINTS, Curve, EnvCurves, env_curves, run_curves
 from inflight_rl.report.findings import find
 from inflight_rl.report.phrases import spreading_phrase
 from inflight_rl.report.sample import Sample
 from inflight_rl.report.timeline import stretches
-from orchestrator.reporting.health import Health, Problem
-from orchestrator.reporting.left_out import left_out_of_batches
-from orchestrator.reporting.progress import edit_between
+from orchestrator.scheduling.reporting.health import Health, Problem
+from orchestrator.scheduling.reporting.left_out import left_out_of_batches
+from orchestrator.scheduling.reporting.progress import edit_between
 
 _MAX_COMPONENTS = 24  # drawn for one environment
 _LEARNING = {"seed", "max_steps", "model", "orchestrator", "trainer"}  # the other settings only say where it runs

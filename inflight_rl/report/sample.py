@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import msgspec
 
-from contracts.errors import RunError
 from contracts.records import Group
 from contracts.store.batches import Batches
+from inflight_common.errors import RunError
 from inflight_rl.report.transcripts import ShownGroup, hide_secrets, shown_group
 
 MAX_GROUPS = 1500

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from contracts.secrets import redact_shared
-from inflight_rl.report.curves import Curve, EnvCurves, Evaluation, Values
+from inflight_common.secrets import redact_shared
+from inflight_rl.report.curves import Curve, EnvCurves, EvalPoint, Values
 from inflight_rl.report.shifts import Shift, fall, jump, noise, rise
 from inflight_rl.report.transcripts import ShownGroup, ShownRollout, reply
-from orchestrator.reporting.left_out import percent
+from orchestrator.scheduling.reporting.left_out import percent
 
 _NEAR = 5  # steps whose mean is the level at one of them
 
@@ -165,7 +165,7 @@ def _held_out_stays_behind(history: History) -> Iterator[Sign]:
         yield Sign(text, shift, _earns(shift.middle))
 
 
-def _evaluated(evaluation: Evaluation) -> str:
+def _evaluated(evaluation: EvalPoint) -> str:
     left_out = f", {percent(evaluation.left_out)} left out" if evaluation.left_out else ""
     return f"{evaluation.reward:z.2f} (step {evaluation.step}{left_out})"
 

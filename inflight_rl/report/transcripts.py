@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from contracts.records import EncodedGroup, Message, Rollout
-from contracts.secrets import redact_shared
+from inflight_common.secrets import redact_shared
 from inflight_rl.data.messages import as_text, content_text, tool_calls
 
 MAX_CHARACTERS = 24_000  # of one transcript

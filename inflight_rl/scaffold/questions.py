@@ -11,12 +11,12 @@ from typing import Any
 
 from loguru import logger
 
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from inflight_grading.marks import final_answer
-from orchestrator.envs.qa.question import Question
-from orchestrator.envs.qa.reading.rows import MissingColumnsError, column_key
-from orchestrator.envs.qa.reading.sources import read_file
-from orchestrator.envs.qa.settings import GRADERS
+from orchestrator.worker.envs.qa.question import Question
+from orchestrator.worker.envs.qa.reading.rows import MissingColumnsError, column_key
+from orchestrator.worker.envs.qa.reading.sources import read_file
+from orchestrator.worker.envs.qa.settings import GRADERS
 
 _QUESTION_NAMES = ("question", "prompt", "problem", "query", "instruction", "input", "messages", "text", "q")
 _ANSWER_NAMES = ("answer", "groundtruth", "target", "label", "solution", "expected", "output", "response", "correct")

@@ -11,10 +11,10 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.config.cluster import SlurmConfig
-from contracts.errors import ConfigError, ExitCode, RunError
-from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError, ExitCode, RunError
+from inflight_common.runtime.waiting import Wait
 from inflight_rl.slurm.client import ask_slurm
 from inflight_rl.slurm.job import longest_stop_s, node_count
 from inflight_rl.supervisor.child import Part

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from contracts.errors import ConfigError, RunError
+from inflight_common.errors import ConfigError, RunError
 
 _TIMEOUT_S = 120
 

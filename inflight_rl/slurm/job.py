@@ -9,10 +9,10 @@ from pathlib import Path
 
 from contracts.config import Config
 from contracts.config.cluster import SlurmConfig
-from contracts.errors import ConfigError, RunError
-from contracts.runtime.process import python_command
 from contracts.store import files
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError, RunError
+from inflight_common.runtime.process import python_command
 from inflight_rl.launch.local import local_parts
 from inflight_rl.launch.snapshot import Snapshot
 from inflight_rl.slurm.client import ask_slurm

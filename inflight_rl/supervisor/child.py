@@ -12,13 +12,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from contracts.errors import ExitCode
-from contracts.runtime.logs import plain, whole_lines
-from contracts.runtime.process import LIFE_VARIABLE, RESTARTS_VARIABLE, python_command
-from contracts.runtime.pulse import Pulse, is_stopped
-from contracts.runtime.vitals import State
-from contracts.secrets import redact
 from contracts.store.processes import Process
+from inflight_common.errors import ExitCode
+from inflight_common.runtime.logs import plain, whole_lines
+from inflight_common.runtime.process import LIFE_VARIABLE, RESTARTS_VARIABLE, python_command
+from inflight_common.runtime.pulse import Pulse, is_stopped
+from inflight_common.runtime.vitals import State
+from inflight_common.secrets import redact
 
 KILL_PATIENCE_S = 30.0  # freeing a GPU's memory can take seconds
 _TAIL_LINES = 200

@@ -19,8 +19,8 @@ from contextlib import suppress
 
 import psutil
 
-from contracts.runtime import clock
-from contracts.runtime.process import ORPHAN_GRACE_S, child_environment, signal_on_parents_death
+from inflight_common.runtime import clock
+from inflight_common.runtime.process import ORPHAN_GRACE_S, child_environment, signal_on_parents_death
 
 _POLL_S = 0.05
 _LEFTOVER_GRACE_S = 2.0  # enough to unlink shared memory and close a sandbox

@@ -10,14 +10,14 @@ from functools import partial
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import ExitCode
-from contracts.runtime import clock
-from contracts.runtime.stopping import Grace, stop_signals
-from contracts.runtime.vitals import vitals
-from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing, Process
 from contracts.store.saving import unfinished_bytes
+from inflight_common.errors import ExitCode
+from inflight_common.runtime import clock
+from inflight_common.runtime.stopping import Grace, stop_signals
+from inflight_common.runtime.vitals import vitals
+from inflight_common.runtime.waiting import Wait
 from inflight_rl.launch.progress import trainer_has_work
 from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
 from inflight_rl.supervisor.team import Team

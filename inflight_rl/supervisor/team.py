@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import ExitCode, RunError, error_of
-from contracts.runtime import clock
-from contracts.runtime.vitals import State
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Process
+from inflight_common.errors import ExitCode, RunError, error_of
+from inflight_common.runtime import clock
+from inflight_common.runtime.vitals import State
 from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
 
 _LONGEST_BACKOFF_S = 60.0

@@ -8,18 +8,18 @@ from pathlib import Path
 import msgspec
 
 from contracts.config import Config
-from contracts.errors import RunError
-from contracts.runtime.logs import Entry, parse_line
 from contracts.store.edits import Edit, edits
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from contracts.store.processes import Process
+from inflight_common.errors import RunError
+from inflight_common.runtime.logs import Entry, parse_line
 from inflight_rl.view.curve import Curve
-from orchestrator.reporting.batch import shown_reward
-from orchestrator.reporting.health import Health, Problem
-from orchestrator.reporting.left_out import left_out_of_evaluation
-from orchestrator.reporting.moment import Moment
-from orchestrator.reporting.tail import Tail
+from orchestrator.scheduling.reporting.batch import shown_reward
+from orchestrator.scheduling.reporting.health import Health, Problem
+from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation
+from orchestrator.scheduling.reporting.moment import Moment
+from orchestrator.scheduling.reporting.tail import Tail
 
 _RECENT_STEPS = 64
 _KEPT_WARNINGS = 8

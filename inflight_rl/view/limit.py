@@ -13,7 +13,7 @@ from statistics import fmean
 from contracts.config import Config
 from contracts.store.metrics import Row
 from inflight_rl.view.follower import Look
-from orchestrator.outages import OUTAGE_WAIT
+from orchestrator.scheduling.outages import OUTAGE_WAIT
 
 _BUSY_TRAINER = 0.85
 _FULL_SLOTS = 0.8

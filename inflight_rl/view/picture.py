@@ -8,15 +8,15 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from contracts.runtime.doing import Doing, duration
-from contracts.secrets import redact
 from contracts.store.processes import Process
-from contracts.text import printable
+from inflight_common.runtime.doing import Doing, duration
+from inflight_common.secrets import redact
+from inflight_common.text import printable
 from inflight_rl.view.follower import HeldOut, Look
 from inflight_rl.view.limit import find_limit, steady_steps
-from orchestrator.reporting.bars import bar, describe_doing
-from orchestrator.reporting.health.monitor import LOG_PREFIX
-from orchestrator.reporting.left_out import left_out_of_batches, percent
+from orchestrator.scheduling.reporting.bars import bar, describe_doing
+from orchestrator.scheduling.reporting.health.monitor import LOG_PREFIX
+from orchestrator.scheduling.reporting.left_out import left_out_of_batches, percent
 
 _LABEL = 13
 _MOST_WIDTH = 120

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from contracts.config import Config
-from contracts.runtime.doing import logging_progress
-from contracts.runtime.logs import plain, whole_lines
 from contracts.store.folder import RunFolder
+from inflight_common.runtime.doing import logging_progress
+from inflight_common.runtime.logs import plain, whole_lines
 
 if TYPE_CHECKING:
     from inflight_rl.view.screen import Screen
@@ -97,7 +97,7 @@ class _View:
 
     def _follow(self, screen: "Screen", config: Config, folder: RunFolder) -> None:
         from inflight_rl.view.follower import Follower
-        from orchestrator.reporting.progress import is_step_line, starts_summary
+        from orchestrator.scheduling.reporting.progress import is_step_line, starts_summary
 
         follower, summary = Follower(folder, config), list[str]()
         while True:

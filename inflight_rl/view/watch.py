@@ -4,11 +4,11 @@ import sys
 import time
 
 from contracts.store.folder import RunFolder
-from contracts.text import printable
+from inflight_common.text import printable
 from inflight_rl.view.follower import Follower
 from inflight_rl.view.screen import Screen
 from inflight_rl.view.terminal import INTERVAL_S, can_draw
-from orchestrator.reporting.progress import step_line
+from orchestrator.scheduling.reporting.progress import step_line
 
 
 def watch(folder: RunFolder) -> None:

@@ -1,6 +1,1 @@
-"""Which rollout starts next, and which groups make a step. `scheduler.py` opens with the rules."""
-
-from orchestrator.scheduling.lane import LaneSpec
-from orchestrator.scheduling.scheduler import Scheduler
-
-__all__ = ["LaneSpec", "Scheduler"]
+"""The scheduler's process: the state machine in `core/`, and what runs it for real. No environment runs here."""

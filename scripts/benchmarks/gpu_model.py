@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from tests.support.tiny_model import build_tokenizer
+from testkit.tiny_model import build_tokenizer
 
 _SHAPES = {
     "cuda": {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128},

@@ -12,12 +12,12 @@ from typing import Any, Self
 import psutil
 import tomli_w
 
-from contracts.network import free_port
 from contracts.records import Rollout
-from contracts.runtime.process import child_environment
-from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
-from tests.support.servers import wait_until_gone
+from inflight_common.host.network import free_port
+from inflight_common.runtime.process import child_environment
+from inflight_common.runtime.waiting import Wait
+from testkit.servers import wait_until_gone
 
 ROOT = Path(__file__).absolute().parents[2]
 

@@ -14,9 +14,9 @@ from inflight_rl.plan.trace import sum_up
 from inflight_rl.plan.workloads import Workload, read_workloads
 from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.orchestration.rig import REPEATS
-from tests.support.runs import Part, trained_groups, write_config
-from tests.support.sleeping_server import sleeping_servers
-from tests.support.sleeping_trainer import sleeping_trainer
+from testkit.runs import Part, trained_groups, write_config
+from testkit.sleeping_server import sleeping_servers
+from testkit.sleeping_trainer import sleeping_trainer
 
 WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
 STEPS = 12
@@ -53,7 +53,7 @@ def _compare(name: str, workload: Workload, seed: int) -> dict[str, float]:
             path = Path(scratch, f"{env.name}.json")
             path.write_text(json.dumps([[s * SCALE for s in sample.generation_s] for sample in env.samples]))
             args = {"path": str(path)}
-            envs.append({"id": "tests.support.envs.timed", "name": env.name, "weight": env.config.weight, "args": args})
+            envs.append({"id": "testkit.envs.timed", "name": env.name, "weight": env.config.weight, "args": args})
         keys = {"batch_size", "rollouts_per_example", "max_inflight_rollouts", "max_staleness"}
         orchestrator = {**workload.model_dump(include=keys), "env": envs}
         config = write_config(

@@ -11,7 +11,7 @@ from inflight_rl.plan.scenario import Scenario
 from inflight_rl.plan.simulation import Simulation
 from inflight_rl.plan.trace import Outcome, sum_up
 from inflight_rl.plan.workloads import read_workloads
-from orchestrator.scheduling import events
+from orchestrator.scheduling.core import events
 from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.orchestration.rig import REPEATS
 

@@ -17,9 +17,9 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 from transformers.utils import logging
 
-from contracts.runtime.allocator import keep_freed_memory
+from inflight_common.host.allocator import keep_freed_memory
 from scripts.benchmarks.figure import Figure
-from tests.support.servers import running_server
+from testkit.servers import running_server
 from trainer.model.resources import peak_flops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

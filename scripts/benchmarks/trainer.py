@@ -24,14 +24,14 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from contracts.config import Config
-from contracts.network import free_port
 from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
-from contracts.runtime.allocator import keep_freed_memory
+from inflight_common.host.allocator import keep_freed_memory
+from inflight_common.host.network import free_port
 from scripts.benchmarks.figure import Figure
 from trainer.learner import Learner
+from trainer.metrics import StepMetrics
 from trainer.model.load import load_tokenizer, sample_ids
 from trainer.model.resources import peak_flops, peak_memory_bytes
-from trainer.tally import Tally
 from trainer.world import World
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,7 +85,7 @@ def _ours(model: str, world: World, _: int) -> Pass:
     learner = Learner(config, world, sample_ids(load_tokenizer(config)))
 
     def run(groups: list[list[Calls]]) -> float:
-        learner.accumulate([encode(rollouts) for rollouts in groups], tally := Tally(2))
+        learner.accumulate([encode(rollouts) for rollouts in groups], tally := StepMetrics(2))
         learner.optimizer.adamw.zero_grad()
         return tally.sums["flops"]
 

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from contracts.config import load_config
-from contracts.errors import RunError
-from contracts.runtime.process import python_command
-from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
+from inflight_common.errors import RunError
+from inflight_common.runtime.process import python_command
+from inflight_common.runtime.waiting import Wait
 from scripts.clusters.hosts import make_hosts, run_isolated
 from scripts.clusters.trial import STEPS, check_result, prepare, require
 

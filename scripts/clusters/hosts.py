@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from contracts.runtime.process import run_main
+from inflight_common.runtime.process import run_main
 
 _SCRATCH_VARIABLE = "INFLIGHT_CLUSTER_SCRATCH"
 _SUBNET = "10.77.0"

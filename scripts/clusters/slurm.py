@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from contracts.errors import RunError
-from contracts.runtime.process import python_command
-from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
+from inflight_common.errors import RunError
+from inflight_common.runtime.process import python_command
+from inflight_common.runtime.waiting import Wait
 from inflight_rl.slurm.job import output_file
 from scripts.clusters.hosts import make_hosts, run, run_isolated
 from scripts.clusters.slurm_daemons import PROGRAMS, start_slurm
@@ -47,9 +47,7 @@ def main(scratch: Path, stop: str) -> None:
     start_slurm(make_hosts(["node1", "node2", "node3"], scratch), scratch / "slurm", _GRACE_S * (stop == "grace-time"))
     folder = RunFolder(scratch / _FOLDER)
     slurm = {"inference_nodes": 1, "gpus_per_node": 1, "time": "30:00"}
-    slow = {
-        "env": [{"id": "tests.support.envs.echo", "args": {"delay_s": 0.5}}]
-    }  # or it might end before it is stopped
+    slow = {"env": [{"id": "testkit.envs.echo", "args": {"delay_s": 0.5}}]}  # or it might end before it is stopped
     cluster = {"slurm": slurm, "heartbeat_timeout_s": 3600}  # or the part that `_stop` freezes would be restarted
     config_file = prepare(scratch, output_dir=str(folder.path), orchestrator=slow, cluster=cluster)
     train = python_command("inflight_rl", "train", str(config_file))

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from contracts.runtime.waiting import Wait
+from inflight_common.runtime.waiting import Wait
 from scripts.clusters.hosts import HEAD, Host, run
 
 PROGRAMS = {"slurmctld": "slurmctld", "slurmd": "slurmd", "sbatch": "slurm-client", "munged": "munge"}

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from contracts.config import load_config
-from contracts.errors import RunError
 from contracts.store.folder import RunFolder
+from inflight_common.errors import RunError
 from inflight_rl.launch.progress import is_finished
-from tests.support.runs import merged, write_config
-from tests.support.tiny_model import build_tiny_model, half_sure_echo
+from testkit.runs import merged, write_config
+from testkit.tiny_model import build_tiny_model, half_sure_echo
 
 STEPS = 20
 _LEAST_GAIN = 0.3

@@ -8,15 +8,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from contracts.store.folder import RunFolder
-from tests.support.runs import command, rl_lines, write_config
-from tests.support.tiny_model import build_tiny_model, half_sure_echo
+from testkit.runs import command, rl_lines, write_config
+from testkit.tiny_model import build_tiny_model, half_sure_echo
 
 STEPS = 40
 LEAST_GAIN = 0.2
 
 
 def check(scratch: Path, device: str) -> None:
-    envs = [{"id": "tests.support.envs.echo", "name": "plain", "args": {"train": 400}}]
+    envs = [{"id": "testkit.envs.echo", "name": "plain", "args": {"train": 400}}]
     if find_spec("verifiers"):
         envs.append({"id": "tests.end_to_end.letters", "name": "verifiers", "args": {"log": str(scratch / "scored")}})
     evaluation = {"interval": STEPS, "num_examples": 16, "rollouts_per_example": 8}

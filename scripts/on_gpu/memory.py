@@ -10,7 +10,7 @@ from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from scripts.benchmarks.gpu_model import random_model
 from scripts.benchmarks.trainer import Workload, encode
-from tests.support.runs import command, rl_lines, write_config
+from testkit.runs import command, rl_lines, write_config
 
 STEPS = 3  # the first compiles, and the later ones run beside a publication
 TOLERANCE = 0.1

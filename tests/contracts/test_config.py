@@ -1,7 +1,7 @@
 import pytest
 
 from contracts.config import Config, load_config
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 BASE = 'output_dir = "run"\n[model]\nname = "m"\n[orchestrator]\nbatch_size = 16\n[[orchestrator.env]]\nid = "a"\n'
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contracts.records import Body, Call, label_version, link_calls, pack_floats, pack_ids, unpack_ids, weights_label
-from tests.support.malformed import examples
+from testkit.malformed import examples
 
 IDS = st.lists(st.sampled_from([0, 1, 256, 70_000]), min_size=1, max_size=8)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import verifiers as vf
 from datasets import Dataset
 
-from tests.support.tiny_model import LETTERS
+from testkit.tiny_model import LETTERS
 
 
 class Letters(vf.SingleTurnEnv):

@@ -5,10 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from contracts.store.folder import RunFolder
-from tests.support.runs import Part, rl_lines, write_config
-from tests.support.tiny_model import CHAT_TEMPLATE
+from testkit.runs import Part, rl_lines, write_config
+from testkit.tiny_model import CHAT_TEMPLATE
 
-ECHO = "tests.support.envs.echo"
+ECHO = "testkit.envs.echo"
 TEMPERATURES = {"warm": 1.0, "cool": 0.6, "thinker": 8.0}  # the last so hot that its bytes are often no text
 
 
@@ -19,7 +19,7 @@ def folder(tmp_path_factory, echo_model):
         {"id": ECHO, "name": name, "args": {"turns": 2}, "sampling": {"temperature": temperature}}
         for name, temperature in TEMPERATURES.items()
     ]
-    envs[-1] |= {"id": "tests.support.envs.thinker", "args": {}}
+    envs[-1] |= {"id": "testkit.envs.thinker", "args": {}}
     stripping = CHAT_TEMPLATE.replace("message.content or ''", "(message.content or '').split('</think>')[-1]")
     (path / "template.jinja").write_text(stripping)
     orchestrator = {"batch_size": 96, "rollouts_per_example": 16, "max_staleness": 0, "env": envs}

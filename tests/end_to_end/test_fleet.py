@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from contracts.store.folder import RunFolder
-from tests.support.runs import Part, rl_lines, write_config
-from tests.support.servers import KEY, start_server
+from testkit.runs import Part, rl_lines, write_config
+from testkit.servers import KEY, start_server
 
 STEPS = 24
 
@@ -38,7 +38,7 @@ def test_no_rollout_is_lost_or_served_by_stale_weights(tmp_path, echo_model, mon
             return server
 
         _, killed, frozen = servers = [start(), start(), start()]
-        env = {"id": "tests.support.envs.echo", "args": {"train": 4 * STEPS, "turns": 2, "delay_s": 0.1}}
+        env = {"id": "testkit.envs.echo", "args": {"train": 4 * STEPS, "turns": 2, "delay_s": 0.1}}
         config = write_config(
             tmp_path,
             echo_model,

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from contracts.store.folder import RunFolder
-from tests.support.runs import Part, rl_lines, write_config
-from tests.support.tiny_model import LETTERS
+from testkit.runs import Part, rl_lines, write_config
+from testkit.tiny_model import LETTERS
 
 STEPS = 40
 
@@ -22,7 +22,7 @@ STEPS = 40
 def run(tmp_path_factory, echo_model):
     path = tmp_path_factory.mktemp("learning")
     envs = [
-        {"id": "tests.support.envs.echo", "name": "alone", "args": {"train": 400}},
+        {"id": "testkit.envs.echo", "name": "alone", "args": {"train": 400}},
         {"id": "tests.end_to_end.letters", "name": "grouped", "args": {"log": str(path / "scored.jsonl")}},
     ]
     orchestrator = {"batch_size": 64, "rollouts_per_example": 8, "max_staleness": 2, "env": envs}
@@ -102,7 +102,7 @@ def test_the_batches_alone_repeat_the_run(run, tmp_path):
 
 
 def test_rl_eval_evaluates_published_weights_with_no_trainer(run):
-    only_one = ["--orchestrator.eval.env", '[{id = "tests.support.envs.echo"}]']
+    only_one = ["--orchestrator.eval.env", '[{id = "testkit.envs.echo"}]']
     settings = ["--orchestrator.eval.rollouts_per_example", 4, "--transcripts", run.path / "eval.jsonl"]
     [row] = rl_lines("eval", run.config, "--json", "--step", STEPS - 1, *only_one, *settings)
     assert (row["step"], row["examples"], row["failures"]) == (STEPS - 1, 16, 0)

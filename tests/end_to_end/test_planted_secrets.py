@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import psutil
 
-from contracts.runtime.waiting import Wait
-from tests.support.runs import Part, rl, write_config
+from inflight_common.runtime.waiting import Wait
+from testkit.runs import Part, rl, write_config
 
 MARK = "pl4nted-secret"
 CARELESS = """
@@ -65,7 +65,7 @@ def test_no_secret_reaches_a_file_the_output_or_a_childs_arguments(tmp_path, tin
 
     seen = (tmp_path / "seen").read_text()
     assert all(f"{MARK}-{each}" in seen for each in ("literal", "url", "typed", "ODD_NAME", "HF_TOKEN", "SERVERS"))
-    assert all(any(part in line for line in arguments) for part in ("inference", "trainer", "orchestrator.workers"))
+    assert all(any(part in line for line in arguments) for part in ("inference", "trainer", "orchestrator.worker"))
     files = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
     assert any(b"refused: {'api_key': '${INFLIGHT_SECRET_API_KEY" in data for data in files.values())
     assert [path for path, data in files.items() if MARK.encode() in data] == []

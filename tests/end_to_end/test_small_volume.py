@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from contracts.errors import ExitCode
-from contracts.runtime.process import child_environment
-from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from tests.support.runs import command, write_config
+from inflight_common.errors import ExitCode
+from inflight_common.runtime.process import child_environment
+from inflight_common.runtime.waiting import Wait
+from testkit.runs import command, write_config
 
 VOLUME_BYTES = 10 * 2**20  # a step writes about 2 MiB
 

@@ -8,7 +8,7 @@ import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
-from orchestrator.envs.interface import Reply
+from orchestrator.worker.envs.interface import Reply
 
 ROOT = Path(__file__).parents[2]
 

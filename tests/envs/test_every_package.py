@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.envs import discovery
+from orchestrator.worker.envs import discovery
 from tests.envs.support import play, question
 
 PACKAGES = sorted(path.parent.name for path in (Path(__file__).parents[2] / "envs").glob("*/__init__.py"))

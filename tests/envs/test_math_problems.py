@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from math_problems.problems import FAMILIES
 
-from orchestrator.envs import discovery
+from orchestrator.worker.envs import discovery
 from tests.envs.support import play, question
 
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from orchestrator.envs import discovery
+from orchestrator.worker.envs import discovery
 from tests.envs.support import ScriptedPolicy, play, question
 
 pytestmark = pytest.mark.anyio

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from orchestrator.envs import discovery
+from orchestrator.worker.envs import discovery
 from tests.envs.support import play, question
 
 pytestmark = pytest.mark.usefixtures("reasoning_gym")

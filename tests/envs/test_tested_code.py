@@ -8,10 +8,10 @@ import pytest
 from tested_code.exercises import RESULTS, STEPS
 from tested_code.sandbox import Sandbox, SandboxError
 
-from contracts.runtime.waiting import Wait
-from orchestrator.envs import discovery
+from inflight_common.runtime.waiting import Wait
+from orchestrator.worker.envs import discovery
+from testkit.servers import wait_until_gone
 from tests.envs.support import play
-from tests.support.servers import wait_until_gone
 
 pytestmark = pytest.mark.anyio
 TESTS = json.dumps([[[], 0], [[1], 1], [[2, 3], 5], [[4, -9], -5]])

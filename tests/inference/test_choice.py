@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from contracts import extras
-from contracts.cuda_driver import check_driver
-from contracts.errors import ConfigError
-from contracts.gpus import visible_gpus
 from inference.choice import choose_backend
+from inflight_common import extras
+from inflight_common.errors import ConfigError
+from inflight_common.host.cuda_driver import check_driver
+from inflight_common.host.gpus import visible_gpus
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from starlette.websockets import WebSocketDisconnect
 from contracts.limits import Limits
 from inference import guard
 from inference.guard import Guard, Rules
-from tests.support.malformed import assert_clear, bodies, examples, nested
+from testkit.malformed import assert_clear, bodies, examples, nested
 
 GENERATION = ["/v1/chat/completions", "/v1/completions", "/v1/models", "/tokenize", "/metrics"]
 OTHERS = ["/collective_rpc", "/v1/load_lora_adapter", "/a-route-of-a-later-release", "/health/x", "/v1/models/x", "/"]

@@ -8,7 +8,7 @@ from contracts.store.processes import Processes
 SERVER = """
 import pathlib, sys, time
 from contracts.config.cluster import ClusterConfig
-from contracts.runtime.process import run_main
+from inflight_common.runtime.process import run_main
 from contracts.store.processes import Processes
 from inference.lifetime import end_after_run
 

@@ -8,9 +8,9 @@ import pytest
 
 from contracts.config import load_config
 from inflight_rl.launch.local import local_parts
+from testkit.runs import rl, rl_lines
+from testkit.servers import free_port
 from tests.envs.support import provide_reasoning_gym
-from tests.support.runs import rl, rl_lines
-from tests.support.servers import free_port
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

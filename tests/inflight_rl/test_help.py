@@ -12,7 +12,7 @@ SLOW = "torch transformers verifiers datasets huggingface_hub openai plotly pyar
 # Each command runs in a fork, so that the test pays only once for what they share.
 ASK_EACH = """
 import json, os, runpy, sys
-import contracts.config, contracts.runtime.process
+import contracts.config, inflight_common.runtime.process
 for sys.argv in json.loads(sys.argv[1]):
     if not os.fork():
         runpy.run_module(sys.argv[0], run_name="__main__")

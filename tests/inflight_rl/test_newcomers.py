@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from contracts.config import load_config
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from inflight_rl.cli import COMMANDS
-from orchestrator.preflight import warn_of_likely_mistakes
-from tests.support.runs import rl
+from orchestrator.scheduling.preflight import warn_of_likely_mistakes
+from testkit.runs import rl
 
 TRAIN, EXAMPLES = "train rl.toml", "examples rl.toml"
 ROWS = "What is 1 + 1?,2\n" * 9

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.runs import merged, write_config
+from testkit.runs import merged, write_config
 
 
 @pytest.fixture

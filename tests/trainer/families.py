@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.tiny_model import build_tokenizer
+from testkit.tiny_model import build_tokenizer
 
 _COMMON = {
     "hidden_size": 32,

@@ -22,9 +22,9 @@ from contracts.records import (
     unpack_floats,
     unpack_ids,
 )
-from contracts.runtime.process import python_command
 from contracts.store.batches import Batches, Seal
-from tests.support.tiny_model import build_tokenizer
+from inflight_common.runtime.process import python_command
+from testkit.tiny_model import build_tokenizer
 from trainer.learner import Learner
 from trainer.model.load import sample_ids
 from trainer.world import World

@@ -1,9 +1,9 @@
 import pytest
 
 from contracts.config import Config
-from contracts.errors import ConfigError, RunError
 from contracts.records import Group, Rollout
-from orchestrator.advantages import assign_advantages
+from inflight_common.errors import ConfigError, RunError
+from orchestrator.scheduling.advantages import assign_advantages
 
 
 def group(rewards, weights=None, **columns):

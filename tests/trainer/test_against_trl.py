@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 
 from contracts.records import unpack_floats, unpack_ids
-from tests.support.tiny_model import build_tokenizer
+from testkit.tiny_model import build_tokenizer
 from tests.trainer.support import TEXT, learner_gradients, make_config, make_group, relative_error
 from trainer.learner import Learner
 from trainer.world import World

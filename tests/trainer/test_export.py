@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from contracts.errors import ConfigError, DamagedFileError
 from contracts.store.folder import RunFolder
-from tests.support.tiny_model import build_tokenizer
-from tests.support.workers import caught_warnings
+from inflight_common.errors import ConfigError, DamagedFileError
+from testkit.tiny_model import build_tokenizer
+from testkit.workers import caught_warnings
 from tests.trainer.support import TEXT, assert_probe_holds, make_config, plain_logprobs, random_groups, write_step
 from trainer.export import export
 from trainer.loop import train

@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from contracts.config.algorithm import PRESETS
-from contracts.errors import ConfigError, RunError
 from contracts.records import EncodedGroup, pack_floats, unpack_floats
-from orchestrator.advantages import assign_advantages
+from inflight_common.errors import ConfigError, RunError
+from orchestrator.scheduling.advantages import assign_advantages
 from tests.trainer.support import (
     TEXT,
     default_gradient,

@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from contracts.disk import full_disk
-from contracts.errors import ConfigError, RunError
 from contracts.records import pack_ids
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from tests.support.tiny_model import build_tiny_model
+from inflight_common.errors import ConfigError, RunError
+from inflight_common.host.disk import full_disk
+from testkit.tiny_model import build_tiny_model
 from tests.trainer.support import assert_probe_holds, make_config, make_group, random_groups, write_step
 from trainer import export
 from trainer.learner import Learner

@@ -1,5 +1,5 @@
-from contracts.runtime.stopping import stop
 from contracts.store import files
+from inflight_common.runtime.stopping import stop
 from tests.trainer.test_loop import run_trainer, write_steps
 from trainer.learner import Learner
 

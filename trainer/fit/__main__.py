@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from contracts.config import Config
-from contracts.errors import ConfigError
-from contracts.runtime.process import run_main
 from contracts.sizes import Answer, Question, Sizes
+from inflight_common.errors import ConfigError
+from inflight_common.runtime.process import run_main
 from trainer.fit.trace import GPU, traced_peak
 from trainer.model.load import skeleton
 from trainer.model.memory import GIB, Needs, shards_of

@@ -20,11 +20,11 @@ from trainer.fit.allocations import Allocations
 from trainer.layout.paths import Path, TrainedCall
 from trainer.layout.tree import Tree
 from trainer.learner import Learner
+from trainer.metrics import StepMetrics
 from trainer.model import head, memory, resources
 from trainer.model.flex import FlexPlan
 from trainer.model.load import assemble, skeleton
-from trainer.model.policy import Policy
-from trainer.tally import Tally
+from trainer.model.policy import PolicyModel
 from trainer.world import World
 
 GPU = torch.device("cuda")
@@ -80,7 +80,7 @@ def run_step(learner: Learner, config: Config, passes: int) -> None:
     learner.optimizer.update(1, 1)
 
 
-def _load(config: Config, world: World, text: list[int], frozen: bool = False) -> Policy:
+def _load(config: Config, world: World, text: list[int], frozen: bool = False) -> PolicyModel:
     # peft moves each new layer to the device that it is on already, and fake weights can't be moved.
     with patch.object(torch.nn.Module, "to", lambda module, *_, **__: module):
         policy = assemble(_from_config, config, world, text, frozen)
@@ -102,7 +102,7 @@ def _from_config(config: Config, dtype: torch.dtype, device: torch.device, prepa
     return model
 
 
-def _full_micro_batch(config: Config, policy: Policy) -> Tree:
+def _full_micro_batch(config: Config, policy: PolicyModel) -> Tree:
     longest = config.model.max_seq_len
     tokens = max(resources.micro_batch_tokens(config, GPU), longest) if policy.trees else longest
     group = Group(group_id=0, env="", example_id=0, lineage="", version=0, rollouts=[])
@@ -130,7 +130,7 @@ class _Alone(World):
         return [value] * self.size
 
 
-class _Unread(Tally):
+class _Unread(StepMetrics):
     """Metrics need values."""
 
     def add_gaps(self, *_: Any) -> None: ...

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from contracts.errors import RunError
 from contracts.records import ID_BYTES, Body, Call, Group, shared_ids
+from inflight_common.errors import RunError
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Scored:
+class ScoredTokens:
     """Tokens whose log-probabilities are wanted."""
 
     positions: Array  # on the path, of the token before each target
@@ -24,7 +24,7 @@ class Scored:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TrainedCall(Scored):
+class TrainedCall(ScoredTokens):
     group: Group
     version: int
     end_version: int
@@ -37,7 +37,7 @@ class TrainedCall(Scored):
 @dataclass(frozen=True, eq=False)
 class Path:
     ids: bytes  # the model's input: no last token, whose output nothing needs
-    calls: list[Any]  # of `Scored`
+    calls: list[Any]  # of `ScoredTokens`
 
     def __len__(self) -> int:
         return len(self.ids) // ID_BYTES
@@ -45,7 +45,7 @@ class Path:
     @classmethod
     def of_text(cls, ids: Sequence[int]) -> "Path":
         """Scores every token but the first."""
-        return cls(np.array(ids[:-1], np.int32).tobytes(), [Scored(np.arange(len(ids) - 1), np.array(ids[1:]))])
+        return cls(np.array(ids[:-1], np.int32).tobytes(), [ScoredTokens(np.arange(len(ids) - 1), np.array(ids[1:]))])
 
 
 def trained_tokens(group: Group, body: Body) -> Counter[int]:

@@ -17,9 +17,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from contracts.config import Config
 from contracts.config.reading.layers import read_text
 from contracts.config.vllm_args import apply_overrides
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from trainer.model import memory, resources
-from trainer.model.policy import Policy
+from trainer.model.policy import PolicyModel
 from trainer.model.verify import choose_layout
 from trainer.world import World
 
@@ -48,22 +48,22 @@ def sample_ids(tokenizer: Any) -> list[int]:
     return ids[:16]
 
 
-def load_policy(config: Config, world: World, text: list[int], frozen: bool = False) -> Policy:
+def load_policy(config: Config, world: World, text: list[int], frozen: bool = False) -> PolicyModel:
     """`text` is for the start-up check. A `frozen` policy is the KL penalty's reference."""
     if not frozen:
         memory.check_room(skeleton(config), config, world)
     return assemble(_from_pretrained, config, world, text, frozen)
 
 
-def assemble(build: Builder, config: Config, world: World, text: list[int], frozen: bool = False) -> Policy:
+def assemble(build: Builder, config: Config, world: World, text: list[int], frozen: bool = False) -> PolicyModel:
     trainer = config.trainer
     compute = world.dtype(trainer.dtype)
     stored = compute if frozen or trainer.lora else torch.float32
-    policies: list[Policy] = []
+    policies: list[PolicyModel] = []
 
     def prepare(model: Any) -> None:
         _tie(model)
-        policies.append(policy := Policy(model, world.device))
+        policies.append(policy := PolicyModel(model, world.device))
         # On one rank and in one dtype, FSDP would only add a copy of every weight and gradient.
         needed = world.size > 1 or stored != compute or trainer.cpu_offload
         if needed or (world.mesh and os.environ.get(ALWAYS_SHARD) == "1"):
@@ -149,7 +149,7 @@ def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, p
     return model
 
 
-def _shard(policy: Policy, config: Config, world: World) -> None:
+def _shard(policy: PolicyModel, config: Config, world: World) -> None:
     precision = MixedPrecisionPolicy(world.dtype(config.trainer.dtype), torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if config.trainer.cpu_offload else OffloadPolicy()
     placement = partial(_placement, world.shards)

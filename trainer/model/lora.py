@@ -15,13 +15,13 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from contracts.config.trainer import LoraConfig
-from contracts.errors import ConfigError
-from trainer.model.policy import Policy
+from inflight_common.errors import ConfigError
+from trainer.model.policy import PolicyModel
 
 _ADAPTER = "default"
 
 
-def add_adapter(policy: Policy, lora: LoraConfig, seed: int) -> None:
+def add_adapter(policy: PolicyModel, lora: LoraConfig, seed: int) -> None:
     model = policy.model
     linears = {
         name.rpartition(".")[2]: module
@@ -55,7 +55,7 @@ def _in_compute_dtype(matrix: torch.nn.Linear, inputs: Tensor) -> Tensor:
     return linear(inputs, matrix.weight.to(inputs.dtype))
 
 
-def _lora_layers(policy: Policy) -> list[Any]:
+def _lora_layers(policy: PolicyModel) -> list[Any]:
     return [module for module in policy.modules() if isinstance(module, LoraLayer)]
 
 
@@ -65,7 +65,7 @@ def published_name(name: str) -> str:
 
 
 @contextmanager
-def without_adapter(policy: Policy) -> Iterator[None]:
+def without_adapter(policy: PolicyModel) -> Iterator[None]:
     # peft's own switch also flips `requires_grad`.
     layers = _lora_layers(policy)
     for layer in layers:

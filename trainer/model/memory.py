@@ -9,10 +9,10 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.config.trainer import LoraConfig
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from trainer.model import resources
 from trainer.model.head import CHUNK_LOGITS
-from trainer.model.policy import Policy
+from trainer.model.policy import PolicyModel
 from trainer.world import World
 
 GIB = 2**30
@@ -35,7 +35,7 @@ class Needs:
         self._trains_all = lora is None
         self._gathers = trainer.ranks * trainer.nodes > 1 or trainer.cpu_offload or (width < 4 and not lora)
 
-        layers = Policy(model, device).layers() or [model.base_model]
+        layers = PolicyModel(model, device).layers() or [model.base_model]
         sizes = [_count(layer.parameters()) for layer in layers]
         self.parameters = _count(model.parameters())
         self.trained = sum(_adapter_size(layer, lora) for layer in layers) if lora else self.parameters

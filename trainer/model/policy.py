@@ -11,7 +11,7 @@ from trainer.model import head
 from trainer.model.attention import BlockPlan, Plan, TreeAttention
 
 
-class Policy(nn.Module):
+class PolicyModel(nn.Module):
     """FSDP's root, so that the output head stays gathered while it is applied chunk by chunk."""
 
     def __init__(self, model: Any, device: torch.device) -> None:

@@ -5,19 +5,19 @@ from loguru import logger
 from torch import Tensor
 
 from contracts.config import Config
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from trainer.layout.paths import Path, in_tree_order
 from trainer.layout.tree import Tree
 from trainer.model import attention
 from trainer.model.flex import FlexPlan
-from trainer.model.policy import Policy
+from trainer.model.policy import PolicyModel
 from trainer.world import World
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean nats a token
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def choose_layout(policy: Policy, config: Config, world: World, text: list[int]) -> None:
+def choose_layout(policy: PolicyModel, config: Config, world: World, text: list[int]) -> None:
     """Switch `policy` to prefix trees, if they work on it."""
     dtype, layout = world.dtype(config.trainer.dtype), config.trainer.layout
     branches = [text[:10], text[:4] + text[10:13], text[12:]]
@@ -53,19 +53,19 @@ def choose_layout(policy: Policy, config: Config, world: World, text: list[int])
         )
 
 
-def _unfit_layers(policy: Policy) -> str | None:
+def _unfit_layers(policy: PolicyModel) -> str | None:
     """A short text can't show everything: attention in chunks of 8,192, say."""
     kinds = set(getattr(policy.model.config.get_text_config(), "layer_types", None) or ()) - _TREE_LAYERS
     return f"it has {min(kinds)} layers" if kinds else None
 
 
-def _switch_to_trees(policy: Policy) -> str | None:
+def _switch_to_trees(policy: PolicyModel) -> str | None:
     policy.model.set_attn_implementation(attention.NAME)
     policy.trees = policy.model.config._attn_implementation == attention.NAME
     return None if policy.trees else "its attention can't be replaced"
 
 
-def _flex_works(policy: Policy, dtype: torch.dtype) -> bool:
+def _flex_works(policy: PolicyModel, dtype: torch.dtype) -> bool:
     """FlexAttention is compiled for this GPU and head size. Hold it against the blockwise path, on two lengths."""
     settings = policy.model.config.get_text_config()
     heads = settings.num_attention_heads

@@ -10,9 +10,9 @@ import torch
 from safetensors import SafetensorError
 
 from contracts.config import Config
-from contracts.disk import full_disk
-from contracts.errors import ExitCode, RunError, error_of
-from contracts.runtime.process import part_exit_code
+from inflight_common.errors import ExitCode, RunError, error_of
+from inflight_common.host.disk import full_disk
+from inflight_common.runtime.process import part_exit_code
 from trainer.model.resources import LESS_MEMORY
 from trainer.world import ConnectError
 

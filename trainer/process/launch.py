@@ -15,18 +15,18 @@ from typing import Any
 import torch
 
 from contracts.config import Config
-from contracts.cuda_driver import check_driver
-from contracts.errors import ConfigError, CrashError, ExitCode, RunError
-from contracts.runtime.pulse import Pulse, is_stopped
-from contracts.runtime.stopping import stop, stop_signals
-from contracts.runtime.vitals import vitals
-from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Processes
+from inflight_common.errors import ConfigError, CrashError, ExitCode, RunError
+from inflight_common.host.cuda_driver import check_driver
+from inflight_common.runtime.pulse import Pulse, is_stopped
+from inflight_common.runtime.stopping import stop, stop_signals
+from inflight_common.runtime.vitals import vitals
+from inflight_common.runtime.waiting import Wait
 from trainer.model.resources import LESS_MEMORY
 from trainer.process.failures import Report, reported_failure
-from trainer.process.meeting import meet
 from trainer.process.rank import listed_name, run_rank
+from trainer.process.rendezvous import meet
 
 _POLL_S = 0.1
 _KILL_PATIENCE_S = 30  # freeing a GPU's memory can take seconds

@@ -11,12 +11,12 @@ from typing import NoReturn
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import ExitCode
-from contracts.runtime.logs import log_to_file, log_to_terminal
-from contracts.runtime.process import PARENT_VARIABLE, end_with_parent, signal_on_parents_death, supervision
-from contracts.runtime.stopping import stop, stop_signals
-from contracts.runtime.vitals import vitals
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ExitCode
+from inflight_common.runtime.logs import log_to_file, log_to_terminal
+from inflight_common.runtime.process import PARENT_VARIABLE, end_with_parent, signal_on_parents_death, supervision
+from inflight_common.runtime.stopping import stop, stop_signals
+from inflight_common.runtime.vitals import vitals
 from trainer.process.failures import describe
 from trainer.world import World
 

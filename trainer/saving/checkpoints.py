@@ -7,12 +7,12 @@ import msgspec
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import DamagedFileError
 from contracts.store import checksums, files
 from contracts.store.aside import set_aside
 from contracts.store.batches import POSITION, read_position, write_position
 from contracts.store.folder import RunFolder
 from contracts.store.retention import expired_checkpoints
+from inflight_common.errors import DamagedFileError
 from trainer.optimizer import Optimizer
 from trainer.saving.shards import load_shards, save_shards
 from trainer.saving.writer import Writer

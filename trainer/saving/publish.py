@@ -22,7 +22,7 @@ from contracts.store.folder import RunFolder
 from contracts.store.weights import MANIFEST, Manifest, Probe
 from trainer.layout.paths import Path as TokenPath
 from trainer.layout.tree import Tree
-from trainer.model.policy import Policy
+from trainer.model.policy import PolicyModel
 from trainer.saving.generation import save_generation_config
 from trainer.saving.writer import Writer
 
@@ -31,7 +31,7 @@ FILE_BYTES = 2**30  # and at most one layer more. A rank holds only one file's t
 
 class Publisher:
     def __init__(
-        self, policy: Policy, tokenizer: Any, text: list[int], config: Config, folder: RunFolder, writer: Writer
+        self, policy: PolicyModel, tokenizer: Any, text: list[int], config: Config, folder: RunFolder, writer: Writer
     ) -> None:
         self._policy, self._text, self._folder, self._writer = policy, text, folder, writer
         self._world = writer.world

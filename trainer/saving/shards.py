@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from trainer.world import World
 
 FILE_BYTES = 2**28  # a rank copies only one file's tensors to the host at a time

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from contracts.config import Config
-from contracts.runtime.waiting import Wait
 from contracts.store import checksums, files
 from contracts.store.saving import unfinished_bytes
+from inflight_common.runtime.waiting import Wait
 from trainer.world import World
 
 

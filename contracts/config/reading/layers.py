@@ -12,8 +12,8 @@ from typing import Any
 
 from contracts.config.reading.toml import line_of, parse_toml
 from contracts.config.schema import Key, dotted, field_at, holds, is_optional
-from contracts.errors import ConfigError
-from contracts.text import decode
+from inflight_common.errors import ConfigError
+from inflight_common.text import decode
 
 MOST_FILE_BYTES = 2**20
 MOST_NESTING = 32

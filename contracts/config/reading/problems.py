@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from contracts.config import foreign
 from contracts.config.run import Config
 from contracts.config.schema import Key, all_keys, dotted, field_at, fields_of, holds, kinds_of, meaning, table_in
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 _MOST_SHOWN = 30
 _EXAMPLES = {

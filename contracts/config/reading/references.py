@@ -10,8 +10,8 @@ from loguru import logger
 from contracts.config.reading.layers import Merged
 from contracts.config.reading.words import COMMAND_LINE
 from contracts.config.schema import Key, dotted
-from contracts.errors import ConfigError
-from contracts.secrets import MOVED_PREFIX, REFERENCE, find_secrets, is_secret, may_be_task_data, redact, resolve
+from inflight_common.errors import ConfigError
+from inflight_common.secrets import MOVED_PREFIX, REFERENCE, find_secrets, is_secret, may_be_task_data, redact, resolve
 
 # An environment's `args` and `venv` are resolved by the process that uses them, so they may refer to secrets.
 _RESOLVED_LATER = re.compile(r"orchestrator\.(eval\.)?env\.\d+\.(args|venv)\.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from contracts.config.schema import Key, holds
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 _OPEN, _CLOSE = "\u201c\u201d\u201e", '\u201c\u201d"'
 _TOKEN = re.compile(

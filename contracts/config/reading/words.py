@@ -11,7 +11,7 @@ from typing import Any
 
 from contracts.config.reading.layers import Layer, file_layer
 from contracts.config.schema import Key, field_at, is_optional, kinds_of, table_in
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 COMMAND_LINE = "on the command line"
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}

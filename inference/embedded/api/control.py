@@ -7,13 +7,13 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from contracts.errors import RunError
-from contracts.runtime.waiting import Wait
 from inference.embedded.api.protocol import ApiError, json_response, parse, read_fields
 from inference.embedded.api.service import Service
 from inference.embedded.model.lora import read_adapter
 from inference.embedded.model.weights import reload_weights
 from inference.extension import checksums, prefetch_weights
+from inflight_common.errors import RunError
+from inflight_common.runtime.waiting import Wait
 
 Name = Annotated[str, Meta(min_length=1, max_length=4096)]
 

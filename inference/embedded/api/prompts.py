@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from contracts.config.model import ModelConfig
-from contracts.errors import ConfigError
 from inference.embedded.api.protocol import ApiError, ChatRequest, Message, ToolCall
+from inflight_common.errors import ConfigError
 
 _LONG_TEXT = 20_000  # characters; encoding more would hold up every other request
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any
 
-from contracts.tool_calls import certain_content, split_tool_calls
 from inference.embedded.api.protocol import ApiError, ChatRequest, CompletionRequest, Generation
 from inference.embedded.api.service import Service
-from inference.embedded.engine.sampling import Scored
-from inference.embedded.engine.sequence import Progress, Sequence
+from inference.embedded.engine.sampling import TokenLogprobs
+from inference.embedded.engine.sequence import Sequence, SequenceOutput
+from inflight_common.tool_calls import certain_content, split_tool_calls
 
 Json = dict[str, Any]
 
@@ -29,7 +29,7 @@ class Reply(ABC):
         self._prompter = service.prompter
         self._request = request
         self._sequences = sequences
-        self._sent = [Progress()] * len(sequences)
+        self._sent = [SequenceOutput()] * len(sequences)
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_kind if request.stream else self.kind,
@@ -51,7 +51,7 @@ class Reply(ABC):
         return [{**self._head, "choices": [], "usage": self._usage()}] if options and options.include_usage else []
 
     @abstractmethod
-    def _route_fields(self, sequence: Sequence, sent: Progress, now: Progress) -> Json: ...
+    def _route_fields(self, sequence: Sequence, sent: SequenceOutput, now: SequenceOutput) -> Json: ...
 
     def _new_choices(self) -> Iterator[Json]:
         for index, sequence in enumerate(self._sequences):
@@ -81,7 +81,7 @@ class Reply(ABC):
             fields["prompt_logprobs"] = [None, *map(self._prompt_position, sequence.prompt_scores)]
         return fields
 
-    def _prompt_position(self, token: Scored) -> dict[int, Json]:
+    def _prompt_position(self, token: TokenLogprobs) -> dict[int, Json]:
         ranked = [(token.id, token.logprob, token.rank), *((*top, rank) for rank, top in enumerate(token.top, 1))]
         return {
             id: {"logprob": max(logprob, _IMPOSSIBLE), "rank": rank, "decoded_token": self._spell(id)}
@@ -100,7 +100,7 @@ class CompletionReply(Reply):
     kind = chunk_kind = "text_completion"
     _request: CompletionRequest
 
-    def _route_fields(self, sequence: Sequence, sent: Progress, now: Progress) -> Json:
+    def _route_fields(self, sequence: Sequence, sent: SequenceOutput, now: SequenceOutput) -> Json:
         fields: Json = {"text": now.text[len(sent.text) :]}
         if not sent.tokens:
             fields |= self._prompt_fields(sequence)
@@ -142,7 +142,7 @@ class ChatReply(Reply):
     def _prompt_fields(self, sequence: Sequence) -> Json:
         return super()._prompt_fields(sequence) | self._prompt_text
 
-    def _route_fields(self, sequence: Sequence, sent: Progress, now: Progress) -> Json:
+    def _route_fields(self, sequence: Sequence, sent: SequenceOutput, now: SequenceOutput) -> Json:
         request = self._request
         before, content = sent.text, now.text
         calls: list[Json] = []

@@ -11,15 +11,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from contracts.config import Config
-from contracts.errors import ConfigError
-from contracts.runtime import clock
-from contracts.runtime.vitals import vitals
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.protocol import ApiError
 from inference.embedded.engine.loop import Engine
 from inference.embedded.engine.sequence import Sequence
 from inference.embedded.model.lora import Adapter
 from inference.seed import server_seed
+from inflight_common.errors import ConfigError
+from inflight_common.runtime import clock
+from inflight_common.runtime.vitals import vitals
 
 T = TypeVar("T")
 

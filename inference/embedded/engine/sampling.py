@@ -19,7 +19,7 @@ class Distribution(NamedTuple):
     banned: frozenset[int] = frozenset()
 
 
-class Scored(NamedTuple):
+class TokenLogprobs(NamedTuple):
     id: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens at this position, if they were asked for
@@ -32,7 +32,7 @@ class Draw(NamedTuple):
     top: int
 
 
-def sample(logits: Tensor, distribution: Distribution, draws: list[Draw]) -> list[Scored]:
+def sample(logits: Tensor, distribution: Distribution, draws: list[Draw]) -> list[TokenLogprobs]:
     """A token for each draw. A row is normalised once, however many sequences draw from it."""
     uniforms: dict[int, list[float]] = {}
     columns = []
@@ -56,16 +56,18 @@ def sample(logits: Tensor, distribution: Distribution, draws: list[Draw]) -> lis
     scored = []
     for draw, column in zip(draws, columns, strict=True):
         ids, values, likeliest = rows[draw.row]
-        scored.append(Scored(ids[column], values[column], likeliest[: draw.top]))
+        scored.append(TokenLogprobs(ids[column], values[column], likeliest[: draw.top]))
     return scored
 
 
-def score(logits: Tensor, ids: list[int], top: int) -> list[Scored]:
+def score(logits: Tensor, ids: list[int], top: int) -> list[TokenLogprobs]:
     """How likely the model finds given tokens, one for each row, at temperature 1."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     given = logprobs.gather(-1, torch.tensor(ids, device=logits.device)[:, None])
     ranks = (logprobs >= given).sum(-1, dtype=torch.int32)
-    return [Scored(*row) for row in zip(ids, given[:, 0].tolist(), _top(logprobs, top), ranks.tolist(), strict=True)]
+    return [
+        TokenLogprobs(*row) for row in zip(ids, given[:, 0].tolist(), _top(logprobs, top), ranks.tolist(), strict=True)
+    ]
 
 
 def _logprobs(logits: Tensor, distribution: Distribution) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from inference.embedded.engine.sampling import Distribution, Scored
+from inference.embedded.engine.sampling import Distribution, TokenLogprobs
 from inference.embedded.model.lora import Adapter
 
 
@@ -32,7 +32,7 @@ class Settings:
     priority: int = 0  # the lowest leaves the queue first
 
 
-class Progress(NamedTuple):
+class SequenceOutput(NamedTuple):
     """How much of a sequence is final. Other threads read no further than this."""
 
     tokens: int = 0
@@ -53,10 +53,10 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.ids = list(self.prompt)
-        self.sampled: list[Scored] = []
+        self.sampled: list[TokenLogprobs] = []
         self.versions: list[str] = []  # the weights' label at each sampled token
-        self.prompt_scores: list[Scored] = []  # of `prompt[1:]`
-        self.progress = Progress()
+        self.prompt_scores: list[TokenLogprobs] = []  # of `prompt[1:]`
+        self.progress = SequenceOutput()
         self.stop_reason: int | str | None = None
         self.error = ""
         self.random = random.Random(None if self.seed is None else self.seed % 2**64)
@@ -81,7 +81,7 @@ class Sequence:
         too_early = len(self.sampled) < settings.min_tokens
         return settings.distribution._replace(banned=settings.stop_ids) if too_early else settings.distribution
 
-    def append(self, token: Scored, version: str) -> None:
+    def append(self, token: TokenLogprobs, version: str) -> None:
         settings = self.settings
         self.ids.append(token.id)
         self.sampled.append(token)
@@ -100,12 +100,12 @@ class Sequence:
             self.finish("length")
         elif settings.stream:
             held_back = max(map(len, settings.stop_strings), default=1) - 1  # may yet become a stop string
-            self.progress = Progress(len(self.sampled), self._text[: max(len(self._text) - held_back, 0)])
+            self.progress = SequenceOutput(len(self.sampled), self._text[: max(len(self._text) - held_back, 0)])
             self.notify()
 
     def finish(self, reason: str, error: str = "") -> None:
         self.error = error
-        self.progress = Progress(len(self.sampled), self._text, reason)
+        self.progress = SequenceOutput(len(self.sampled), self._text, reason)
         self.notify()
 
     def _decode(self, token_id: int) -> str:

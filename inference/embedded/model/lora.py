@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 # Options that change the result without leaving a tensor of their own to be noticed by.
 _UNSUPPORTED = ("use_dora", "alpha_pattern", "target_parameters", "layer_replication", "alora_invocation_tokens")

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from contracts.errors import ConfigError
 from inference.embedded.model.attention import IMPLEMENTATION, KVCache, StepAttention
 from inference.embedded.model.lora import Adapter
 from inference.embedded.model.tiles import Span
+from inflight_common.errors import ConfigError
 
 _CHECK_TOKENS = 6
 _USE_VLLM = 'Serve it with vLLM: inference.backend = "vllm".'

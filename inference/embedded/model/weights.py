@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 
 def load_model(name: str, dtype: torch.dtype) -> Any:

@@ -10,11 +10,11 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from contracts.config.scheduling import SchedulingConfig
-from contracts.errors import ConfigError
-from orchestrator.scheduling.journal import Place
+from inflight_common.errors import ConfigError
+from orchestrator.scheduling.core.journal import Place
 
 if TYPE_CHECKING:
-    from orchestrator.scheduling.lane import Lane
+    from orchestrator.scheduling.core.lane import Lane
 
 
 class Policy(ABC):

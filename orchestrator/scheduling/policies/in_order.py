@@ -1,7 +1,7 @@
 """Groups never swap places, so the seed fixes each step's examples."""
 
-from orchestrator.scheduling.journal import Place
-from orchestrator.scheduling.lane import Lane
+from orchestrator.scheduling.core.journal import Place
+from orchestrator.scheduling.core.lane import Lane
 from orchestrator.scheduling.policies import Policy
 
 

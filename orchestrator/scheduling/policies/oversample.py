@@ -1,7 +1,7 @@
 """More groups open than steps will take. Those that finish first train, and those that outlive the bound are lost."""
 
-from orchestrator.scheduling.journal import Place
-from orchestrator.scheduling.lane import Lane
+from orchestrator.scheduling.core.journal import Place
+from orchestrator.scheduling.core.lane import Lane
 from orchestrator.scheduling.policies import Policy
 
 

@@ -1,7 +1,7 @@
 """Oldest first, but only while every group left behind still fits by its last legal step. So none is ever evicted."""
 
-from orchestrator.scheduling.journal import Place
-from orchestrator.scheduling.lane import Lane
+from orchestrator.scheduling.core.journal import Place
+from orchestrator.scheduling.core.lane import Lane
 from orchestrator.scheduling.policies import Policy
 
 

@@ -14,10 +14,10 @@ import anyio
 import psutil
 
 from contracts.config import load_config
-from contracts.runtime.process import run_main
 from contracts.store.folder import RunFolder
-from orchestrator.loop import run_interruptibly
-from orchestrator.run import Run, pool_for
+from inflight_common.runtime.process import run_main
+from orchestrator.scheduling.loop import run_interruptibly
+from orchestrator.scheduling.run import Orchestrator, pool_for
 
 _LAG_INTERVAL_S = 0.02
 _MEMORY_INTERVAL_S = 1.0
@@ -59,7 +59,7 @@ async def host(path: Path) -> None:
         gc.freeze()  # as `orchestrate` does
         idle_bytes = Gauges().memory_bytes()
         while line := await anyio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True):
-            run, gauges = await Run.restored(load_config(path, json.loads(line)), folder, pool), Gauges()
+            run, gauges = await Orchestrator.restored(load_config(path, json.loads(line)), folder, pool), Gauges()
             before = gauges.cpu_s()
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(gauges.watch_loop)

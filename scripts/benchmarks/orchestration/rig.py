@@ -14,12 +14,12 @@ from typing import Any
 
 import httpx
 
-from contracts.runtime.process import child_environment, python_command
 from contracts.store.folder import RunFolder
+from inflight_common.runtime.process import child_environment, python_command
 from scripts.benchmarks.orchestration.server import PROMPT_TOKENS
 from scripts.benchmarks.peers import peer_python
-from tests.support.runs import write_config
-from tests.support.sleeping_trainer import sleeping_trainer
+from testkit.runs import write_config
+from testkit.sleeping_trainer import sleeping_trainer
 
 GROUP_SIZE = 16
 REPEATS = int(os.environ.get("BENCHMARK_REPEATS", "3"))

@@ -14,9 +14,9 @@ import httptools
 import msgspec
 import uvloop
 
-from contracts.runtime.process import end_with_parent
-from orchestrator.workers.__main__ import raise_open_file_limit
-from tests.support.sleeping_server import App
+from inflight_common.runtime.process import end_with_parent
+from orchestrator.worker.__main__ import raise_open_file_limit
+from testkit.sleeping_server import App
 
 PROMPT_TOKENS = 128
 _TURN = ["<|im_start|>", "<|im_end|>"]

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from contracts.config.model import ModelConfig
-from contracts.tool_calls import split_tool_calls
-from tests.support.tiny_model import CHAT_TEMPLATE, build_tokenizer
+from inflight_common.tool_calls import split_tool_calls
+from testkit.tiny_model import CHAT_TEMPLATE, build_tokenizer
 
 CONFIG = ModelConfig(name="model", chat_template="smollm2-tools")
 CHAT = [{"role": "user", "content": "Weather?"}, {"role": "assistant", "content": "Where?"}]

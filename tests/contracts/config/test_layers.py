@@ -7,7 +7,7 @@ import pytest
 
 from contracts.config import foreign, load_config, parse_config_arguments
 from contracts.config.schema import field_at
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 BASE = """\
 output_dir = "run"

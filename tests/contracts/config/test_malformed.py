@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from contracts.config import Config, foreign, load_config
 from contracts.config.schema import all_keys
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 
 GOOD = (Path(__file__).parents[3] / "configs" / "quickstart.toml").read_bytes()
 BASE = {"output_dir": "run", "max_steps": 9, "model": {"name": "m"}, "orchestrator": {"env": [{"id": "a"}]}}

@@ -1,7 +1,7 @@
 import pytest
 from loguru import logger
 
-from tests.support.store.rehearsal import Rehearsal, build_micro_model, rehearsal_config
+from testkit.store.rehearsal import Rehearsal, build_micro_model, rehearsal_config
 
 
 @pytest.fixture

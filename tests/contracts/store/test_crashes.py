@@ -3,8 +3,8 @@
 import pytest
 
 from contracts.store import files
-from tests.support.store.crashes import Disk
-from tests.support.store.recovery import CrashTrial
+from testkit.store.crashes import Disk
+from testkit.store.recovery import CrashTrial
 
 SAMPLES = 24
 

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from contracts.errors import CrashError, DamagedFileError, RunError
 from contracts.store import files
 from contracts.store.batches import Batches
 from contracts.store.folder import RunFolder
-from tests.support.store.damage_search import damaged_files
-from tests.support.store.rehearsal import Rehearsal, assert_ends_as, identity, rehearsal_config
+from inflight_common.errors import CrashError, DamagedFileError, RunError
+from testkit.store.damage_search import damaged_files
+from testkit.store.rehearsal import Rehearsal, assert_ends_as, identity, rehearsal_config
 
 
 def cut(path):

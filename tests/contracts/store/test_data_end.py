@@ -7,10 +7,10 @@ import msgspec
 
 from contracts.store import checked_json
 from inflight_rl.launch.progress import trainer_has_work
-from orchestrator.log.writer import LogWriter
-from orchestrator.scheduling import LaneSpec
-from tests.support.store.rehearsal import EXAMPLES, Rehearsal, rehearsal_config
-from trainer.saving.past import Past
+from orchestrator.scheduling.core.lane import LaneSpec
+from orchestrator.scheduling.log.writer import LogWriter
+from testkit.store.rehearsal import EXAMPLES, Rehearsal, rehearsal_config
+from trainer.saving.replay import Replay
 from trainer.world import World
 
 
@@ -48,5 +48,5 @@ def test_a_replay_takes_what_a_preset_meant_at_the_time(tmp_path, micro_model):
         resolved["trainer"]["algorithm"]["clip_high"] = 0.7
         document = checked_json.document(msgspec.structs.replace(start, resolved=resolved))
         (folder.starts.path / f"{number}.json").write_bytes(document)
-    past = Past(config, folder, World())
+    past = Replay(config, folder, World())
     assert [past.config_of(step).trainer.algorithm.clip_high for step in (1, 2)] == [0.7, 0.2]

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from contracts.store import checked_json
 from contracts.store.folder import RunFolder
-from tests.support.runs import Part, rl, rl_lines, trained_groups
-from tests.support.servers import free_port
-from tests.support.store.damage_search import damaged_files
-from tests.support.store.rehearsal import identity
+from testkit.runs import Part, rl, rl_lines, trained_groups
+from testkit.servers import free_port
+from testkit.store.damage_search import damaged_files
+from testkit.store.rehearsal import identity
 from tests.trainer.support import plain_logprobs
 from trainer.export import export
 

@@ -6,11 +6,11 @@ import pytest
 
 from contracts.config import Config
 from contracts.config.changes import changed_keys
-from contracts.errors import ConfigError
 from contracts.store.edits import edits
 from contracts.store.folder import RunFolder
 from contracts.store.starts import LoadedEnv
-from tests.support.runs import merged
+from inflight_common.errors import ConfigError
+from testkit.runs import merged
 
 A = {"id": "a", "args": {"n": 1}}
 

@@ -7,12 +7,12 @@ import zlib
 
 import pytest
 
-from contracts.errors import ConfigError, DamagedFileError
 from contracts.store import checked_json, checksums, files, frames
 from contracts.store.batches import Batches, Seal
 from contracts.store.metrics import Metrics
-from orchestrator.scheduling.events import Ticket
-from tests.support.store.rehearsal import made_up_group
+from inflight_common.errors import ConfigError, DamagedFileError
+from orchestrator.scheduling.core.events import Ticket
+from testkit.store.rehearsal import made_up_group
 
 GROUPS = [made_up_group(Ticket(group_id, "e", 0, 1, 0), "a") for group_id in (7, 8)]
 

@@ -5,11 +5,11 @@ from itertools import chain
 
 import pytest
 
-from contracts.errors import ConfigError
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError
 from inflight_rl.commands import fork, rewind
-from tests.support.store.damage_search import damaged_files
-from tests.support.store.rehearsal import (
+from testkit.store.damage_search import damaged_files
+from testkit.store.rehearsal import (
     EXAMPLES,
     Rehearsal,
     assert_ends_as,

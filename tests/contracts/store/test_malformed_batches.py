@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from contracts.errors import RunError
 from contracts.records import pack_ids, unpack_floats, unpack_ids
 from contracts.store import checked_json
 from contracts.store.batches import Batches
 from contracts.store.frames import _HEADER, _header, framed
-from orchestrator.scheduling.events import Ticket
-from tests.support.store.rehearsal import made_up_group
+from inflight_common.errors import RunError
+from orchestrator.scheduling.core.events import Ticket
+from testkit.store.rehearsal import made_up_group
 
 SOUND = made_up_group(Ticket(0, "e", 0, 2, 0), "a")
 GROUP = msgspec.msgpack.encode(SOUND.group)

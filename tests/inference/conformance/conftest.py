@@ -4,8 +4,8 @@ import httpx
 import openai
 import pytest
 
+from testkit.servers import running_server
 from tests.inference.conformance.harness import CONTEXT, Control, Models
-from tests.support.servers import running_server
 
 _PARTS = ("chat", "errors", "generation", "replies", "updates")
 pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in _PARTS))

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from contracts.runtime.waiting import Wait
+from inflight_common.runtime.waiting import Wait
 from tests.inference.conformance.harness import CONTEXT
 
 OVERLONG = "maximum context length|maximum model length"

@@ -6,8 +6,8 @@ from itertools import chain
 
 import pytest
 
-from tests.support.reference import Reference
-from tests.support.tiny_model import CHAT_TEMPLATE, build_tiny_model, build_tokenizer
+from testkit.reference import Reference
+from testkit.tiny_model import CHAT_TEMPLATE, build_tiny_model, build_tokenizer
 
 CONTEXT = 1024
 TOLERANCE = 1e-3

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
+from testkit.tiny_model import build_tiny_model
+from testkit.workers import policy_on
 from tests.inference.conformance.harness import COUNTING, TOOL_CALL, TOOLS
-from tests.support.tiny_model import build_tiny_model
-from tests.support.workers import policy_on
 
 DRAFT = TOOL_CALL.replace('"x"', '"y"')
 # The template opens the thinking for a question that starts with "ponder".

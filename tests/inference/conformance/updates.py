@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from contracts.config.inference import InferenceConfig
-from orchestrator.servers.control import Control as RunControl
-from orchestrator.servers.control import ServerError, control_client
+from orchestrator.scheduling.servers.control import Control as RunControl
+from orchestrator.scheduling.servers.control import ServerError, control_client
 from tests.inference.conformance.harness import TOLERANCE, close_to, streamed_tokens
 
 PROMPT = [40, 41, 42, 43, 44]

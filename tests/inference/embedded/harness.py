@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from inference.embedded.engine.loop import Engine
 from inference.embedded.engine.sequence import Sequence, Settings
 from inference.embedded.model.runner import Runner
-from tests.support.tiny_model import build_tokenizer
+from testkit.tiny_model import build_tokenizer
 
 VOCABULARY = 200
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

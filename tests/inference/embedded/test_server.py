@@ -16,20 +16,20 @@ from msgspec.structs import fields
 from starlette.testclient import TestClient
 
 from contracts.config import Config
-from contracts.errors import ConfigError, ExitCode
-from contracts.runtime.process import python_command
-from contracts.runtime.vitals import vitals
-from contracts.runtime.waiting import Wait
 from inference.embedded import serve
 from inference.embedded.api.app import build_app
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.protocol import MAX_CHOICES, ChatRequest, CompletionRequest
 from inference.embedded.api.service import MAX_SEQUENCES, Service
 from inference.embedded.server import build_engine
+from inflight_common.errors import ConfigError, ExitCode
+from inflight_common.runtime.process import python_command
+from inflight_common.runtime.vitals import vitals
+from inflight_common.runtime.waiting import Wait
+from testkit import servers
+from testkit.malformed import assert_clear, bodies, examples
+from testkit.servers import running_server
 from tests.inference.conformance.harness import Control, Reference
-from tests.support import servers
-from tests.support.malformed import assert_clear, bodies, examples
-from tests.support.servers import running_server
 
 ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}

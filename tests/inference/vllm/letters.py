@@ -1,7 +1,7 @@
 """Rewards the share of letters in a reply, so that even random weights get a gradient at every step."""
 
-from orchestrator.envs.interface import Score
-from tests.support.envs.echo import Echo
+from orchestrator.worker.envs.interface import Score
+from testkit.envs.echo import Echo
 
 
 class Letters(Echo):

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from contracts.errors import ConfigError
 from inference.vllm.command import build_command
 from inference.vllm.installation import Installation, find_vllm
+from inflight_common.errors import ConfigError
 
 FOR_CPUS = Installation("/venv/bin/python", "0.35.0+cpu", on_cpu=True)
 FOR_GPUS = Installation("/venv/bin/python", "0.35.0", on_cpu=False)

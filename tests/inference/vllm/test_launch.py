@@ -11,14 +11,14 @@ from unittest.mock import Mock
 import anyio
 import pytest
 
-from contracts.network import free_port
-from contracts.runtime.vitals import vitals
-from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
 from inference.extension import BUSY_FOLDER_VARIABLE, Routes
 from inference.vllm.failure import explain_exit
 from inference.vllm.launch import _watch_engine
-from tests.support.servers import start_server, wait_until_gone
+from inflight_common.host.network import free_port
+from inflight_common.runtime.vitals import vitals
+from inflight_common.runtime.waiting import Wait
+from testkit.servers import start_server, wait_until_gone
 
 # Answers /health, holds shared memory, has a child, and like that child ignores SIGTERM.
 STUBBORN = """

@@ -3,9 +3,9 @@ import string
 import pytest
 
 from scripts.train_on_vllm import TOLERANCE, check_calls, vllm_overrides
-from tests.orchestrator.workers.conftest import look_it_up
-from tests.support.runs import rl, rl_lines, write_config
-from tests.support.tiny_model import LETTERS, build_tiny_model
+from testkit.runs import rl, rl_lines, write_config
+from testkit.tiny_model import LETTERS, build_tiny_model
+from tests.orchestrator.worker.conftest import look_it_up
 
 STEPS = 6
 
@@ -22,7 +22,7 @@ def test_a_run_with_tools_trains_against_real_vllm_with_updates_landing_mid_call
     model = build_tiny_model(tmp_path / "model", lesson=tools_or_babble, lesson_steps=200, tied=True)
     # A few at a time, long replies keep the server busy whenever an update arrives.
     # A batch takes six rounds of them and brings one update, so most calls meet none.
-    tools = {"id": "tests.orchestrator.workers.tool_users", "name": "tools", "args": {"kind": "verifiers"}}
+    tools = {"id": "tests.orchestrator.worker.tool_users", "name": "tools", "args": {"kind": "verifiers"}}
     config = write_config(
         tmp_path,
         model,

@@ -10,8 +10,8 @@ import pytest
 import inflight_rl
 from inflight_rl import ConfigError, Env, Run, RunError, evaluate, train, train_async
 from inflight_rl.api.arguments import build_config
-from tests.support.manual import ROOT
-from tests.support.runs import write_config
+from testkit.manual import ROOT
+from testkit.runs import write_config
 
 BASE = {"output_dir": "run", "model": {"name": "some/model"}}
 ENV = Env(["a"], rewards=lambda reply: 1.0)

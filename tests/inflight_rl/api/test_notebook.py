@@ -6,7 +6,7 @@ import nbformat
 from nbclient import NotebookClient
 
 from inflight_rl import Run
-from tests.support.manual import ROOT, blocks, newcomers_folder
+from testkit.manual import ROOT, blocks, newcomers_folder
 
 AFTERWARDS = """
 import asyncio, json, sys

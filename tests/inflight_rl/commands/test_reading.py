@@ -5,10 +5,10 @@ import msgspec
 import pytest
 
 from contracts.config import Config
-from contracts.errors import ConfigError
 from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError
 from inflight_rl.commands import metrics, rollouts, status
 
 REPLY = "héllo \x1b[2J \x9b2J \u2028 \n"

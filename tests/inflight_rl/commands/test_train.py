@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from contracts.config import load_config
-from contracts.preflight import check_port
-from contracts.runtime.waiting import Wait
+from contracts.config.preflight import check_port
 from contracts.store import files
 from contracts.store.folder import RunFolder
-from tests.support.chaos.launch import Launch
-from tests.support.runs import Part, rl, rl_lines, write_config
+from inflight_common.runtime.waiting import Wait
+from testkit.chaos.launch import Launch
+from testkit.runs import Part, rl, rl_lines, write_config
 
 
 class Training(Launch):
@@ -141,7 +141,7 @@ def test_a_second_ctrl_c_does_not_wait_for_deaf_parts(start):
 
 def test_a_mistake_that_only_a_part_can_see_is_the_last_line(start, monkeypatch):
     monkeypatch.setenv("LOGURU_COLORIZE", "1")
-    training = start(orchestrator={"env": [{"id": "tests.support.envs.echo", "args": {"trian": 1}}]})
+    training = start(orchestrator={"env": [{"id": "testkit.envs.echo", "args": {"trian": 1}}]})
     training.assert_ends(2, "the orchestrator failed: ")
     assert "trian" in training.output.splitlines()[-1]
     assert "x1b" not in training.output.splitlines()[-1]

@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 from datasets import load_dataset
 
-from contracts.errors import ConfigError, DamagedFileError
 from contracts.store import files
+from inflight_common.errors import ConfigError, DamagedFileError
 from inflight_rl.commands import rollouts
 from inflight_rl.data import tables
 from inflight_rl.data.rows import rollout_rows
-from tests.support.invented_runs import encoded_group, new_folder, write_step
+from testkit.invented_runs import encoded_group, new_folder, write_step
 
 TEXT = "héllo \x1b[2J \u2028 \n=1+1"
 CALLS = [{"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}]

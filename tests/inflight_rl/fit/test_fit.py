@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from contracts.config import load_config
-from contracts.errors import ConfigError
-from inflight_rl.fit import command
+from inflight_common.errors import ConfigError
+from inflight_rl.commands import fit
 from inflight_rl.fit.changes import smallest_change
 from inflight_rl.fit.figures import figures_of
 from inflight_rl.fit.placement import place
-from tests.support.model_shapes import shape_folder
-from tests.support.runs import rl
+from testkit.model_shapes import shape_folder
+from testkit.runs import rl
 from trainer.fit.__main__ import sizes
 from trainer.model.load import skeleton
 
@@ -125,4 +125,4 @@ def test_the_command_traces_a_model_with_no_weights_and_confirms_its_advice(tmp_
 @pytest.mark.parametrize("flag", ["--gpu-gib=0", "--gpu-gib=nan", "--gpus=0"])
 def test_impossible_hardware_is_refused(flag):
     with pytest.raises(ConfigError, match="--gpu"):
-        command.main([str(ROOT / "configs" / "1gpu.toml"), flag])
+        fit.main([str(ROOT / "configs" / "1gpu.toml"), flag])

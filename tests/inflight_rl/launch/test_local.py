@@ -1,7 +1,7 @@
 import pytest
 
 from contracts.config import load_config
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from inflight_rl.launch.local import local_parts
 
 TENSOR = "--inference.vllm.tensor_parallel_size"

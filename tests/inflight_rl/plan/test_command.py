@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from contracts.errors import ConfigError
-from inflight_rl.plan.command import main
+from inflight_common.errors import ConfigError
+from inflight_rl.commands.plan import main
 
 WORKLOADS = Path(__file__).parents[3] / "configs" / "workloads.toml"
 SMALL = """\

@@ -6,18 +6,19 @@ from dataclasses import replace
 import pytest
 
 from contracts.config import Config
-from contracts.errors import ConfigError
 from contracts.records import EncodedGroup, Group, Rollout
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
+from inflight_common.errors import ConfigError
+from inflight_rl.commands.plan import main
 from inflight_rl.plan.advice import Adviser
-from inflight_rl.plan.command import main
 from inflight_rl.plan.measured import measure
 from inflight_rl.plan.scenario import Cores
 from inflight_rl.plan.simulation import Simulation
 from inflight_rl.plan.workloads import Workload
-from orchestrator.scheduling import LaneSpec, Scheduler
-from orchestrator.scheduling.events import SealStep
+from orchestrator.scheduling.core.events import SealStep
+from orchestrator.scheduling.core.lane import LaneSpec
+from orchestrator.scheduling.core.scheduler import Scheduler
 
 KEYS = {"batch_size": 16, "rollouts_per_example": 4, "max_inflight_rollouts": 32, "max_staleness": 2}
 EPOCH_S = 1.8e9

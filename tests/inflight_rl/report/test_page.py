@@ -5,13 +5,14 @@ import shutil
 
 import pytest
 
-from contracts.errors import ConfigError
 from contracts.store import files
-from inflight_rl.report import command, sample
-from tests.support.invented_runs import HACK, encoded_group, invent_run, new_folder, ramp, sums, write_step
-from tests.support.loophole import ALPHABETS, STEPS, loophole_run
-from tests.support.runs import rl_lines
-from tests.support.watched import edit_code
+from inflight_common.errors import ConfigError
+from inflight_rl.commands import report
+from inflight_rl.report import sample
+from testkit.invented_runs import HACK, encoded_group, invent_run, new_folder, ramp, sums, write_step
+from testkit.loophole import ALPHABETS, STEPS, loophole_run
+from testkit.runs import rl_lines
+from testkit.watched import edit_code
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">link</a> <b>&amp; %{y} $x$ <!--'
 MADE_UP = "The task has password=open-sesame-42"
@@ -238,12 +239,12 @@ def test_chosen_steps_narrow_the_groups(opened, run):
 
 
 def test_the_command_names_the_file_and_overwrites_only_pages(run, tmp_path, capsys):
-    assert command.main([str(run.path)]) == 0
+    assert report.main([str(run.path)]) == 0
     assert capsys.readouterr().out == f"The report is in {run.path / 'report.html'}\n"
     assert (run.path / "report.html").stat().st_size > 1e6
     with pytest.raises(ConfigError, match=r"End the name in \.html"):
-        command.main([str(run.path), "--output", str(tmp_path / "run.toml")])
+        report.main([str(run.path), "--output", str(tmp_path / "run.toml")])
     with pytest.raises(ConfigError, match="can't write"):
-        command.main([str(run.path), "--output", str(run.path / "run.json" / "page.html")])
+        report.main([str(run.path), "--output", str(run.path / "run.json" / "page.html")])
     with pytest.raises(ConfigError, match="is not a run folder"):
-        command.main([str(run.path), str(tmp_path / "typo")])
+        report.main([str(run.path), str(tmp_path / "typo")])

@@ -11,9 +11,9 @@ from contracts.config.orchestrator import EvalConfig
 from inflight_rl.report.curves import env_curves
 from inflight_rl.report.signs import History, find_signs
 from inflight_rl.report.transcripts import shown_group
-from orchestrator.evaluation.statistics import summarise
-from orchestrator.reporting.batch import batch_metrics
-from tests.support.invented_runs import encoded_group, ramp, sums
+from orchestrator.scheduling.evaluation.statistics import summarise
+from orchestrator.scheduling.reporting.batch import batch_metrics
+from testkit.invented_runs import encoded_group, ramp, sums
 
 STEPS = 60
 SEEDS = range(3)

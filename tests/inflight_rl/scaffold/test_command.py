@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from contracts.errors import ConfigError
-from inflight_rl.scaffold.command import main
+from inflight_common.errors import ConfigError
+from inflight_rl.commands.new_env import main
+from testkit.runs import rl
 from tests.envs.support import uv
-from tests.support.runs import rl
 
 
 def test_a_new_package_passes_its_test_and_once_installed_is_listed_and_runs(tmp_path, monkeypatch, tiny_model):

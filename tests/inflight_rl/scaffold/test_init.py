@@ -8,9 +8,9 @@ import pytest
 
 from contracts.config import Config, load_config
 from contracts.config.schema import all_keys, field_at, table_in
-from contracts.errors import ConfigError
-from inflight_rl.scaffold import init, schema
-from orchestrator.envs import discovery
+from inflight_common.errors import ConfigError
+from inflight_rl.commands import init, schema
+from orchestrator.worker.envs import discovery
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from contracts.config import load_config
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from inflight_rl.commands import train
 from inflight_rl.slurm.allocation import Node, node_parts
 from inflight_rl.slurm.client import ask_slurm

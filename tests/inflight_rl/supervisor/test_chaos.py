@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from contracts.store.folder import RunFolder
-from tests.support.chaos.audit import Audit
-from tests.support.chaos.deck import Burst
-from tests.support.chaos.faults import Chaos
-from tests.support.chaos.project import Edit
-from tests.support.chaos.witness import digest
+from testkit.chaos.audit import Audit
+from testkit.chaos.deck import Burst
+from testkit.chaos.faults import Chaos
+from testkit.chaos.project import Edit
+from testkit.chaos.witness import digest
 
 
 def burst(*faults, **settings):

@@ -5,8 +5,8 @@ import sys
 import psutil
 import pytest
 
-from contracts.runtime.process import python_command
-from contracts.runtime.waiting import Wait
+from inflight_common.runtime.process import python_command
+from inflight_common.runtime.waiting import Wait
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -10,13 +10,13 @@ import pytest
 from loguru import logger
 
 from contracts.config import Config
-from contracts.errors import RunError
-from contracts.runtime.vitals import vitals
-from contracts.runtime.waiting import Wait
 from contracts.store.folder import RunFolder
+from inflight_common.errors import RunError
+from inflight_common.runtime.vitals import vitals
+from inflight_common.runtime.waiting import Wait
 from inflight_rl.slurm import allocation
 from inflight_rl.supervisor.supervisor import Supervisor
-from tests.support.idle_part import IdlePart
+from testkit.idle_part import IdlePart
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -6,14 +6,14 @@ import pytest
 
 from inflight_rl.view.follower import Follower
 from inflight_rl.view.limit import steady_steps, usual_limit
-from tests.support.runs import Part
-from tests.support.sleeping_server import sleeping_servers
-from tests.support.sleeping_trainer import sleeping_trainer
-from tests.support.watched import config_without_a_model
+from testkit.runs import Part
+from testkit.sleeping_server import sleeping_servers
+from testkit.sleeping_trainer import sleeping_trainer
+from testkit.watched import config_without_a_model
 
 
 def env(name, delay_s=0.0, **keys):
-    return {"id": "tests.support.envs.echo", "name": name, "args": {"delay_s": delay_s}, **keys}
+    return {"id": "testkit.envs.echo", "name": name, "args": {"delay_s": delay_s}, **keys}
 
 
 # The limit and the words that must name its key; then seconds in the server and in the trainer, and [orchestrator].

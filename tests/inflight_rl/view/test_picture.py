@@ -8,15 +8,15 @@ from loguru import logger
 from rich.cells import cell_len
 from rich.console import Console
 
-from contracts.runtime.logs import log_to_file
+from inflight_common.runtime.logs import log_to_file
 from inflight_rl.commands import status
 from inflight_rl.view.curve import Curve
 from inflight_rl.view.follower import Follower
 from inflight_rl.view.limit import find_limit
 from inflight_rl.view.picture import picture
-from orchestrator.outages import OUTAGE_WAIT
-from orchestrator.reporting.moment import Moment, ServerMoment
-from tests.support.watched import add_evaluation, add_step, edit_code, new_run
+from orchestrator.scheduling.outages import OUTAGE_WAIT
+from orchestrator.scheduling.reporting.moment import Moment, ServerMoment
+from testkit.watched import add_evaluation, add_step, edit_code, new_run
 
 NAMES = ["[bold red]x[/]", "日本語の環境", *(f"env{index}" for index in range(30))]
 
@@ -27,7 +27,7 @@ def drawn(look, width=100, height=60, encoding="utf-8"):
 
 
 def envs(*names):
-    return {"env": [{"id": "tests.support.envs.echo", "name": name} for name in names]}
+    return {"env": [{"id": "testkit.envs.echo", "name": name} for name in names]}
 
 
 def warn(folder, message, json_lines=False):

@@ -13,14 +13,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from contracts.runtime.waiting import Wait
-from tests.support.runs import command, rl_lines
-from tests.support.sleeping_server import sleeping_servers
-from tests.support.watched import add_step, config_without_a_model, new_run
+from inflight_common.runtime.waiting import Wait
+from testkit.runs import command, rl_lines
+from testkit.sleeping_server import sleeping_servers
+from testkit.watched import add_step, config_without_a_model, new_run
 
 GATED = """
 import asyncio, os, pathlib
-from tests.support.envs.echo import Echo
+from testkit.envs.echo import Echo
 
 class load_environment(Echo):
     async def rollout(self, example, policy):
@@ -72,7 +72,7 @@ def terminal():
 
 
 def test_training_is_drawn_and_ctrl_c_leaves_a_sane_terminal(terminal, tmp_path, tiny_model):
-    envs = [{"id": "tests.support.envs.echo", "name": "[red]a", "args": {"faults": {"1": "raise"}, "train": 4}}]
+    envs = [{"id": "testkit.envs.echo", "name": "[red]a", "args": {"faults": {"1": "raise"}, "train": 4}}]
     changes = {"max_steps": 100_000, "model": {"name": str(tiny_model)}, "orchestrator": {"env": envs}}
     config = config_without_a_model(tmp_path, **changes, log={"json_lines": True})
     terminal.start(command("rl", "train", config), tmp_path, lines=60)
@@ -159,7 +159,8 @@ class Hub(BaseHTTPRequestHandler):
 
 def test_a_download_shows_progress_and_ctrl_c_ends_it(terminal, tmp_path):
     program = (
-        "from contracts.download import download_model; from orchestrator.reporting.bars import showing_progress\n"
+        "from inflight_rl.launch.download import download_model\n"
+        "from orchestrator.scheduling.reporting.bars import showing_progress\n"
         "with showing_progress(): download_model('some/model'); download_model('some/model')"
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:

@@ -10,7 +10,7 @@ import pytest
 
 from contracts.config import load_config
 from inflight_rl.fit.placement import place
-from tests.support.model_shapes import shape_folder
+from testkit.model_shapes import shape_folder
 from trainer.fit.trace import GPU
 from trainer.model.load import skeleton
 from trainer.model.memory import Needs, shards_of

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from tests.support.model_shapes import shape_folder
+from testkit.model_shapes import shape_folder
 from tests.trainer.support import make_config
 from trainer.fit.allocations import Allocations
 from trainer.fit.trace import GPU, traced_peak

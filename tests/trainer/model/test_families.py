@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from contracts.errors import ConfigError
+from inflight_common.errors import ConfigError
 from tests.trainer.support import TEXT, default_gradient, learner_gradients, make_config, random_groups, relative_error
 from trainer.layout.paths import Path
 from trainer.layout.tree import Tree

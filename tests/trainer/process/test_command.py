@@ -8,11 +8,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from contracts.runtime.waiting import Wait
 from contracts.store import files
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
-from tests.support.servers import free_port
+from inflight_common.runtime.waiting import Wait
+from testkit.servers import free_port
 from tests.trainer.support import assert_probe_holds, default_gradient, random_groups, start_trainer, write_step
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.distributed import DistBackendError
 
-from contracts.errors import ExitCode
-from contracts.runtime.vitals import vitals
+from inflight_common.errors import ExitCode
+from inflight_common.runtime.vitals import vitals
 from tests.trainer.support import make_config
 from trainer.process.failures import describe, reported_failure
 from trainer.world import ConnectError

@@ -1,8 +1,8 @@
 import pytest
 
-from inference.embedded.engine.sampling import Scored
+from inference.embedded.engine.sampling import TokenLogprobs
 from inference.embedded.engine.sequence import Sequence, Settings
-from tests.support.tiny_model import build_tokenizer
+from testkit.tiny_model import build_tokenizer
 
 TOKENIZER = build_tokenizer()
 
@@ -14,7 +14,7 @@ def spell(text, **settings):
     sequence = Sequence([70], settings, TOKENIZER.backend_tokenizer, lambda: reported.append(sequence.progress.text))
     for id in ids:
         if not sequence.finished:
-            sequence.append(Scored(id, -1.0, []), "0")
+            sequence.append(TokenLogprobs(id, -1.0, []), "0")
     return sequence, reported
 
 

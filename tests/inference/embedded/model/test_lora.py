@@ -1,8 +1,8 @@
 import pytest
 from peft import LoraConfig, get_peft_model
 
-from contracts.errors import ConfigError
 from inference.embedded.model.lora import read_adapter
+from inflight_common.errors import ConfigError
 from tests.inference.embedded.harness import DEVICES, drain, error_against, random_model, start_engine, submit
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AttentionInterface
 
-from contracts.errors import ConfigError
 from inference.embedded.engine.sampling import Distribution
 from inference.embedded.model.attention import IMPLEMENTATION
 from inference.embedded.model.runner import Runner
+from inflight_common.errors import ConfigError
 from tests.inference.embedded.harness import (
     DEVICES,
     drain,

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from contracts.errors import ConfigError
 from inference.embedded.model.weights import load_model, reload_weights
+from inflight_common.errors import ConfigError
 from tests.inference.embedded.harness import DEVICES, random_model
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

@@ -1,0 +1,1 @@
+"""Plumbing that our processes share. It knows nothing of configs, records or run folders."""

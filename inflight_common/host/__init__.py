@@ -1,0 +1,1 @@
+"""This machine: its GPUs, disks, ports and memory."""

@@ -1,0 +1,63 @@
+"""Loads every environment, runs a group of each, and shows what came of it."""
+
+import shutil
+import tempfile
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+
+import anyio
+
+from contracts.config import Config
+from contracts.config.preflight import check_model
+from inflight_common.errors import ConfigError, RunError
+from inflight_common.secrets import redact_shared
+from inflight_rl.check.display import describe
+from inflight_rl.check.mistakes import likely_mistakes
+from inflight_rl.check.trial import Trial, Trials
+from inflight_rl.launch.servers import Servers, attending, given_endpoint, own_endpoint
+from orchestrator.scheduling.loop import run_interruptibly
+from orchestrator.scheduling.reporting.progress import say
+from orchestrator.scheduling.workers.pool import Pool
+
+
+def check(config: Config, urls: list[str], served_model: str | None, groups: int, full: bool) -> None:
+    servers = _servers(config, urls, served_model)
+    logs = Path(tempfile.mkdtemp(prefix="rl-check-"))  # not in the run folder, which a check leaves alone
+    trials: list[Trial] = []
+
+    async def work() -> None:
+        async with servers as endpoint:
+            trials.extend(await _try_out(config, endpoint, groups, logs))
+
+    run_interruptibly(work)
+    for trial in trials:
+        say("\n".join(describe(trial, full)) + "\n", redact_shared)
+    mistakes = [f"warning: {trial.env.label}: {mistake}" for trial in trials for mistake in likely_mistakes(trial)]
+    for line in mistakes:
+        say(line)
+    if failed := [trial.env.label for trial in trials if trial.failures]:
+        raise RunError(f"{', '.join(failed)} failed. The causes are above, and the workers' output is in {logs}.")
+    shutil.rmtree(logs)
+    say(f"Every environment ran. Likely mistakes: {len(mistakes) or 'none'}.")
+
+
+def _servers(config: Config, urls: list[str], model: str | None) -> AbstractAsyncContextManager[Servers]:
+    if not (urls or config.inference.urls):
+        if model:
+            raise ConfigError("--served-model names a model of a running server. Give that with --url.")
+        check_model(config.model)
+        return own_endpoint(config, None, adapter=False)
+    return nullcontext(given_endpoint(config, urls, model))
+
+
+async def _try_out(config: Config, endpoint: Servers, groups: int, logs: Path) -> list[Trial]:
+    trained, evaluated = config.orchestrator.env, config.orchestrator.evaluated_envs
+    pool = Pool(config, trained, evaluated, key=endpoint.key, lineage=None, logs=logs, registry=None)
+    async with attending(config, endpoint, 0, pool):
+        runner = Trials(config, pool)
+        envs = [*trained, *(env for env in evaluated if env not in trained)]
+        trials = [Trial(env, env in trained, pool.loaded(env.label, env not in trained)) for env in envs]
+        async with anyio.create_task_group() as running:
+            for trial in trials:
+                running.start_soon(runner.run, trial, groups)
+    return trials

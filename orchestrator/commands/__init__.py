@@ -1,1 +1,0 @@
-"""The `rl` commands that need environments."""

@@ -1,6 +1,0 @@
-"""The health checks, which feed the log, the live view, a run's last lines and the report."""
-
-from orchestrator.reporting.health.checks import Health
-from orchestrator.reporting.health.problem import Problem
-
-__all__ = ["Health", "Problem"]

@@ -1,0 +1,1 @@
+"""Which rollout starts next, and which groups make a step. `scheduler.py` opens with the rules."""

@@ -1,0 +1,94 @@
+"""All the lanes and their places: the part of the scheduler that a snapshot holds."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+
+import msgspec
+
+from contracts.config.scheduling import SchedulingConfig
+from inflight_common.errors import ConfigError
+from orchestrator.scheduling.core.edits import adapt
+from orchestrator.scheduling.core.events import Decision
+from orchestrator.scheduling.core.examples import Examples
+from orchestrator.scheduling.core.journal import FORMAT, Counters, Entry, Journal, LaneState, Place
+from orchestrator.scheduling.core.lane import Lane, LaneSpec
+from orchestrator.scheduling.core.slots import OpenGroup
+from orchestrator.scheduling.policies import load_policy
+
+
+class Ledger:
+    def __init__(
+        self, config: SchedulingConfig, specs: Sequence[LaneSpec], seed: int, stored: Entry, decisions: list[Decision]
+    ) -> None:
+        _check(config, specs, stored)
+        self.progress = stored.progress or Counters()
+        for spec in specs:
+            unsealed = self.progress.frozen - self.progress.sealed
+            stored.lanes.setdefault(spec.name, LaneState(spec.examples, quotas=[0] * unsealed))
+        adapt(stored, config, specs, seed)
+        self.journal = Journal(self.progress)
+        self.lanes: dict[str, Lane] = {}
+        self.picked: list[Place] = []  # the next chunk
+        policy = load_policy(config)
+        for spec in specs:
+            state, pools = stored.lanes[spec.name], spec.config.pools
+            state.rows, state.code, state.conditions = spec.rows, spec.code, spec.conditions
+            examples = Examples(spec.name, state, pools, seed, config.max_epochs, stored, self.journal, decisions)
+            self.lanes[spec.name] = Lane(spec, policy, state, examples, self.journal)
+        self.journal.flush()  # nothing so far is news
+        for place in sorted(filter(None, stored.places.values()), key=lambda place: place.key):
+            if place.tokens is None:
+                place.version = None
+            if place.picked:
+                self.picked.append(place)
+            else:
+                self.lanes[place.env].places[place.key] = place
+        # The trainer stops only at a seal of `max_epochs` or more, so a higher one takes a step, if only an empty one.
+        raised = (config.max_epochs or 0) > (self.progress.max_epochs or math.inf)
+        if self.progress.data_ended and (raised or any(lane.has_supply() for lane in self.lanes.values())):
+            self.progress.data_ended = False
+
+    def places(self) -> Iterable[Place]:
+        return chain(self.picked, *(lane.places.values() for lane in self.lanes.values()))
+
+    def snapshot(self) -> bytes:
+        states = {name: lane.state for name, lane in self.lanes.items()}
+        pools = {name: lane.examples.aside for name, lane in self.lanes.items()}
+        places: dict[int, Place | None] = {place.key: place for place in self.places()}
+        failures = {name: lane.examples.failures for name, lane in self.lanes.items() if lane.examples.failures}
+        drawn = {name: lane.examples.order.drawn for name, lane in self.lanes.items() if lane.state.edited}
+        return msgspec.msgpack.encode(Entry(FORMAT, self.progress, states, places, pools, failures, drawn))
+
+    def gauges(self, open_groups: Mapping[int, OpenGroup]) -> dict[str, dict[str, int]]:
+        gauges = {}
+        for name, lane in self.lanes.items():
+            sizes = lane.examples.pool_sizes
+            gauges[name] = {
+                **dict.fromkeys(("rollouts_inflight", "rollouts_waiting", "groups_scoring", "groups_ready"), 0),
+                "epoch": lane.state.epoch,
+                "pool_normal": lane.state.examples - sizes.total(),
+                **{f"pool_{pool}": sizes[pool] for pool in ("easy", "hard", "unusable", "failing")},
+            }
+        for place in self.places():
+            gauge, group = gauges[place.env], open_groups.get(place.group_id)
+            if group is None:
+                gauge["groups_ready"] += place.tokens is not None
+            elif group.whole:
+                gauge["groups_scoring"] += 1
+            else:
+                gauge["rollouts_inflight"] += len(group.running)
+                gauge["rollouts_waiting"] += group.ticket.size - len(group.running) - len(group.queued)
+        return gauges
+
+
+def _check(config: SchedulingConfig, lanes: Sequence[LaneSpec], stored: Entry) -> None:
+    try:
+        config.check_lanes({spec.name: spec.config for spec in lanes})
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    for spec in lanes:
+        if spec.examples < 1:
+            raise ConfigError(f'"{spec.name}" has no training examples. Check its args.')
+        state = stored.lanes.get(spec.name)
+        assert not state or state.examples == spec.examples, "edited examples go through `move_examples` first"

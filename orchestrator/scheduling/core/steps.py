@@ -1,0 +1,146 @@
+"""A step's life: its quotas freeze when it enters the staleness window, it picks groups, and it is sealed."""
+
+import math
+
+from contracts.config.scheduling import SchedulingConfig
+from orchestrator.scheduling.core import mix
+from orchestrator.scheduling.core.events import Decision, SealStep, Warn, WriteChunk
+from orchestrator.scheduling.core.lane import Lane
+from orchestrator.scheduling.core.ledger import Ledger
+
+_MOST_CORRECTION = 0.5  # how far one step's size may differ from the target, to make up for earlier steps
+
+
+class Steps:
+    def __init__(
+        self, config: SchedulingConfig, ledger: Ledger, max_steps: int | None, decisions: list[Decision]
+    ) -> None:
+        self.last_step = (math.inf if max_steps is None else max_steps) if ledger.lanes else 0
+        self._config = config
+        self._lanes = list(ledger.lanes.values())
+        self._supplied = list(self._lanes)  # those not known to have run out of examples
+        self._picked, self._progress, self._journal = ledger.picked, ledger.progress, ledger.journal
+        self._decisions = decisions
+        self._snapshot = ledger.snapshot
+
+    @property
+    def finished(self) -> bool:
+        return self._progress.data_ended or self._progress.sealed >= self.last_step
+
+    @property
+    def all_frozen(self) -> bool:
+        return self._progress.frozen >= self.last_step or not self._supplied or self._progress.data_ended
+
+    def replan(self) -> None:
+        """Bring quotas and places up to date, after a change to the window or the loss of a place."""
+        self._supplied = [lane for lane in self._lanes if lane in self._supplied or lane.has_supply()]
+        for lane in self._lanes:
+            lane.restock()
+        for lane in self._lanes:
+            while lane.shortfall > 0:
+                self._give_up_quota(lane)
+        while self._progress.frozen <= self._progress.served + self._config.max_staleness and not self.all_frozen:
+            self._freeze()
+        for lane in self._lanes:
+            lane.reindex()
+
+    def pick_from(self, lane: Lane) -> None:
+        while not self.finished and (place := lane.pick()):
+            self._picked.append(place)
+            self._progress.owed -= lane.size if self._config.batch_tokens is None else place.tokens or 0
+
+    def stream(self) -> None:
+        if not self.finished and len(self._picked) >= (self._config.min_chunk_groups or math.inf):
+            self._write_chunk()
+
+    def seal(self) -> bool:
+        """Seal the step that is being built, if it is whole."""
+        progress = self._progress
+        if self.finished or any(lane.state.quotas and lane.state.quotas[0] for lane in self._lanes):
+            return False
+        ends_data = progress.frozen <= progress.sealed + 1 and not any(lane.has_supply() for lane in self._lanes)
+        if progress.frozen == progress.sealed and not ends_data:
+            return False
+        if self._picked:
+            self._write_chunk()
+        progress.sealed += 1
+        chunks = progress.chunks
+        progress.frozen, progress.chunks, progress.data_ended = max(progress.frozen, progress.sealed), 0, ends_data
+        progress.max_epochs = self._config.max_epochs if ends_data else None
+        for lane in self._lanes:
+            del lane.state.quotas[:1]
+            lane.touch()
+        self._decisions.append(SealStep(progress.sealed, chunks, ends_data, self._snapshot()))
+        return True
+
+    def _write_chunk(self) -> None:
+        self._picked.sort(key=lambda place: place.key)
+        group_ids = tuple(place.group_id for place in self._picked)
+        self._decisions.append(WriteChunk(self._progress.sealed + 1, self._progress.chunks, group_ids))
+        self._journal.entry.places.update((place.key, None) for place in self._picked)
+        self._progress.chunks += 1
+        self._picked.clear()
+
+    def _freeze(self) -> None:
+        lane = self._next_lane()
+        if lane is None:
+            return
+        progress, target = self._progress, self._config.batch_tokens or self._config.batch_size
+        progress.frozen += 1
+        progress.owed += target
+        for each in self._lanes:
+            each.state.quotas.append(0)
+            each.touch()
+        correction = progress.owed - self._promised() - target
+        room = target + max(-_MOST_CORRECTION * target, min(correction, _MOST_CORRECTION * target))
+        while True:
+            self._grant(lane, -1)
+            room -= self._cost(lane)
+            lane = self._next_lane()
+            if lane is None:
+                progress.owed = self._promised()  # a short step at the end of the data is not made up for
+            if lane is None or room < self._cost(lane) / 2:
+                return
+
+    def _give_up_quota(self, lane: Lane) -> None:
+        """The lane can draw no more. Its latest quota goes to another lane, or the step is that much shorter."""
+        ahead = max(index for index, quota in enumerate(lane.state.quotas) if quota)
+        lane.state.quotas[ahead] -= 1
+        for each in self._lanes:
+            each.touch()
+        if other := self._next_lane():
+            self._grant(other, ahead)
+            return
+        self._progress.owed -= self._cost(lane)
+        begun = ahead == 0 and (self._picked or self._progress.chunks)
+        if not begun and not any(each.state.quotas[ahead] for each in self._lanes):
+            self._progress.frozen -= 1  # later steps move up, which leaves their groups fresher
+            for each in self._lanes:
+                del each.state.quotas[ahead]
+
+    def _next_lane(self) -> Lane | None:
+        while self._supplied:
+            lane = mix.next_lane(self._supplied)
+            if lane.has_supply():
+                return lane
+            self._supplied.remove(lane)
+            if not lane.examples.suspended and any(other.has_supply() for other in self._supplied):
+                message = f'"{lane.name}" has reached max_epochs. The other environments take over its share.'
+                self._decisions.append(Warn(message))
+        return None
+
+    def _grant(self, lane: Lane, ahead: int) -> None:
+        mix.charge(lane, self._supplied)
+        lane.state.quotas[ahead] += 1
+        lane.restock()
+
+    def _cost(self, lane: Lane) -> float:
+        """What one of the lane's groups is expected to add to a step's size."""
+        if self._config.batch_tokens is None:
+            return lane.size
+        if lane.state.measured:
+            return max(lane.state.group_tokens, lane.size)
+        return lane.size * self._config.batch_tokens / self._config.batch_size
+
+    def _promised(self) -> float:
+        return sum(sum(lane.state.quotas) * self._cost(lane) for lane in self._lanes)

@@ -1,0 +1,89 @@
+"""Where the orchestrator goes on from: the journal, or else the position that was stored with the last batch.
+
+From a position no example is lost either, but the groups that were scored since run again.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from contracts.store import files, rewinding
+from contracts.store.aside import set_aside
+from contracts.store.folder import RunFolder
+from inflight_common.errors import CrashError, DamagedFileError
+from orchestrator.scheduling.core.journal import Counters, Entry, merge, reopened
+from orchestrator.scheduling.log.write_ahead import Transaction, WriteAheadLog
+
+
+def recover(folder: RunFolder, journal: WriteAheadLog, redo: Callable[[Transaction], None]) -> Entry:
+    """The scheduler's state, with the batches on disk brought in line with it."""
+    files.clear_staging(folder.journal)
+    try:
+        stored = _from_journal(folder, journal, redo)
+    except DamagedFileError as error:
+        return _from_position(folder, error)
+    return stored or _from_position(folder, DamagedFileError(f"{folder.journal} is missing"))
+
+
+def last_state(folder: RunFolder) -> Entry:
+    """As `recover`, but it only reads, so the run may be going."""
+    with suppress(DamagedFileError):
+        if found := WriteAheadLog(folder.journal).recover():
+            return merge(found.entries)
+    step = _last_position(folder)
+    return reopened(folder.position(step), step)
+
+
+def _last_position(folder: RunFolder) -> int:
+    return max(folder.batches.newest(), folder.lineages.newest().step, *files.numbered(folder.checkpoints))
+
+
+def _from_journal(folder: RunFolder, journal: WriteAheadLog, redo: Callable[[Transaction], None]) -> Entry | None:
+    if not (found := journal.recover()):
+        return None
+    stored = merge(found.entries)
+    try:
+        for transaction in found.tail:
+            redo(transaction)
+        _check_batches(folder, stored.progress or Counters())
+        for place in stored.places.values():
+            if place and place.tokens is not None:
+                journal.read(place.group_id)
+    except DamagedFileError as error:
+        raise found.tear or error from None
+    if found.tear:
+        warning = f"{found.tear}. Resuming from the last whole state before it."
+        set_aside(folder.path, [journal.newest], warning, leave=True)
+    return stored
+
+
+def _check_batches(folder: RunFolder, progress: Counters) -> None:
+    batches, sealed, trained = folder.batches, progress.sealed, folder.trained_step()
+    reached = max(batches.newest(), trained, folder.metrics.last_step("orchestrator"))
+    if reached > sealed or len(batches.chunks(sealed + 1)) > progress.chunks:
+        raise DamagedFileError(f"{folder.journal} is damaged: it ends before what is in {batches.path}")
+    if sealed > max(trained, folder.lineages.newest().step) or batches.folder(sealed).exists():
+        with files.expected(seal := batches.folder(sealed) / "seal.json"):
+            seal.stat()
+    batches.verify(sealed + 1, progress.chunks)
+
+
+def _from_position(folder: RunFolder, damage: DamagedFileError) -> Entry:
+    batches, start = folder.batches, folder.lineages.newest().step
+    step = _last_position(folder)
+    if step < folder.trained_step():
+        rewinding.abandon(folder, step + 1, damage)
+        raise CrashError(f"{damage}. Started again, the run goes on from step {step}.")
+    try:
+        position = folder.position(step)
+    except DamagedFileError as error:
+        raise DamagedFileError(
+            f"{damage}, and {error}, so the run's place in its data is unknown. Go back a step with `rl rewind`, "
+            "or if these batches are another run's, replay them with `trainer CONFIG` alone."
+        ) from None
+    unsealed = [batches.folder(later) for later in files.numbered(batches.path) if later > step]
+    if unsealed or step > start or any(folder.journal.glob("*.bin")):
+        warning = f"{damage}. Resuming from the end of step {step}; the examples that were under way run again."
+        set_aside(folder.path, [*unsealed, folder.journal], warning)
+    if folder.metrics.last_step("orchestrator") > step:
+        folder.metrics.cut("orchestrator", step)
+    return reopened(position, step)

@@ -1,0 +1,46 @@
+"""The environments' part of the checks that run before anything heavy starts."""
+
+from loguru import logger
+
+from contracts.config import Config
+from contracts.config.algorithm import ADVANTAGES
+from inflight_common.errors import ConfigError
+from inflight_common.secrets import resolve
+from orchestrator.scheduling.advantages import advantage_function
+from orchestrator.scheduling.policies import load_policy
+from orchestrator.worker.envs import discovery
+
+_HIGHEST_SANE_LR = 1e-3
+
+
+def check_environments(config: Config) -> None:
+    orchestrator = config.orchestrator
+    if not orchestrator.env:
+        known = ", ".join(sorted(discovery.installed()))
+        raise ConfigError(f"there is nothing to train on. Add an [[orchestrator.env]] table with an id: {known}.")
+    for env in [*orchestrator.env, *orchestrator.evaluated_envs]:
+        if env.venv is None:  # otherwise only its worker can look
+            discovery.locate(env.id)
+        resolve(env.args, f"{env.label}'s args")
+    advantage_function(config)
+    load_policy(orchestrator)
+
+
+def warn_of_likely_mistakes(config: Config) -> None:
+    """Settings that run, and are seldom what was meant."""
+    orchestrator, context = config.orchestrator, config.model.max_seq_len
+    for env in orchestrator.env:
+        if orchestrator.group_size(env) == 1 and not env.teacher and config.trainer.algorithm.advantage in ADVANTAGES:
+            logger.warning(
+                "{}: a group of one has no advantage, and teaches nothing. Set rollouts_per_example to 8.", env.label
+            )
+        if env.teacher and orchestrator.filters(env):
+            logger.warning("{}: every group learns from the teacher, so dynamic_sampling replaces none.", env.label)
+        if (tokens := orchestrator.sampling_of(env).max_tokens or 0) > context:
+            logger.warning(
+                "{}: no reply can reach max_tokens = {}, since prompt and reply share {} tokens. "
+                "Raise model.max_seq_len.",
+                *(env.label, tokens, context),
+            )
+    if config.trainer.lr > _HIGHEST_SANE_LR:
+        logger.warning("trainer.lr = {:g} will wreck a pretrained model. Try 1e-6 to 1e-5.", config.trainer.lr)

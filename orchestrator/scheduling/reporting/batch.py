@@ -1,0 +1,65 @@
+"""A step's metrics that follow from its batch."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from contracts.config.env import EnvConfig
+from contracts.records import Group
+from orchestrator.scheduling.reporting.left_out import left_out_of_batches
+
+
+def batch_metrics(step: int, groups: Sequence[Group], measured: Mapping[str, Any]) -> dict[str, Any]:
+    """The batch's figures, overall and under `env`, joined with those `measured` while it was collected."""
+    by_env: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        by_env[group.env].append(group)
+    envs = {name: dict(values) for name, values in measured["env"].items()}
+    for name, own in by_env.items():
+        envs.setdefault(name, {}).update(_figures(step, own), components=component_means(own))
+    row = {**(_figures(step, groups) if groups else {}), **measured, "env": envs}
+    for figures in (row, *envs.values()):
+        if "reward" in figures:
+            figures["left_out_share"] = left_out_of_batches(figures)
+    return row
+
+
+def shown_reward(env: EnvConfig, figures: Mapping[str, Any]) -> tuple[str, float]:
+    """A reward that is relative to its group has the same mean at every step, so its metric is shown instead."""
+    if env.eval_metric in figures["components"]:
+        return f"{env.label} {env.eval_metric}", figures["components"][env.eval_metric]
+    return env.label, figures["reward"]
+
+
+def component_means(groups: Sequence[Group]) -> dict[str, float]:
+    values: dict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        for rollout in group.rollouts:
+            for name, value in rollout.components.items():
+                values[name].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def _figures(step: int, groups: Sequence[Group]) -> dict[str, Any]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    staleness = [step - 1 - rollout.start_version for rollout in rollouts]
+    return {
+        "groups": len(groups),
+        "rollouts": len(rollouts),
+        "reward": fmean(rollout.reward for rollout in rollouts),
+        "max_reward": max(rollout.reward for rollout in rollouts),
+        "completion_tokens": fmean(rollout.completion_tokens for rollout in rollouts),
+        "turns": fmean(rollout.calls for rollout in rollouts),
+        "tool_errors": fmean(rollout.tool_errors for rollout in rollouts),
+        "truncated_share": fmean(rollout.truncated for rollout in rollouts),
+        "constant_share": fmean(len({rollout.reward for rollout in group.rollouts}) == 1 for group in groups),
+        "zero_advantage_share": fmean(not _has_advantage(group) for group in groups),
+        "rollout_s": fmean(rollout.duration_s for rollout in rollouts),
+        "staleness": fmean(staleness),
+        "max_staleness": max(staleness),
+    }
+
+
+def _has_advantage(group: Group) -> bool:
+    return any(rollout.advantage or group.distill_weight for rollout in group.rollouts if not rollout.masked)

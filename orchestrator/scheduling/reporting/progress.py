@@ -1,0 +1,157 @@
+"""The lines that a run prints: one a step, one an evaluation, and the summary at the end."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from contracts.config import Config
+from contracts.store.edits import Edit, edits
+from contracts.store.evaluations import ranked_rewards
+from contracts.store.folder import RunFolder
+from contracts.store.metrics import Row, Writer
+from contracts.store.retention import best_versions
+from inflight_common.secrets import redact
+from inflight_common.text import printable
+from orchestrator.scheduling.reporting.batch import shown_reward
+from orchestrator.scheduling.reporting.health import Problem
+from orchestrator.scheduling.reporting.health.monitor import Monitor
+from orchestrator.scheduling.reporting.health.problem import counted
+from orchestrator.scheduling.reporting.left_out import DROPPED, left_out_of_batches, left_out_of_evaluation, percent
+
+if TYPE_CHECKING:
+    from orchestrator.scheduling.reporting.meter import Meter
+
+_FINISHED = "Finished after "
+_EVALUATION_COUNTS = {"failures": "failed", "timeouts": "timed out"}
+_STEP_LINE = re.compile(r"step \d+(/\d+)?(  |$)")
+
+
+def say(line: str, without_secrets: Callable[[str], str] = redact) -> None:
+    try:
+        print(printable(without_secrets(line)), flush=True)
+    except OSError:  # nobody reads on, which is no reason to stop training
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class ProgressLog:
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        self._folder, self._config = folder, config
+        self._monitor = Monitor(folder, config)
+        self._offsets: dict[Writer, int] = {}
+        self._rows: dict[int, Row] = {}
+        for writer in ("trainer", "orchestrator"):  # a resume reads no history
+            self._offsets[writer] = folder.metrics.end(writer)
+            if row := folder.metrics.last(writer):
+                self._rows.setdefault(row["step"], {}).update(row)
+
+    def show_step(self, step: int) -> None:
+        for writer, offset in self._offsets.items():
+            rows, self._offsets[writer] = self._folder.metrics.read(writer, offset)
+            for each, row in rows.items():
+                self._rows.setdefault(each, {}).update(row)
+        say(step_line(self._config, self._rows.get(step, {"step": step})))
+        self._rows = {each: row for each, row in self._rows.items() if each > step}
+        self._monitor.log_changes()
+
+    async def watch_health(self, meter: "Meter") -> None:
+        await self._monitor.watch(meter.collecting)
+
+    def show_summary(self, step: int) -> None:
+        evaluations = self._folder.metrics.read("eval")[0]
+        say(f"\n{_FINISHED}{counted(step, 'step')}.")
+        if len(evaluations) > 1:
+            _show_held_out(evaluations[min(evaluations)], evaluations[max(evaluations)], edits(self._folder))
+        _show_problems(self._monitor.at_end())
+        rewards = {version: ranked_rewards(row) for version, row in evaluations.items()}
+        for best in best_versions(self._config.keep.best_weights, rewards)[:1]:
+            if best != step and self._folder.weights.folder(best).exists():
+                say(f"The best evaluated weights are in {self._folder.weights.folder(best)}")
+        say(f"For curves and transcripts: rl report {shlex.quote(str(self._folder.path))}")
+        say(f"The model is in {self._folder.weights.folder(step)}")
+
+
+def show_health(folder: RunFolder, config: Config) -> None:
+    """The last lines of a run that ends without a summary."""
+    _show_problems(Monitor(folder, config).at_end())
+
+
+def _show_problems(problems: list[Problem]) -> None:
+    for problem in problems:
+        say(f"{'Note' if problem.benign else 'Warning'}: {problem.text}")
+
+
+def _show_held_out(before: Row, after: Row, edited: list[Edit]) -> None:
+    """An evaluation in which every example failed has no mean."""
+    both = (before, after)
+    first, last = (row["eval"] | row.get("eval_env", {}) for row in both)
+    means = {name: [row["eval"].get(name) for row in both] for name in last if name in first}
+    if len(means) > 1:
+        means["(mean)"] = [None if None in column else fmean(column) for column in zip(*means.values(), strict=True)]
+    width = max(map(len, [*means, "held-out reward"]))
+    say(f"{'held-out reward':<{width}}  before   after")
+    for name, pair in means.items():
+        shares = [left_out_of_evaluation(row.get("eval_env", {}).get(name, {})) for row in both]
+        note = "  leaving out {} and {} of the rollouts".format(*map(percent, shares)) if any(shares) else ""
+        if edit := edit_between(edited, name, before["step"], after["step"]):
+            note += f"  across an edit at step {edit.step}"
+        say(f"{name:<{width}}" + "".join("       -" if mean is None else f"  {mean:6.3f}" for mean in pair) + note)
+
+
+def edit_between(edited: Sequence[Edit], env: str, first: int, last: int) -> Edit | None:
+    """The latest that may make an environment's evaluations of these two steps measure different things."""
+    own = (edit for edit in reversed(edited) if edit.env == env and edit.kind != "examples")
+    return next((edit for edit in own if first < edit.step <= last + 1), None)
+
+
+def step_line(config: Config, row: Row) -> str:
+    rewards = [
+        "{} {:.2f}".format(*shown_reward(env, figures))
+        for env in config.orchestrator.env
+        if "reward" in (figures := row.get("env", {}).get(env.label, {}))
+    ]
+    parts = [
+        f"step {row['step']}" + (f"/{config.max_steps}" if config.max_steps else ""),
+        _shown(row, "reward", "reward {:.3f}") + (f" ({', '.join(rewards)})" if len(rewards) > 1 else ""),
+        f"without {percent(left_out)} of groups" if (left_out := left_out_of_batches(row)) else "",
+        _shown(row, "loss", "loss {:+.4f}"),
+        _shown(row, "grad_norm", "grad {:.2f}"),
+        _shown(row, "staleness", "staleness {:.1f}"),
+        _shown(row, "step_s", "{:.1f} s"),
+        *(f"{key} {row[key]}" for key in ("failures", "timeouts", *DROPPED) if row.get(key)),
+    ]
+    return "  ".join(part for part in parts if part).replace("\n", " ")
+
+
+def is_step_line(line: str) -> bool:
+    return _STEP_LINE.match(line) is not None
+
+
+def starts_summary(line: str) -> bool:
+    return line.startswith(_FINISHED)
+
+
+def describe_evaluation(name: str, result: Mapping[str, Any]) -> str:
+    if result["reward"] is None:
+        timeouts = f" ({result['timeouts']} timed out)" if result.get("timeouts") else ""
+        return f"{name}: all {result['failures']} examples failed{timeouts}"
+    error = "" if result["stderr"] is None else f" ± {result['stderr']:.3f}"
+    k, passed = list(result["pass_at"].items())[-1]
+    left_out = left_out_of_evaluation(result)
+    notes = [
+        *([f"pass@{k} {passed:.3f}"] if k != "1" else []),
+        *([f"{percent(left_out)} left out"] if left_out else []),
+        *(f"{result[key]} {what}" for key, what in _EVALUATION_COUNTS.items() if result.get(key)),
+        *([f"{result['reward_floor']:.3f} if those count as wrong"] if left_out and "reward_floor" in result else []),
+        *([f"{result['reruns']} run again"] if result.get("reruns") else []),
+        *([f"{result['training_rows']} of its examples are training rows"] if result["training_rows"] else []),
+        *(["versions {} to {}".format(*result["versions"])] if len(set(result["versions"])) > 1 else []),
+    ]
+    return f"{name} {result['reward']:.3f}{error}" + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _shown(row: Row, key: str, template: str) -> str:
+    return "" if row.get(key) is None else template.format(row[key])

@@ -1,0 +1,113 @@
+"""From what the workers have loaded to what the scheduler and the run's record need to know of it."""
+
+import shutil
+import tempfile
+from array import array
+from hashlib import blake2b
+from pathlib import Path
+
+import msgspec
+from loguru import logger
+
+from contracts.config import Config
+from contracts.config.env import EnvConfig
+from contracts.store.edits import of_the_environments
+from contracts.store.folder import RunFolder
+from contracts.store.starts import LoadedEnv
+from inflight_common.errors import ConfigError
+from inflight_common.secrets import without_references
+from orchestrator.protocol.fingerprints import Fingerprints, each_content
+from orchestrator.scheduling.core.lane import LaneSpec
+from orchestrator.scheduling.core.scheduler import Scheduler
+from orchestrator.scheduling.log.recovery import last_state
+from orchestrator.scheduling.log.rows import follow_edits
+from orchestrator.scheduling.loop import run_interruptibly
+from orchestrator.scheduling.workers.pool import Pool
+
+
+class Environments:
+    def __init__(self, config: Config, pool: Pool) -> None:
+        self._config = config
+        self._trained = {env.label: _fingerprints(pool, env, False) for env in config.orchestrator.env}
+        self._evaluated = {env.label: _fingerprints(pool, env, True) for env in config.orchestrator.evaluated_envs}
+        self.rows = {name: each.rows for name, each in self._trained.items()}
+        self.held_out = {content for each in self._evaluated.values() for content in each_content(each.evaluated)}
+        self.lanes = [self._lane(env) for env in config.orchestrator.env]
+
+    def record(self, folder: RunFolder, first_batch: int) -> None:
+        """Once the config has worked, and before any rollout."""
+        loaded = {name: LoadedEnv(each.code) for name, each in (self._evaluated | self._trained).items()}
+        for name, rows in self.rows.items():
+            loaded[name].examples, loaded[name].contents = rows.count, _in_any_order(rows.contents)
+        for name, each in self._evaluated.items():
+            loaded[name].held_out = _in_any_order(each.evaluated)
+        before = folder.starts.newest("orchestrator")
+        folder.record_config(self._config, environments=loaded, first_batch=first_batch)
+        if before and (now := folder.starts.newest("orchestrator")):
+            for edit in of_the_environments(before, now):
+                if edit.kind == "code":
+                    logger.warning(
+                        "{}. Its rewards hold from step {}{}", edit.text, edit.step, _old_batches(folder, edit.step)
+                    )
+                elif edit.kind == "held_out":
+                    logger.warning("{} from now on, so its earlier evaluations are no baseline.", edit.text)
+
+    def _lane(self, env: EnvConfig) -> LaneSpec:
+        config, loaded = self._config, self._trained[env.label]
+        if not loaded.rows.count:
+            raise ConfigError(
+                f'"{env.label}" has no training examples. Give it a dataset, or list it in [[orchestrator.eval.env]].'
+            )
+        own = env.model_dump(mode="json", include={"id", "args", "venv", "rollouts_per_example"})
+        code = _digest([loaded.code, without_references(own)])
+        sections = config.model, config.limits, config.orchestrator.sampling_of(env), config.inference
+        # The servers' addresses may be new at each start, as under Slurm.
+        settings = [section.model_dump(mode="json", exclude={"urls", "host", "port"}) for section in sections]
+        conditions = _digest([code, *settings])
+        return LaneSpec(env.label, loaded.rows.count, env, code=code, conditions=conditions)
+
+
+def has_data_left(config: Config, folder: RunFolder, *, dry_run: bool = False) -> bool:
+    """Loads the environments as a resume would, and raises what it would. A `dry_run` only reads the folder."""
+    logs, left = Path(tempfile.mkdtemp(prefix="inflight-logs-")), False
+    orchestrator = config.orchestrator
+
+    async def load() -> None:
+        nonlocal left
+        envs = orchestrator.env, orchestrator.evaluated_envs
+        pool = Pool(config, *envs, key="", lineage="", logs=logs, registry=None)
+        async with pool.running():
+            loaded = Environments(config, pool)
+        stored = last_state(folder)
+        lanes = follow_edits(folder, config, stored, loaded.lanes, loaded.rows, loaded.held_out, trial=True)
+        left = not Scheduler(orchestrator, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored).finished
+        if not (left or dry_run):  # no orchestrator will start, and the run may have no record of its examples yet
+            follow_edits(folder, config, last_state(folder), loaded.lanes, loaded.rows, loaded.held_out)
+
+    run_interruptibly(load)
+    shutil.rmtree(logs)  # after a failure they stay, since its message may name them
+    return left
+
+
+def _fingerprints(pool: Pool, env: EnvConfig, evaluation: bool) -> Fingerprints:
+    fingerprints = pool.loaded(env.label, evaluation).fingerprints
+    assert fingerprints is not None, "a run's workers send them"
+    return fingerprints
+
+
+def _old_batches(folder: RunFolder, first_batch: int) -> str:
+    trained = folder.trained_step()
+    if first_batch <= trained + 1:
+        return "."
+    return (
+        f". The batches up to step {first_batch - 1} keep the old ones. "
+        f"To make those again, stop the run and go back: rl rewind {folder.path} --step {trained}"
+    )
+
+
+def _digest(value: object) -> str:
+    return blake2b(msgspec.json.encode(value, order="sorted"), digest_size=4).hexdigest()
+
+
+def _in_any_order(contents: bytes) -> str:
+    return f"{sum(array('Q', contents)) % 2**64:016x}" if contents else ""

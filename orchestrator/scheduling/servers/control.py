@@ -1,0 +1,187 @@
+"""One server's control routes, as vLLM defines them and the embedded server repeats them."""
+
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import anyio
+import msgspec
+
+from contracts.config.inference import InferenceConfig
+from inflight_common.errors import ConfigError
+from inflight_common.http import Connections, TransportError
+from orchestrator.worker.calls.replies import Completion, error_message
+
+ADAPTER = "policy"
+BASE_LABEL = "default"  # what a server calls the weights it started with
+_INCOMPLETE_LABEL = "incomplete"
+_LAST_WORDS_S = 1.0  # a busy engine gets to a request later, though we have hung up
+
+T = TypeVar("T")
+
+
+class ServerError(Exception):
+    """The server is not fit to serve now. It may be later."""
+
+
+class _NoRouteError(ConfigError):
+    pass
+
+
+class Model(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+    parent: str | None = None  # set on adapters
+
+
+class _Models(msgspec.Struct):
+    data: list[Model]
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class _WeightInfo(msgspec.Struct):
+    weight_version: str
+
+
+class _Checksums(msgspec.Struct):
+    checksums: dict[str, str]
+
+
+def control_client() -> Connections:
+    """Each request brings its own key and deadline."""
+    return Connections()
+
+
+class Control:
+    def __init__(self, client: Connections, url: str, key: str, config: InferenceConfig) -> None:
+        self.url = url
+        self._root = url.removesuffix("/v1")
+        self._api = url.removeprefix(self._root)
+        self._client = client
+        self._key = key
+        self._config = config
+
+    async def check_health(self) -> None:
+        await self._request("GET", "/health")
+
+    async def models(self) -> list[Model]:
+        return self._decode(await self._request("GET", f"{self._api}/models"), _Models).data
+
+    async def model(self) -> Model:
+        if base := next((model for model in await self.models() if model.parent is None), None):
+            return base
+        raise ServerError("it lists no model")
+
+    async def ids(self, text: str) -> list[int]:
+        request = {"prompt": text, "add_special_tokens": False}
+        return self._decode(await self._request("POST", "/tokenize", request), _Tokens).tokens
+
+    async def label(self) -> str:
+        """Asks the engine itself, so this also tells whether the engine is alive."""
+        return self._decode(await self._request("GET", "/weight_info"), _WeightInfo).weight_version
+
+    async def controls_are_open(self) -> bool:
+        with anyio.move_on_after(5), suppress(TransportError):
+            return (await self._client.request("GET", f"{self._root}/weight_info"))[0] == 200
+        return False
+
+    async def copies(self) -> int:
+        """Of the model, under data parallelism. Its metrics list those that this address reaches."""
+        with suppress(ConfigError):
+            metrics = await self._request("GET", "/metrics")
+            return len(set(re.findall(rb'^vllm:num_requests_running\{.*engine="(\d+)"', metrics, re.MULTILINE))) or 1
+        return 1
+
+    async def checksums(self, adapter: bool) -> dict[str, str] | None:
+        """Of its live tensors, if it can tell."""
+        route = "/adapter_checksums" if adapter else "/weight_checker"
+        with suppress(_NoRouteError):
+            content = await self._request("POST", route, {"action": "checksum"}, self._config.reload_timeout_s)
+            return self._decode(content, _Checksums).checksums
+        return None
+
+    async def load(
+        self,
+        label: str,
+        weights: str | None = None,
+        adapter: str | None = None,
+        check: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Swap weights under the running requests, which wait and then go on. `check` runs before they do."""
+        slow_s = self._config.reload_timeout_s
+        clear_cache = str(self._config.recompute_on_update).lower()
+        if folder := weights or adapter:
+            with suppress(_NoRouteError):
+                await self._request("POST", "/prefetch_weights", {"weights_path": folder}, slow_s)
+        try:
+            await self._request("POST", f"/pause?mode=keep&clear_cache={clear_cache}", timeout_s=slow_s)
+            if weights:
+                reload = {"method": "reload_weights", "kwargs": {"weights_path": weights}}
+                await self._request("POST", "/collective_rpc", reload, slow_s)
+            if adapter:
+                lora = {"lora_name": ADAPTER, "lora_path": adapter, "load_inplace": True}
+                await self._request("POST", "/v1/load_lora_adapter", lora, slow_s)
+            if check:
+                await check()
+            await self._request("POST", "/update_weight_version", {"new_version": label}, slow_s)
+            await self._request("POST", "/resume", timeout_s=slow_s)
+        except BaseException:
+            await self._leave_running(may_have_changed=bool(folder))
+            raise
+
+    async def _leave_running(self, may_have_changed: bool) -> None:
+        """A paused server would hold every request for ever. The label keeps anyone from trusting half a reload."""
+        with anyio.CancelScope(shield=True):
+            if may_have_changed:
+                with suppress(ServerError, ConfigError):
+                    label = {"new_version": _INCOMPLETE_LABEL}
+                    await self._request("POST", "/update_weight_version", label, _LAST_WORDS_S)
+            with suppress(ServerError, ConfigError):
+                await self._request("POST", "/resume", timeout_s=_LAST_WORDS_S)
+
+    async def score(self, model: str, ids: list[int]) -> list[float]:
+        """The log-probabilities of `ids[1:]`."""
+        request = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        request["priority"] = -1  # ahead of the rollouts that wait
+        content = await self._request("POST", "/v1/completions", request, self._config.reload_timeout_s)
+        try:
+            return self._decode(content, Completion).choices[0].logprobs_of_prompt(ids)
+        except (KeyError, ValueError):
+            raise ServerError("it gave no prompt_logprobs") from None
+
+    async def _request(self, method: str, path: str, body: Any = None, timeout_s: float | None = None) -> bytes:
+        timeout_s = timeout_s or self._config.health_timeout_s
+        route, sent = path.partition("?")[0], b"" if body is None else msgspec.json.encode(body)
+        try:
+            with anyio.fail_after(timeout_s):
+                status, content = await self._client.request(method, self._root + path, sent, self._key)
+        except TimeoutError:
+            raise ServerError(f"{route} gave no answer in {timeout_s:g} s") from None
+        except TransportError as error:
+            raise ServerError(f"it can't be reached ({route}: {error})") from None
+        if status in (401, 403):
+            raise ConfigError(
+                f"{self.url} refuses the key, so it may belong to another run. "
+                f"Export its key as {self._config.api_key_env}, or use another server or port."
+            )
+        if status == 404 and route.endswith("/models"):
+            raise ConfigError(f"{self.url} is not an OpenAI-compatible server. Check the address, as in host:port/v1.")
+        if status == 404 and route != "/v1/completions":
+            raise _NoRouteError(
+                f"{self.url} has no {route}, so it can't take new weights. Start it with `inference CONFIG`, "
+                "or start vLLM with VLLM_SERVER_DEV_MODE=1 (for LoRA, also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1)."
+            )
+        if not 200 <= status < 300:
+            raise ServerError(f"{route} answered HTTP {status}: {error_message(content)}")
+        return content
+
+    @staticmethod
+    def _decode(content: bytes, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(content, type=kind)
+        except msgspec.DecodeError as error:
+            raise ServerError(f"its reply is not vLLM's: {error}") from None

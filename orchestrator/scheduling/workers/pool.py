@@ -1,0 +1,138 @@
+"""All environments' workers."""
+
+import math
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+
+from contracts.config import Config
+from contracts.config.env import EnvConfig, SamplingConfig
+from contracts.store.processes import Processes
+from inflight_common.runtime.doing import doing
+from inflight_common.runtime.vitals import vitals
+from inflight_common.runtime.waiting import Wait
+from orchestrator.protocol.messages import Load, Loaded, SetRoutes, Teacher
+from orchestrator.scheduling.workers.handle import Listener, WorkerHandle
+from orchestrator.worker.envs.interface import Sampling
+
+
+class Pool:
+    def __init__(
+        self,
+        config: Config,
+        trained: Sequence[EnvConfig],
+        evaluated: Sequence[EnvConfig],
+        *,
+        key: str,
+        lineage: str | None,
+        logs: Path,
+        registry: Processes | None,
+        seeded: bool = True,
+    ) -> None:
+        """Someone else's API may refuse calls that are `seeded`."""
+        self.logs = logs.absolute()
+        self._routes = SetRoutes([], [])
+        self._workers: dict[tuple[str, bool], list[WorkerHandle]] = {}  # by label, and whether for evaluation
+        self._all: list[WorkerHandle] = []
+        heartbeat_s = config.cluster.heartbeat_timeout_s
+        seed = config.seed if seeded else None
+        logs.mkdir(parents=True, exist_ok=True)
+        for env in [*trained, *(env for env in evaluated if env not in trained)]:
+            workers = []
+            for index in range(env.workers):
+                name = f"env-{len(self._all) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
+                settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs, seed)
+                workers.append(WorkerHandle(name, settings, env.venv, registry, lambda: self._routes, heartbeat_s))
+            self._all += workers
+            for evaluation, envs in ((False, trained), (True, evaluated)):
+                if env in envs:
+                    self._workers[env.label, evaluation] = workers
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters once every environment has loaded."""
+        async with anyio.create_task_group() as tasks:
+            for worker in self._all:
+                tasks.start_soon(worker.run)
+            # Each worker has a deadline of its own.
+            await Wait("the workers to load their environments", math.inf, "").until(self._all_loaded, poll_s=0.01)
+            doing("")
+            vitals.running()
+            yield
+            tasks.cancel_scope.cancel()
+
+    def _all_loaded(self) -> bool:
+        count = sum(worker.loaded is not None for worker in self._all)
+        doing("loading environments", count, len(self._all))
+        return count == len(self._all)
+
+    def report_to(self, listener: Listener) -> None:
+        for worker in self._all:
+            worker.listener = listener
+
+    def loaded(self, env: str, evaluation: bool) -> Loaded:
+        loaded = self._workers[env, evaluation][0].loaded
+        assert loaded is not None
+        return loaded
+
+    def least_busy(self, env: str, evaluation: bool) -> WorkerHandle:
+        """One that is loading is the last resort: it holds no group, and may need minutes."""
+        return min(self._workers[env, evaluation], key=lambda worker: (not worker.ready, worker.open_groups))
+
+    def set_routes(self, routes: SetRoutes) -> None:
+        self._routes = routes
+        for worker in self._all:
+            worker.send(routes)
+
+
+def worker_settings(
+    config: Config,
+    env: EnvConfig,
+    index: int,
+    evaluated: bool,
+    key: str,
+    lineage: str | None,
+    logs: Path,
+    seed: int | None = None,
+) -> Load:
+    orchestrator, evaluation = config.orchestrator, config.orchestrator.eval
+    sampling = orchestrator.sampling_of(env)
+    scoring = env.max_concurrent_scoring
+    return Load(
+        id=env.id,
+        label=env.label,
+        logs=str(logs),
+        args=env.args,
+        key=key,
+        lineage=lineage,
+        model=config.model.name,
+        chat_template=config.model.chat_template,
+        max_steps=config.max_steps,
+        max_seq_len=config.model.max_seq_len,
+        max_turns=env.max_turns or config.limits.turns,
+        seed=seed,
+        fingerprint_rows=lineage is not None and index == 0,
+        limits=config.limits.for_workers,
+        json_logs=config.log.json_lines,
+        sampling=_sampling(sampling),
+        eval_sampling=_sampling(sampling.overlaid(evaluation.sampling) if evaluation else sampling),
+        holds_out=orchestrator.holds_out(env),
+        eval_metric=env.eval_metric,
+        eval_examples=(evaluation.num_examples if evaluation else None) if evaluated else 0,
+        rollout_timeout_s=env.rollout_timeout_s or orchestrator.rollout_timeout_s,
+        scoring_timeout_s=env.scoring_timeout_s,
+        timeout_reward=env.timeout_reward,
+        replay_timeouts=env.on_timeout == "penalize" and env.timeout_reward is None and env.score,
+        scoring_retries=orchestrator.max_retries,
+        max_concurrent_scoring=scoring and len(range(index, scoring, env.workers)),
+        threads=env.threads,
+        score=env.score,
+        teacher=Teacher(env.teacher.url, env.teacher.key(key), env.teacher.weight) if env.teacher else None,
+    )
+
+
+def _sampling(config: SamplingConfig) -> Sampling:
+    return Sampling(**config.model_dump())

@@ -1,0 +1,31 @@
+"""Plays a rollout that timed out again with the replies that it got, to find out whether they were the cause.
+
+Sampling new ones would drop from training whatever leads to a timeout, and nothing would ever push against it.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from orchestrator.worker.calls.routing import Failover, Served, Servers
+
+Replies = dict[int, list[bytes]]  # by their request's hash. Encoded, since lists of ids take ten times the room.
+
+
+class ReplyCache:
+    """Stands between a rollout and the servers. A request that the `earlier` attempt made too gets the same reply."""
+
+    def __init__(self, servers: Servers, earlier: Replies | None) -> None:
+        self.replies: Replies = defaultdict(list)
+        self._servers = servers
+        self._earlier = earlier or {}
+
+    async def call(self, path: str, request: dict[str, Any], itinerary: Failover) -> Served:
+        key = hash(msgspec.json.encode(request))
+        if unused := self._earlier.get(key):
+            served = msgspec.msgpack.decode(unused.pop(0), type=Served)
+        else:
+            served = await self._servers.call(path, request, itinerary)
+        self.replies[key].append(msgspec.msgpack.encode(served))
+        return served

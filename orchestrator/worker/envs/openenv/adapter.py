@@ -1,0 +1,184 @@
+"""An OpenEnv server, unchanged, behind our interface."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import httpx
+
+from contracts.records import Message
+from inflight_common.errors import ConfigError
+from inflight_common.extras import install_command
+from inflight_common.host.network import free_port
+from inflight_common.user_code import named_function
+from orchestrator.worker.envs.blocking import Awaited
+from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, Reply, Score
+from orchestrator.worker.envs.openenv import dialogue
+from orchestrator.worker.envs.openenv.sessions import InvalidActionError, Session, Sessions, Step
+from orchestrator.worker.envs.remote.arguments import Count, Url, checked, exactly_one, read_rows, require
+from orchestrator.worker.envs.remote.servers import FrameworkError, LocalServers, await_server
+
+_FIRST_HELD_OUT_SEED = 1_000_000_000
+Resets = Count | str | list[dict[str, Any]]
+
+
+@checked
+def load_environment(
+    url: Url | None = None,
+    app: str | None = None,
+    folder: str = ".",
+    resets: Resets = 10_000,
+    held_out: Resets = 100,
+    system_prompt: str | None = None,
+    render: str | None = None,
+    parse: str | None = None,
+    reward: Literal["sum", "last"] = "sum",
+    invalid_action_reward: float = 0.0,
+) -> Environment:
+    exactly_one(url=url, app=app)
+    if app:
+        require("openenv", f"Add the server's package to venv.install, or run: {install_command('openenv')}")
+        if not Path(folder).is_dir():
+            raise ConfigError(f"args.folder: there is no folder {folder}.")
+    # Held-out seeds mean nothing to an environment whose episodes are listed.
+    listed_only = not isinstance(resets, int) and isinstance(held_out, int)
+    return OpenEnvEnvironment(
+        url=(url or f"http://127.0.0.1:{free_port()}").rstrip("/"),
+        app=app,
+        folder=Path(folder),
+        rows={False: _examples(resets, 0), True: [] if listed_only else _examples(held_out, _FIRST_HELD_OUT_SEED)},
+        system_prompt=system_prompt,
+        render=Awaited(named_function("args.render", render)) if render else None,
+        parse=Awaited(named_function("args.parse", parse)) if parse else None,
+        reward=reward,
+        invalid_action_reward=invalid_action_reward,
+    )
+
+
+@dataclass(slots=True)
+class _Play:
+    step: Step  # the latest
+    rewards: list[float] = field(default_factory=list)
+    invalid_actions: int = 0
+
+
+@dataclass(kw_only=True)
+class OpenEnvEnvironment(Environment):
+    url: str
+    app: str | None
+    folder: Path
+    rows: dict[bool, list[Example]]
+    system_prompt: str | None
+    render: Awaited | None
+    parse: Awaited | None
+    reward: Literal["sum", "last"]
+    invalid_action_reward: float
+
+    def __post_init__(self) -> None:
+        self.reward_weights = {"env_reward": 1.0}
+        if self.invalid_action_reward:
+            self.reward_weights["invalid_actions"] = self.invalid_action_reward
+        self._servers = LocalServers()
+        self._sessions = Sessions(self.url)
+
+    def examples(self, held_out: bool) -> Examples:
+        return self.rows[held_out]
+
+    async def start(self) -> None:
+        if self.app:
+            address = ["--host=127.0.0.1", f"--port={httpx.URL(self.url).port}"]
+            # No pings, since a worker that is busy may answer them late.
+            argv = [sys.executable, "-P", "-m", "uvicorn", *address, "--log-level=warning", "--ws-ping-interval=0"]
+            self._servers.spawn(self.app, self.url, [*argv, "--", self.app], self.folder, {})
+            await self._servers.await_all()
+        else:
+            await await_server(self.url)
+        try:
+            async with httpx.AsyncClient(timeout=60, follow_redirects=True, trust_env=False) as client:
+                schemas = (await client.get(f"{self.url}/schema")).raise_for_status().json()
+            self._schema = dialogue.ActionSchema(schemas["action"])
+        except (httpx.HTTPError, ValueError, KeyError) as error:
+            raise ConfigError(f"{self.url} gives no action schema, so it is no OpenEnv server: {error!r}") from None
+
+    async def rollout(self, example: Example, policy: Policy) -> Episode:
+        async with self._sessions.reset(example["reset"]) as (session, first):
+            if first.done:
+                raise FrameworkError(f"the episode was over at its reset: {first.observation}")
+            tools = []
+            if self._schema.has_tools and not self.parse:  # a session's tools may depend on its reset
+                listed = await session.ask("step", {"type": "list_tools"})
+                tools = [dialogue.chat_tool(tool) for tool in listed.observation["tools"]]
+            system = self._schema.instructions() if self.system_prompt is None else self.system_prompt
+            messages: list[Message] = [{"role": "system", "content": system}] if system else []
+            messages.append({"role": "user", "content": await self._text(first)})
+            episode = Episode(messages, play := _Play(first))
+            while not play.step.done:
+                try:
+                    reply = await policy.chat(messages, tools=tools)
+                except LimitError:
+                    break
+                calls = reply.message.get("tool_calls") if tools else None
+                messages.append({**reply.message, "content": reply.text})
+                if tools and not calls:
+                    break
+                for call in calls or [None]:
+                    if not play.step.done:
+                        text = await self._act(session, episode, reply, call)
+                        role = {"role": "tool", "tool_call_id": call["id"]} if call else {"role": "user"}
+                        messages.append({**role, "content": text})
+        return episode
+
+    async def _act(self, session: Session, episode: Episode, reply: Reply, call: dict[str, Any] | None) -> str:
+        """Take one action, and return what the model is told of it."""
+        play: _Play = episode.state
+        try:
+            action = dialogue.tool_action(call) if call else await self._action(reply)
+            play.step = await session.ask("step", action)
+        except InvalidActionError as error:
+            play.invalid_actions += 1
+            episode.tool_errors += call is not None
+            return f"Invalid action: {error}"
+        if play.step.reward is not None:
+            play.rewards.append(play.step.reward)
+        if call is None:
+            return await self._text(play.step)
+        text, went_wrong = dialogue.tool_output(play.step.observation)
+        episode.tool_errors += went_wrong
+        return text
+
+    async def _action(self, reply: Reply) -> dict[str, Any]:
+        if reply.reasoning and not reply.content:
+            raise InvalidActionError("the reply has only thinking")
+        if self.parse is None:
+            return self._schema.parse(reply.content)
+        if (action := await self.parse(reply.text)) is None:
+            raise InvalidActionError("the reply names none")
+        return dict(action)
+
+    async def _text(self, step: Step) -> str:
+        return str(await self.render(step.observation)) if self.render else dialogue.observation_text(step.observation)
+
+    def needs_group(self, example: Example) -> bool:
+        return False
+
+    async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
+        return [self._score(episode.state) for episode in episodes]
+
+    def _score(self, play: _Play) -> Score:
+        # An episode that was cut short has earned nothing yet. One that ended has lost its reward; NaN comes as null.
+        if play.step.done and not play.rewards:
+            raise FrameworkError("the episode ended, and none of its steps gave a reward")
+        earned = float(sum(play.rewards if self.reward == "sum" else play.rewards[-1:]))
+        components = {"env_reward": earned, "invalid_actions": play.invalid_actions, "done": float(play.step.done)}
+        return Score(earned + self.invalid_action_reward * play.invalid_actions, components)
+
+    async def close(self) -> None:
+        self._servers.close()
+
+
+def _examples(resets: Resets, first_seed: int) -> list[Example]:
+    if isinstance(resets, int):
+        resets = [{"seed": first_seed + offset} for offset in range(resets)]
+    return [{"reset": arguments} for arguments in (read_rows(resets) if isinstance(resets, str) else resets)]

@@ -1,0 +1,130 @@
+"""A file of questions and answers, with a grader."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from contracts.records import Message
+from inflight_common.errors import ConfigError
+from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, Policy, Score
+from orchestrator.worker.envs.qa.grading.grader import Grader, plain
+from orchestrator.worker.envs.qa.question import Question
+from orchestrator.worker.envs.qa.reading.rows import Row
+from orchestrator.worker.envs.qa.reading.sources import read_dataset, read_file
+from orchestrator.worker.envs.qa.settings import Settings, parse
+
+DEFAULT_HELD_OUT_SHARE = 0.1
+
+
+class _Examples(Sequence[Example]):
+    def __init__(self, source: list[Example], opening: list[Message]) -> None:
+        self.source = source  # what a resume knows them by: worked examples change with the rows' order
+        self._opening = opening
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, position: Any) -> Any:
+        row = self.source[position]
+        return {**row, "prompt": [*self._opening, *row["prompt"]]}
+
+
+class QuestionEnvironment(Environment):
+    reward_weights = {"correct": 1.0}
+
+    def __init__(self, questions: list[Question], sides: dict[bool, list[int]], grader: Grader, opening: list[Message]):
+        self._questions = questions  # an example's id is its position here
+        self._sides = sides  # by whether they are held out
+        self._grader = grader
+        self._opening = opening
+
+    def examples(self, held_out: bool) -> Examples:
+        return _Examples([self._row(position) for position in self._sides[held_out]], self._opening)
+
+    async def rollout(self, example: Example, policy: Policy) -> Episode:
+        reply = await policy.chat(example["prompt"])
+        return Episode(policy.transcript, reply.content, truncated=reply.finish_reason == "length")
+
+    def needs_group(self, example: Example) -> bool:
+        return False
+
+    async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
+        question, scores = self._questions[example["example_id"]], []
+        for episode in episodes:
+            correct = float(await self._grader.grade(episode.state.strip(), question, episode.notes))
+            scores.append(Score(correct, {"correct": correct}))
+        return scores
+
+    async def close(self) -> None:
+        await self._grader.close()
+
+    def _row(self, position: int) -> Example:
+        question = self._questions[position]
+        answer = question.answers[0] if len(question.answers) == 1 else question.answers
+        return {"example_id": position, "prompt": question.messages, "answer": answer}
+
+
+def load_environment(*, evaluated: bool = False, **args: Any) -> Environment:
+    """Unless `args` say otherwise, questions are held out only from a run that evaluates."""
+    settings, grader = parse(args)
+    own = _read(settings, settings.path, settings.split)
+    apart = []
+    if settings.held_out_path or settings.held_out_split:
+        apart = _read(settings, settings.held_out_path, settings.held_out_split or "")
+    questions = [*own, *apart]
+    grader.prepare(questions)
+    keys = [plain(question.text) for question in questions]  # a question that is repeated stays on one side
+    if apart:
+        held_out = list(range(len(own), len(questions)))
+    else:
+        default = DEFAULT_HELD_OUT_SHARE if evaluated else 0
+        held_out = _draw(keys, default if settings.held_out_share is None else settings.held_out_share, settings.seed)
+    unseen = {keys[position] for position in held_out}
+    training = [position for position in range(len(own)) if keys[position] not in unseen]
+    if apart and len(training) < len(own):
+        first = next(question.row.place for question, key in zip(own, keys, strict=False) if key in unseen)
+        logger.warning(
+            "{} rows are held out too, so are not trained on. The first is {}.", len(own) - len(training), first
+        )
+    worked = _worked_examples(settings.worked_examples, questions, training)
+    shown = {keys[position] for position in worked}
+    training = [position for position in training if keys[position] not in shown]
+    opening: list[Message] = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+    for question in (questions[position] for position in worked):
+        opening += [*question.messages, {"role": "assistant", "content": question.answers[0]}]
+    return QuestionEnvironment(questions, {False: training, True: held_out}, grader, opening)
+
+
+def _worked_examples(count: int, questions: list[Question], training: list[int]) -> list[int]:
+    """The first training rows whose answers differ, since a model copies an answer that it is shown twice."""
+    if count and count >= len(training):
+        raise ConfigError(f"args: worked_examples leaves none of {len(training)} questions to train on. Lower it.")
+    first: dict[str, int] = {}
+    for position in training if count else []:
+        first.setdefault(plain(questions[position].answers[0]), position)
+    return list(dict.fromkeys([*first.values(), *training]))[:count]
+
+
+def _read(settings: Settings, path: str | None, split: str) -> list[Question]:
+    columns = settings.question_column, settings.answer_column
+    rows: Iterable[Row]
+    if path:
+        rows = read_file(Path(path), columns, settings.encoding)
+    else:
+        rows = read_dataset(settings.dataset or "", settings.subset, split)
+    if questions := [Question.read(row, *columns) for row in rows if not row.is_blank()]:
+        return questions
+    raise ConfigError(
+        f"{path or settings.dataset} has no questions. Add rows with the columns {' and '.join(columns)}."
+    )
+
+
+def _draw(keys: list[str], share: float, seed: int) -> list[int]:
+    """The held-out positions, in a random order. A hash ranks the questions, so the rows' order does not matter."""
+    ranked = sorted(set(keys), key=lambda key: hashlib.sha256(f"{seed} {key}".encode()).digest())
+    ranks = {key: rank for rank, key in enumerate(ranked[: math.floor(share * len(ranked) + 1e-9)])}
+    return sorted((position for position, key in enumerate(keys) if key in ranks), key=lambda at: ranks[keys[at]])

@@ -1,0 +1,161 @@
+"""From ended rollouts to what the orchestrator gets: finite rewards, summaries, and a body of bytes."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from contracts.records import ID_BYTES, Body, Call, Rollout, link_calls
+from inflight_common.secrets import redact_json
+from orchestrator.protocol.messages import Load, RunRollout, Scored
+from orchestrator.worker.calls.policy import RecordingPolicy
+from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Score
+from orchestrator.worker.envs.rewards import finite
+from orchestrator.worker.tasks import Tasks
+
+_FIRST_BACKOFF_S = 0.25
+_ANSWER_CHARACTERS = 1000
+
+
+@dataclass(slots=True)
+class Played:
+    """A rollout that has ended."""
+
+    job: RunRollout
+    episode: Episode
+    policy: RecordingPolicy
+    started_at: float
+    duration_s: float
+    score: Score | None = None
+    teaching: asyncio.Task[None] | None = None  # fills in its calls' `teacher_logprobs`
+    released: bool = False
+    timed_out: bool = False  # and its score, once it has one, is the penalty for that
+    left_out: str | None = None  # why an evaluation has no score for it
+
+    @property
+    def needs_scoring(self) -> bool:
+        return self.score is None and not (self.timed_out or self.left_out)
+
+
+class Scorer:
+    def __init__(self, env: Environment, settings: Load, tasks: Tasks) -> None:
+        self._env = env
+        self._settings = settings
+        self._tasks = tasks
+        self._metric = settings.eval_metric or env.eval_metric
+        limit = settings.max_concurrent_scoring
+        self._place: AbstractAsyncContextManager[Any] = asyncio.Semaphore(limit) if limit else nullcontext()
+
+    async def score(self, example: Example, played: Sequence[Played], on_retry: Callable[[Exception], None]) -> None:
+        """Scoring is tried again before anything is generated again: a judge that failed may well answer now."""
+        timed_out = False
+        for attempt in range(self._settings.scoring_retries + 1):
+            try:
+                return await self._attempt(example, played)
+            except Exception as error:
+                late = isinstance(error, DeadlineError)
+                if late and len(played) == 1 and self.penalise(played[0]):  # in a group, nobody knows whose it was
+                    return None
+                # Late twice, it is the answer that sends the grader into endless work.
+                if attempt == self._settings.scoring_retries or (late and timed_out):
+                    raise
+                timed_out |= late
+                on_retry(error)
+            await asyncio.sleep(_FIRST_BACKOFF_S * 2**attempt)
+        return None
+
+    def penalise(self, played: Played) -> bool:
+        """Give a rollout that timed out the reward that its environment names for that, if there is one."""
+        penalty = self._settings.timeout_reward
+        if penalty is None or not played.policy.calls or (played.job.evaluation and self._metric):
+            return False
+        played.score, played.timed_out = Score(penalty), True
+        return True
+
+    async def _attempt(self, example: Example, played: Sequence[Played]) -> None:
+        async with self._place:
+            scoring = self._env.score(example, [each.episode for each in played])
+            scores = await self._tasks.within(self._settings.scoring_timeout_s, "scoring_timeout_s", scoring)
+        if len(scores) != len(played):
+            raise ValueError(f"the environment gave {len(scores)} scores to {len(played)} rollouts")
+        checked = [self._checked(score, played[0].job.evaluation) for score in scores]
+        for each, score in zip(played, checked, strict=True):
+            each.score = score
+
+    def _checked(self, score: Score, evaluation: bool) -> Score:
+        numbers = {str(name): finite(value) for name, value in score.components.items()}
+        components = {name: number for name, number in numbers.items() if number is not None}  # JSON has no NaN
+        if (reward := finite(score.reward)) is None:
+            raise ValueError(f"the reward is {score.reward!r}, not a finite number")
+        if evaluation and self._metric:
+            if self._metric not in components:
+                raise ValueError(f'eval_metric "{self._metric}" is none of the reward components {sorted(components)}')
+            reward = components[self._metric]
+        return Score(reward, components)
+
+
+def encode_group(
+    group_id: int, example_id: int | str, answer: object, played: Sequence[Played], reward_weights: Mapping[str, float]
+) -> Scored:
+    calls = link_calls([call for each in played for call in _masked_calls(each)])
+    penalised = any(each.timed_out for each in played)
+    transcripts = redact_json([msgspec.json.encode(each.episode.messages, enc_hook=repr) for each in played])
+    return Scored(
+        group_id=group_id,
+        example_id=example_id,
+        rollouts=[_summary(each) for each in played],
+        reward_weights={} if penalised else dict(reward_weights),  # a penalty is no sum of components
+        answer=_answer_text(answer),
+        tokens=sum(len(call.prompt_tail) + len(call.completion_ids) for call in calls) // ID_BYTES,
+        body=msgspec.msgpack.encode(Body(calls=calls, transcripts=transcripts)),
+    )
+
+
+def _answer_text(answer: object) -> str | None:
+    """An environment may keep anything as its answer, and showing it must never fail the group."""
+    if answer is None:
+        return None
+    try:
+        text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=_plain)
+    except (TypeError, ValueError):  # keys that are not text, or a cycle
+        text = repr(answer)
+    [document] = redact_json([json.dumps(text, ensure_ascii=False).encode(errors="replace")])
+    text = json.loads(document)
+    return (text if len(text) <= _ANSWER_CHARACTERS else text[: _ANSWER_CHARACTERS - 1] + "…") or None
+
+
+def _plain(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _masked_calls(played: Played) -> list[Call]:
+    masks = played.episode.loss_masks
+    return [
+        call if all(masks.get(index, ())) else msgspec.structs.replace(call, loss_mask=bytes(masks[index]))
+        for index, call in enumerate(played.policy.calls)
+    ]
+
+
+def _summary(played: Played) -> Rollout:
+    assert played.score is not None
+    policy, calls = played.policy, played.policy.calls
+    cut_short = policy.cut_short or any(call.finish_reason == "length" for call in calls)
+    return Rollout(
+        reward=played.score.reward,
+        components=played.score.components,
+        start_version=min((call.version for call in calls), default=played.job.min_version),
+        end_version=max((call.end_version for call in calls), default=played.job.min_version),
+        calls=len(calls),
+        prompt_tokens=policy.usage.prompt_tokens,
+        completion_tokens=policy.usage.completion_tokens,
+        truncated=played.episode.truncated or cut_short,
+        timed_out=played.timed_out,
+        tool_errors=played.episode.tool_errors,
+        started_at=played.started_at,
+        duration_s=played.duration_s,
+        generation_s=policy.generation_s,
+    )

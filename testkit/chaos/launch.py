@@ -1,0 +1,68 @@
+"""One start of `rl train`, and all its processes."""
+
+import subprocess
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+
+from inflight_common.runtime.process import child_environment
+from testkit.runs import command
+
+_MARK = "TEST_LAUNCH"
+_ROLES = {"inflight_rl.supervisor.keeper": "keeper", "orchestrator.worker": "env"}
+
+
+class Launch:
+    """Its processes are known by a mark in their environment, whoever their parent is."""
+
+    def __init__(self, config_file, *overrides, variables=None, **options):
+        self._mark = uuid.uuid4().hex
+        self._output = config_file.with_name(f"output-{time.time_ns()}.txt")
+        with self._output.open("w") as file:
+            self.process = subprocess.Popen(
+                command("rl", "train", config_file, *overrides),
+                stdout=file,
+                stderr=file,
+                env=child_environment(**(variables or {}), **{_MARK: self._mark}),
+                start_new_session=True,
+                **options,
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    @property
+    def last_line(self):
+        return self.output.rstrip().rpartition("\n")[2]
+
+    def processes(self):
+        everyone = psutil.process_iter(["environ"], ad_value={})
+        return [each for each in everyone if (each.info["environ"] or {}).get(_MARK) == self._mark]
+
+    def by_role(self):
+        """From the process tree, so that those which are not yet listed in the run folder are found too."""
+        found = {}
+        with suppress(psutil.Error):
+            found["supervisor"] = [supervisor := psutil.Process(self.process.pid)]
+            for process in supervisor.children(recursive=True):
+                with suppress(psutil.Error, ValueError, AttributeError):
+                    role = _role(process)
+                    role = "rank" if role == "trainer" and process.parent().cmdline() == process.cmdline() else role
+                    found.setdefault(role, []).append(process)
+        return found
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.kill()
+        self.process.wait()
+
+
+def _role(process):
+    words = process.cmdline()
+    module = words[words.index("-m") + 1]
+    return _ROLES.get(module, module)
