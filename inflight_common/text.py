@@ -22,6 +22,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def decode(data: bytes, path: Path, encoding: str | None = None, fix: str = "Save it as UTF-8") -> str:
     """A file's text as editors and spreadsheets save it, with \\n for every line end."""
     encoding = encoding or _detect(data, path, fix)

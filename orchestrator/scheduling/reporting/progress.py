@@ -15,11 +15,10 @@ from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row, Writer
 from contracts.store.retention import best_versions
 from inflight_common.secrets import redact
-from inflight_common.text import printable
+from inflight_common.text import counted, printable
 from orchestrator.scheduling.reporting.batch import shown_reward
 from orchestrator.scheduling.reporting.health import Problem
 from orchestrator.scheduling.reporting.health.monitor import Monitor
-from orchestrator.scheduling.reporting.health.problem import counted
 from orchestrator.scheduling.reporting.left_out import DROPPED, left_out_of_batches, left_out_of_evaluation, percent
 
 if TYPE_CHECKING:
