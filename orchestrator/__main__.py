@@ -33,7 +33,7 @@ def _orchestrate() -> None:
     with folder.processes.hold("orchestrator"):
         log_to_file(folder.logs / "orchestrator.log", config.log.json_lines)
         warn_of_likely_mistakes(config)
-        rewinding.make_way(folder, starting=True)
+        rewinding.stop_if_rewound(folder, starting=True)
         run_interruptibly(lambda: orchestrate(config, folder))
         vitals.state = "finished"
 

@@ -16,16 +16,18 @@ from contracts.config import Config
 from contracts.records import Body, Route
 from contracts.store.processes import Processes
 from inflight_common.errors import leaf_errors
-from orchestrator.protocol.activity import BOARD_BYTES, Activity
+from orchestrator.protocol.activity import BOARD_BYTES
 from orchestrator.protocol.messages import Ended, Failed, RunRollout, SetRoutes
+from orchestrator.protocol.replies import Completion
 from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.lane import LaneSpec
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.driver import Driver
+from orchestrator.scheduling.policies import scheduling_policy
 from orchestrator.scheduling.servers.fleet import Fleet
-from orchestrator.scheduling.workers.pool import Pool, worker_settings
+from orchestrator.scheduling.workers.pool import WorkerPool, worker_settings
+from orchestrator.worker.activity import Activity
 from orchestrator.worker.calls.policy import RecordingPolicy
-from orchestrator.worker.calls.replies import Completion
 from orchestrator.worker.calls.routing import Served, Servers
 from orchestrator.worker.envs.interface import RunFacts
 from orchestrator.worker.groups import Groups
@@ -78,13 +80,22 @@ def collect_step(folder, server, envs, meanwhile=None, **settings):
             if closings:
                 sealed.set()
 
-        pool = Pool(config, envs, [], key=getattr(server, "key", ""), lineage=None, logs=folder, registry=registry)
+        pool = WorkerPool(
+            config, envs, [], key=getattr(server, "key", ""), lineage=None, logs=folder, registry=registry
+        )
         async with pool.running(), anyio.create_task_group() as tasks:
             fleet = Fleet([server.url], 0, pool.set_routes)
             fleet.servers[server.url].model, fleet.servers[server.url].version = config.model.name, 0
             fleet.announce()
             lanes = [LaneSpec(env.label, pool.loaded(env.label, False).train_examples, env) for env in envs]
-            driver = Driver(config, "", Scheduler(config.orchestrator, lanes, seed=0, max_steps=1), pool, fleet, write)
+            driver = Driver(
+                config,
+                "",
+                Scheduler(scheduling_policy(config.orchestrator), lanes, seed=0, max_steps=1),
+                pool,
+                fleet,
+                write,
+            )
             tasks.start_soon(driver.keep_time)
             driver.handle(events.VersionServed(0))
             if meanwhile:

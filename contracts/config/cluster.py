@@ -36,7 +36,7 @@ class SlurmConfig(Section):
     time: str | None = Field(default=None, pattern=r"^([0-9]+-)?[0-9]+(:[0-9]+){0,2}$")
     """The time limit, as "24:00:00". Shortly before it, the job requeues itself, and then resumes."""
     checkpoint_time_s: NonNegativeFloat | None = None
-    """Time set aside for the last checkpoint before the limit. By default a tenth of `time`, and at most 600."""
+    """Time reserved for the last checkpoint before the limit. By default a tenth of `time`, and at most 600."""
     options: list[Annotated[Line, AfterValidator(_one_option)]] = []
     """More options of sbatch, such as ["--qos=high"]."""
     setup: list[str] = []

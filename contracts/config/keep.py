@@ -23,6 +23,6 @@ class KeepConfig(Section):
     evals: Kept = "all"
     """The transcripts of the newest N evaluations stay, or "all". So do those of the best weights, and all figures."""
     set_aside: Kept = 4
-    """The newest N things that were set aside, as damaged or by going back to a checkpoint, stay, or "all"."""
+    """The newest N things that were quarantined in `aside/`, as damaged or by a rewind, stay, or "all"."""
     log_mib: PositiveFloat = 128
     """A file in `logs/` that outgrows this is emptied, and its end becomes NAME.1, in place of the one before."""

@@ -44,7 +44,7 @@ class LaneConfig(Section):
     dynamic_sampling: bool | None = None
     """Overrides `orchestrator.dynamic_sampling`."""
     pools: PoolsConfig | None = None
-    """Sets examples aside that have become too easy or are too hard."""
+    """Excludes examples that have become too easy or are too hard."""
 
 
 class SchedulingConfig(Section):

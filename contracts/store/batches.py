@@ -9,7 +9,7 @@ import msgspec
 from contracts.records import EncodedGroup, Group
 from contracts.store import files
 from contracts.store.frames import FrameReader, commit_frames
-from contracts.store.soundness import fault_of
+from contracts.store.validation import find_defect
 from inflight_common.errors import DamagedFileError, RunError
 
 POSITION = "position.bin"  # the scheduler's state as a step was sealed: beside the seal, and in the step's checkpoint
@@ -112,8 +112,8 @@ class Batches:
                     reader.skip()
                     continue
                 encoded = EncodedGroup(group, reader.read())
-                if fault := fault_of(encoded, transcripts):  # no damage, so making the batch again would not help
-                    raise RunError(f"{reader.path} holds a group {fault}. Whatever wrote the file is at fault.")
+                if defect := find_defect(encoded, transcripts):  # no damage, so making the batch again would not help
+                    raise RunError(f"{reader.path} holds a group {defect}. Whatever wrote the file is at fault.")
                 yield encoded
 
     def _check_count(self, seal: Seal, found: int) -> None:

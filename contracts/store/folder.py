@@ -13,11 +13,11 @@ from loguru import logger
 from contracts.config import Config
 from contracts.config.changes import Change, changed_keys
 from contracts.store import files, rewinding
-from contracts.store.aside import next_place, set_aside
 from contracts.store.batches import Batches, read_position
 from contracts.store.lineages import Lineage, Lineages
 from contracts.store.metrics import Metrics
 from contracts.store.processes import Processes
+from contracts.store.quarantine import next_quarantine, quarantine
 from contracts.store.starts import LoadedEnv, Role, Starts
 from contracts.store.weights import Weights
 from inflight_common.errors import ConfigError, DamagedFileError
@@ -43,7 +43,7 @@ class RunFolder:
         self.examples = self.path / "examples"  # likewise
         self.evals = self.path / "evals"
         self.logs = self.path / "logs"
-        self.set_aside = self.path / "aside"
+        self.quarantine = self.path / "aside"
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -146,7 +146,7 @@ class RunFolder:
         environments: dict[str, LoadedEnv] | None = None,
     ) -> None:
         """Keep this start's config and packages beside the earlier ones. The part must hold its place by now."""
-        rewinding.make_way(self, starting=True)
+        rewinding.stop_if_rewound(self, starting=True)
         if (before := self.starts.newest(role)) and (changes := changed_keys(before.resolved, config)):
             level = "INFO" if role == "orchestrator" else "DEBUG"  # each part's log has it, and the terminal once
             logger.log(level, "resuming with changes: {}", "; ".join(map(str, changes)))
@@ -159,7 +159,7 @@ class RunFolder:
     def _make_key(self) -> None:
         path, key = self.path / "key", secrets.token_urlsafe(_KEY_BYTES).encode()
         if not files.commit_file(path, [key], mode=0o600) and not _KEY.fullmatch(path.read_bytes().strip()):
-            set_aside(self.path, [path], f"{path} is damaged. There is a new key, so restart any server.", leave=True)
+            quarantine(self.path, [path], f"{path} is damaged. There is a new key, so restart any server.", leave=True)
             files.replace_file(path, [key], mode=0o600)
 
     def _refuse_foreign_files(self) -> None:
@@ -200,7 +200,7 @@ class RunFolder:
             # The orchestrator records the rest once it has worked. By then the trainer may have made a step.
             changes = [each for each in changes if each.is_of_adapter]
         elif self.journal.exists() and any(each.is_harmful for each in changes):
-            files.move(self.journal, next_place(self.path, "false-start") / self.journal.name)
+            files.move(self.journal, next_quarantine(self.path, "false-start") / self.journal.name)
         if not saved or changes:
             self.starts.add("run", config, self.lineages.newest(), self.trained_step() + 1)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from contracts.store import checked_json, files
-from contracts.store.aside import set_aside
+from contracts.store.quarantine import quarantine
 from inflight_common.errors import DamagedFileError
 
 
@@ -47,7 +47,7 @@ class Lineages:
             try:
                 self.read(number)
             except DamagedFileError as error:
-                set_aside(self._run, [self.file(number)], f"{error}. It is written again.", leave=True)
+                quarantine(self._run, [self.file(number)], f"{error}. It is written again.", leave=True)
                 lineage = known.get(number) or Lineage(number=number, cause="its record was damaged")
                 files.replace_file(self.file(number), [checked_json.document(lineage)])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from contracts.store import checked_json, files
-from contracts.store.aside import set_aside
+from contracts.store.quarantine import quarantine
 
 Writer = Literal["trainer", "orchestrator", "eval"]
 WRITERS: tuple[Writer, ...] = get_args(Writer)
@@ -63,7 +63,7 @@ class Metrics:
     def _drop_torn_end(self, writer: Writer) -> None:
         path = self.file(writer)
         if path.exists() and (end := self.end(writer)) < path.stat().st_size:
-            set_aside(self.path.parent, [path], f"{path} ends in a torn line, which is dropped.", leave=True)
+            quarantine(self.path.parent, [path], f"{path} ends in a torn line, which is dropped.", leave=True)
             files.replace_file(path, [self._bytes(writer, 0)[:end]])
 
     def _rows(self, writer: Writer, data: bytes, offset: int) -> Iterator[tuple[Row, bytes]]:

@@ -11,9 +11,9 @@ import msgspec
 from loguru import logger
 
 from contracts.store import files
-from contracts.store.aside import next_place
 from contracts.store.lineages import Lineage
 from contracts.store.metrics import WRITERS
+from contracts.store.quarantine import next_quarantine
 from inflight_common.errors import CrashError, DamagedFileError
 from inflight_common.runtime.waiting import Wait
 
@@ -33,7 +33,7 @@ class _Decision(msgspec.Struct):
 
 def decide(folder: "RunFolder", step: int, cause: str) -> None:
     lineage = Lineage(number=folder.lineages.newest().number + 1, step=step, cause=cause)
-    files.commit_record(folder.path / _DECISION, _Decision(lineage, next_place(folder.path, "rewind").name))
+    files.commit_record(folder.path / _DECISION, _Decision(lineage, next_quarantine(folder.path, "rewind").name))
 
 
 def abandon(folder: "RunFolder", step: int, damage: DamagedFileError) -> None:
@@ -52,7 +52,7 @@ def is_in_use(folder: "RunFolder", roles: tuple[str, ...] = RUN_ROLES) -> bool:
     return any(process.role in roles for process in folder.processes.alive())
 
 
-def make_way(folder: "RunFolder", *, starting: bool = False) -> None:
+def stop_if_rewound(folder: "RunFolder", *, starting: bool = False) -> None:
     """For a part that holds its place: raises if a rewind waits for it to stop, or was made as it was `starting`."""
     if files.appeared(folder.path / _DECISION) or (starting and folder.lineages.newest().name != folder.lineage):
         raise CrashError("the run is going back to an earlier step. Started again, it goes on from there.")
@@ -80,20 +80,20 @@ def finish(folder: "RunFolder") -> None:
     with folder.processes.hold_for(os.getpid(), "rewind", "rewind"):
         if not files.appeared(path):
             return
-        wait = Wait("the orchestrator and the trainer to make way for a rewind", _STOPPING_S, "Stop them both.")
+        wait = Wait("the orchestrator and the trainer to stop for a rewind", _STOPPING_S, "Stop them both.")
         wait.block_until(lambda: not is_in_use(folder, _WRITING_ROLES))
         decision = files.read_record(path, _Decision)
-        _set_later_steps_aside(folder, decision)
+        _quarantine_later_steps(folder, decision)
         folder.lineages.add(decision.lineage)
         files.remove_file(path)
         files.sync(folder.path)  # or a power cut could bring it back, and undo the work done since
     vars(folder).pop("lineage", None)
-    place = folder.set_aside / decision.place
+    place = folder.quarantine / decision.place
     logger.info("went back to step {}. What came later is in {}", decision.lineage.step, place)
 
 
-def _set_later_steps_aside(folder: "RunFolder", decision: _Decision) -> None:
-    step, place = decision.lineage.step, folder.set_aside / decision.place
+def _quarantine_later_steps(folder: "RunFolder", decision: _Decision) -> None:
+    step, place = decision.lineage.step, folder.quarantine / decision.place
     stepwise = {folder.weights.path: "", folder.checkpoints: "", folder.batches.path: "", folder.evals: ".jsonl"}
     for parent, suffix in stepwise.items():
         for later in reversed(files.numbered(parent, "step_", suffix)):

@@ -12,9 +12,9 @@ from pydantic import ValidationError
 
 from contracts.config import Config
 from contracts.store import files
-from contracts.store.aside import set_aside
 from contracts.store.checked_json import warn_once
 from contracts.store.lineages import Lineage
+from contracts.store.quarantine import quarantine
 from inflight_common.errors import ConfigError, DamagedFileError
 
 Role = Literal["run", "orchestrator", "trainer"]  # "run": whichever made the folder
@@ -112,7 +112,7 @@ class Starts:
                 files.read_record(path, Start)
             except DamagedFileError as error:
                 warning = f"{error}. The other records stand in for it, also in a replay of its steps."
-                set_aside(self.path.parent, [path], warning)
+                quarantine(self.path.parent, [path], warning)
 
     def _files(self) -> list[Path]:
         return [self.path / f"{number}.json" for number in files.numbered(self.path, "", ".json")]

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from contracts.store import checksums, files
-from contracts.store.aside import set_aside
+from contracts.store.quarantine import quarantine
 from inflight_common.errors import CrashError, DamagedFileError
 
 MANIFEST = "inflight.json"
@@ -60,11 +60,11 @@ class Weights:
             self.verify(version)
         except DamagedFileError as error:
             if self.folder(version).exists():
-                set_aside(self.path.parent, [self.folder(version)], f"{error}. These weights are withdrawn.")
+                quarantine(self.path.parent, [self.folder(version)], f"{error}. These weights are withdrawn.")
             raise CrashError(f"{error}. Started again, the run goes on without these files.") from None
 
     def newest_whole(self) -> int:
-        """As `newest`, once damaged ones are set aside. The trainer then publishes them again."""
+        """As `newest`, once damaged ones are quarantined. The trainer then publishes them again."""
         while version := self.newest():
             with suppress(CrashError):
                 self.check(version)

@@ -17,7 +17,7 @@ from inflight_rl.check.trial import Trial, Trials
 from inflight_rl.launch.servers import Servers, attending, given_endpoint, own_endpoint
 from orchestrator.scheduling.loop import run_interruptibly
 from orchestrator.scheduling.reporting.progress import say
-from orchestrator.scheduling.workers.pool import Pool
+from orchestrator.scheduling.workers.pool import WorkerPool
 
 
 def check(config: Config, urls: list[str], served_model: str | None, groups: int, full: bool) -> None:
@@ -52,7 +52,7 @@ def _servers(config: Config, urls: list[str], model: str | None) -> AbstractAsyn
 
 async def _try_out(config: Config, endpoint: Servers, groups: int, logs: Path) -> list[Trial]:
     trained, evaluated = config.orchestrator.env, config.orchestrator.evaluated_envs
-    pool = Pool(config, trained, evaluated, key=endpoint.key, lineage=None, logs=logs, registry=None)
+    pool = WorkerPool(config, trained, evaluated, key=endpoint.key, lineage=None, logs=logs, registry=None)
     async with attending(config, endpoint, 0, pool):
         runner = Trials(config, pool)
         envs = [*trained, *(env for env in evaluated if env not in trained)]

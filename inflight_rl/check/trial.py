@@ -13,7 +13,7 @@ from contracts.records import Body, Message, Rollout
 from inflight_common.runtime.wakeup import Wakeup
 from orchestrator.protocol import messages
 from orchestrator.scheduling.workers.handle import Death, WorkerHandle
-from orchestrator.scheduling.workers.pool import Pool
+from orchestrator.scheduling.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Trial:
 class _Open:
     worker: WorkerHandle
     ended: int = 0
-    outcome: messages.Scored | str | None = None
+    outcome: messages.ScoredGroup | str | None = None
 
 
 class Trials:
-    def __init__(self, config: Config, pool: Pool) -> None:
+    def __init__(self, config: Config, pool: WorkerPool) -> None:
         self._config = config
         self._pool = pool
         self._ids = count()
@@ -71,7 +71,7 @@ class Trials:
                 group.ended += 1
             case messages.Failed() if group := self._open.get(report.group_id):
                 group.outcome = group.outcome or f"{report.summary}\n{report.traceback}".rstrip()
-            case messages.Scored() if group := self._open.get(report.group_id):
+            case messages.ScoredGroup() if group := self._open.get(report.group_id):
                 group.outcome = group.outcome or report
             case messages.ServerFailed():
                 self._fail(list(self._open.values()), f"the server {report.url} failed: {report.reason}")
@@ -86,7 +86,7 @@ class Trials:
             group.outcome = group.outcome or cause
         self._wakeup.notify()
 
-    async def _play(self, trial: Trial, example: int) -> messages.Scored | str:
+    async def _play(self, trial: Trial, example: int) -> messages.ScoredGroup | str:
         settings, env, group_id = self._config.orchestrator, trial.env, next(self._ids)
         size = settings.eval.rollouts_per_example if settings.eval and not trial.trained else settings.group_size(env)
         group = self._open[group_id] = _Open(self._pool.least_busy(env.label, not trial.trained))

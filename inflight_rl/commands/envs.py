@@ -7,8 +7,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from orchestrator.protocol import env_ids
 from orchestrator.scheduling.reporting.progress import say
-from orchestrator.worker.envs import discovery
 
 
 def main(argv: list[str]) -> int:
@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
             "loader": entry.value,
             "summary": _summary(entry.module),
         }
-        for name, entry in sorted(discovery.installed().items())
+        for name, entry in sorted(env_ids.installed().items())
     ]
     id_width, package_width = (max(len(row[key]) for row in rows) for key in ("id", "package"))
     for row in rows:

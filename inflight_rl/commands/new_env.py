@@ -10,7 +10,7 @@ from pathlib import Path
 from string import Template
 
 from inflight_common.errors import ConfigError
-from orchestrator.worker.envs import discovery
+from orchestrator.protocol import env_ids
 
 _TEMPLATES = Path(__file__).parents[1] / "scaffold" / "template"
 
@@ -49,5 +49,5 @@ def _check_name(name: str, module: str) -> None:
     if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name) or keyword.iskeyword(module):
         raise ConfigError(f"{name!r} can't name a package. Use small letters, digits and dashes, as in my-task.")
     taken = find_spec(module)
-    if name in discovery.installed() or module == "tests" or (taken and taken.origin):
+    if name in env_ids.installed() or module == "tests" or (taken and taken.origin):
         raise ConfigError(f'"{name}" is taken by an installed environment or module. Choose another name.')

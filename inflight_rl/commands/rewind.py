@@ -9,7 +9,7 @@ from inflight_rl.commands.reading import run_parser
 
 
 def main(argv: list[str]) -> int:
-    parser = run_parser("rewind", "Take a stopped run back to an earlier step. What came later is set aside.")
+    parser = run_parser("rewind", "Take a stopped run back to an earlier step. What came later is kept in aside/.")
     parser.add_argument("--step", metavar="N", type=int, required=True, help="the last step to keep")
     arguments = parser.parse_args(argv)
     replayed = rewind(arguments.run, arguments.step)

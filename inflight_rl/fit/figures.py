@@ -7,7 +7,7 @@ from contracts.sizes import Sizes
 from inflight_rl.fit.placement import Placement
 from inflight_rl.launch import server_memory
 from inflight_rl.launch.server_memory import GIB
-from orchestrator.scheduling.log import room
+from orchestrator.scheduling import disk_space
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ def figures_of(placement: Placement, sizes: Sizes, gpu_gib: float) -> Figures:
         )
 
     served = "bfloat16" if config.inference.dtype == "auto" else config.inference.dtype
-    disk = room.estimate(placement.with_settings({"inference.dtype": served}).config, sizes.shapes)
+    disk = disk_space.estimate(placement.with_settings({"inference.dtype": served}).config, sizes.shapes)
     total = disk.saved + disk.batches * disk.batch_each
     return Figures(
         gpu_gib=gpu_gib,

@@ -16,15 +16,16 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, RunError
 from inflight_rl.launch.servers import Servers, attending, given_endpoint, own_endpoint
+from orchestrator.protocol import env_ids
 from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.driver import Driver
 from orchestrator.scheduling.evaluation.evaluation import EvalRound
 from orchestrator.scheduling.loop import run_interruptibly
+from orchestrator.scheduling.policies import scheduling_policy
 from orchestrator.scheduling.reporting.bars import showing_progress
 from orchestrator.scheduling.reporting.progress import describe_evaluation, say
-from orchestrator.scheduling.workers.pool import Pool
-from orchestrator.worker.envs import discovery
+from orchestrator.scheduling.workers.pool import WorkerPool
 
 
 def run(config: Config, arguments: argparse.Namespace) -> int:
@@ -60,11 +61,11 @@ async def evaluate(config: Config, endpoint: Servers, version: int, logs: Path) 
     written, config = config, _with_evaluation(config)  # only the config as written says what training held out
     settings, envs = config.orchestrator.eval, config.orchestrator.evaluated_envs
     assert settings is not None
-    pool = Pool(
+    pool = WorkerPool(
         written, [], envs, key=endpoint.key, lineage=None, logs=logs, registry=None, seeded=not endpoint.is_running
     )
     async with attending(config, endpoint, version, pool) as fleet, anyio.create_task_group() as background:
-        scheduler = Scheduler(config.orchestrator, [], seed=config.seed, max_steps=None)
+        scheduler = Scheduler(scheduling_policy(config.orchestrator), [], seed=config.seed, max_steps=None)
         driver = Driver(config, "", scheduler, pool, fleet, write=lambda *_: None)
         background.start_soon(driver.keep_time)
         evaluation = EvalRound(version, settings, {env.label: pool.loaded(env.label, True) for env in envs})
@@ -81,7 +82,7 @@ def _with_evaluation(config: Config) -> Config:
         raise ConfigError("there is nothing to evaluate on. Add an [[orchestrator.env]] table.")
     for env in orchestrator.evaluated_envs:
         if env.venv is None:
-            discovery.locate(env.id)
+            env_ids.locate(env.id)
     return config.model_copy(update={"orchestrator": orchestrator})
 
 

@@ -4,7 +4,7 @@ import math
 
 from contracts.config import Config
 from inflight_common.errors import ConfigError
-from orchestrator.scheduling.log.room import tensor_shapes
+from orchestrator.scheduling.disk_space import tensor_shapes
 
 GIB = 2**30
 # The trainer keeps 16 bytes for each parameter, and the server 2, so the trainer gets the larger part of a shared GPU.

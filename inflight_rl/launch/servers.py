@@ -27,7 +27,7 @@ from inflight_rl.launch.download import download_model
 from orchestrator.scheduling.servers.control import ADAPTER, Control, ServerError, control_client
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.servers.sync import watch_for_outage
-from orchestrator.scheduling.workers.pool import Pool
+from orchestrator.scheduling.workers.pool import WorkerPool
 
 _STOP_TIMEOUT_S = 30
 _RETRY_S = 0.2
@@ -99,7 +99,7 @@ async def _fail_on_exit(process: Process) -> None:
 
 
 @asynccontextmanager
-async def attending(config: Config, endpoint: Servers, version: int, pool: Pool) -> AsyncIterator[Fleet]:
+async def attending(config: Config, endpoint: Servers, version: int, pool: WorkerPool) -> AsyncIterator[Fleet]:
     """Enters once the workers have loaded and a server takes their calls."""
     inference = config.inference
     if endpoint.is_running and "start_timeout_s" not in inference.model_fields_set:

@@ -28,6 +28,7 @@ from orchestrator.scheduling.core.events import (
 )
 from orchestrator.scheduling.core.lane import LaneSpec
 from orchestrator.scheduling.core.scheduler import Scheduler
+from orchestrator.scheduling.policies import scheduling_policy
 
 _REWARDS = (0.0, 1.0)
 
@@ -53,7 +54,7 @@ class _Clock:
 
 def simulate(scenario: Scenario) -> Trace:
     lanes = [LaneSpec(env.name, len(env.samples), env.config) for env in scenario.envs]
-    scheduler = Scheduler(scenario.config, lanes, seed=scenario.seed, max_steps=scenario.steps)
+    scheduler = Scheduler(scheduling_policy(scenario.config), lanes, seed=scenario.seed, max_steps=scenario.steps)
     return Simulation(scenario, scheduler.handle).run()
 
 

@@ -18,8 +18,8 @@ from inflight_rl.view.curve import Curve
 from orchestrator.scheduling.reporting.batch import shown_reward
 from orchestrator.scheduling.reporting.health import Health, Problem
 from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation
-from orchestrator.scheduling.reporting.moment import Moment
-from orchestrator.scheduling.reporting.tail import Tail
+from orchestrator.scheduling.reporting.live_status import LiveStatus
+from orchestrator.scheduling.reporting.metrics_reader import MetricsReader
 
 _RECENT_STEPS = 64
 _KEPT_WARNINGS = 8
@@ -49,7 +49,7 @@ class Look:
     problems: list[Problem]  # those that are not over
     is_stalled: bool  # the run learns nothing
     processes: list[Process]
-    moment: Moment | None
+    status: LiveStatus | None
     warnings: list[Entry]  # the latest, oldest first
     finished: bool
 
@@ -67,7 +67,7 @@ class Follower:
         self._lineage: str | None = None
         self._read_for: tuple[str | None, Config, list[Edit]] | None = None
         self._health = Health(self._config)
-        self._tail = Tail(folder)
+        self._reader = MetricsReader(folder)
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
         self._curves: dict[str, Curve] = {}
         self._evaluations: dict[str, list[HeldOut]] = {}
@@ -90,13 +90,13 @@ class Follower:
                 self._edits = edits(self._folder)
         self._read_metrics()
         self._read_warnings()
-        step, most = self._tail.published, self._config.max_steps
+        step, most = self._reader.published, self._config.max_steps
         working = any(each.role in ("supervisor", "orchestrator", "trainer") for each in processes)
         if not working:
             self._health.end(self._folder.metrics)
-        moment = msgspec.convert(figures, Moment) if figures else None
+        status = msgspec.convert(figures, LiveStatus) if figures else None
         resumed_at = self._edits[-1].step if working and self._edits else 0
-        problems = self._health.problems(moment.collecting if moment else {}, resumed_at)
+        problems = self._health.problems(status.collecting if status else {}, resumed_at)
         return Look(
             path=self._folder.path,
             config=self._config,
@@ -108,7 +108,7 @@ class Follower:
             problems=[each for each in problems if not each.over],
             is_stalled=self._health.is_stalled,
             processes=processes,
-            moment=moment,
+            status=status,
             warnings=list(self._warnings.values()),
             finished=not working and ((most is not None and step >= most) or self._ran_out_of_data(step)),
         )
@@ -134,10 +134,10 @@ class Follower:
         # After a rewind, what was read may no longer be true. Under another config, it may mean something else.
         if self._read_for != (self._lineage, self._config, self._edits):
             self._read_for = (self._lineage, self._config, self._edits)
-            self._tail, self._health = Tail(self._folder), Health(self._config, self._edits)
+            self._reader, self._health = MetricsReader(self._folder), Health(self._config, self._edits)
             self._recent.clear()
             self._curves, self._evaluations = {}, {}
-        for steps, evaluations in self._tail.read():
+        for steps, evaluations in self._reader.read():
             self._note(steps, evaluations)
 
     def _note(self, steps: list[Row], evaluations: list[Row]) -> None:

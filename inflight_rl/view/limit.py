@@ -65,31 +65,31 @@ def _hitch(look: Look) -> Limit | None:
             name = "trainer" if process.role == "rank" else process.role
             state = "does not respond" if process.state == "silent" else "is being restarted"
             return Limit("down", f"the {name} {state}.", f"Its log is in {look.path / 'logs'}.")
-    moment, last = look.moment, look.config.max_steps
+    status, last = look.status, look.config.max_steps
     if not look.of("supervisor"):
         for role in ("orchestrator", "trainer"):
             if not look.of(role) and (last is None or look.step < last):
                 return Limit("down", f"no {role} is running.", f"Start `{role}` with the run's config.")
-    if moment is None:
+    if status is None:
         downloads = any(each.doing.unit == "B" for each in look.processes)
         return Limit("start", "the model is downloading." if downloads else "the environments are loading.")
-    if all(server.trouble for server in moment.servers):
+    if all(server.trouble for server in status.servers):
         if any(each.state == "starting" for each in look.of("inference")):
             return Limit("start", "the server is loading the model.")
-        return Limit("no_server", f"no server takes calls: {str(moment.servers[0].trouble).rstrip('.')}.")
-    if moment.sealed > moment.published and any(each.state == "starting" for each in look.of("trainer", "rank")):
+        return Limit("no_server", f"no server takes calls: {str(status.servers[0].trouble).rstrip('.')}.")
+    if status.sealed > status.published and any(each.state == "starting" for each in look.of("trainer", "rank")):
         return Limit("start", "the trainer is loading the model.")
     waits = (what for process in look.of("orchestrator") for what in process.waiting)
-    if moment.sealed == moment.published and (outage := next((w for w in waits if w.startswith(OUTAGE_WAIT)), None)):
+    if status.sealed == status.published and (outage := next((w for w in waits if w.startswith(OUTAGE_WAIT)), None)):
         return Limit("outage", f"waiting for {outage}.", "Bring back what its warning names. The run then goes on.")
     return None
 
 
 def _evaluation(look: Look) -> Limit | None:
-    if (moment := look.moment) and moment.evaluating is not None and moment.sealed == moment.published:
-        if moment.held_back:
+    if (status := look.status) and status.evaluating is not None and status.sealed == status.published:
+        if status.held_back:
             return _HELD
-        if 2 * moment.evaluating > moment.inflight or moment.published == look.config.max_steps:
+        if 2 * status.evaluating > status.inflight or status.published == look.config.max_steps:
             return Limit("evaluation", "an evaluation is using the slots.", f"{_FEWER}.")
     return None
 

@@ -164,8 +164,8 @@ def _sparkline(means: list[float | None], ascii_only: bool) -> str:
 
 def _use(look: Look, ascii_only: bool) -> list[Text]:
     scheduling, lines = look.config.orchestrator, []
-    if look.moment:
-        used, rows = look.moment.inflight, steady_steps(look)
+    if look.status:
+        used, rows = look.status.inflight, steady_steps(look)
         line = bar(used / scheduling.slots, 20, ascii_only).append(f"  {used} of {scheduling.slots} in use")
         if seconds := sum(row["step_s"] for row in rows):
             line.append(f", {sum(row['slot_use'] * row['step_s'] for row in rows) / seconds:.0%} lately")
@@ -195,7 +195,7 @@ def _processes(look: Look, ascii_only: bool) -> list[Text]:
     if workers:
         envs = _state(workers).append(f"  {len(workers)} {'workers' if len(workers) > 1 else 'worker'}")
         lines.append(_labelled("environments", envs))
-    servers = look.moment.servers if look.moment else []
+    servers = look.status.servers if look.status else []
     if servers and not look.of("inference"):
         up = sum(server.trouble is None for server in servers)
         state = Text(f"{up} of {len(servers)} up", "green" if up == len(servers) else "red")
@@ -224,7 +224,7 @@ def _note(look: Look, process: Process) -> Text:
 
 
 def _serving(look: Look) -> Text:
-    servers = look.moment.servers if look.moment else []
+    servers = look.status.servers if look.status else []
     versions = sorted({server.version for server in servers if server.version is not None})
     loading = max((server.loading for server in servers if server.loading is not None), default=None)
     notes = [f"serving version {' to '.join(map(str, sorted({versions[0], versions[-1]})))}"] if versions else []

@@ -7,9 +7,18 @@ from msgspec import Struct
 from contracts.limits import Limits
 from contracts.records import Rollout, Route
 from orchestrator.protocol.fingerprints import Fingerprints
-from orchestrator.worker.envs.interface import Sampling
 
 _GRACE_S = 3
+
+
+class Sampling(Struct, frozen=True):
+    max_tokens: int | None
+    temperature: float
+    top_p: float
+    top_k: int | None
+    stop: list[str]
+    chat_template_kwargs: dict[str, Any]
+    separate_reasoning: bool = False
 
 
 class Teacher(Struct, frozen=True):
@@ -122,7 +131,7 @@ class Failed(Struct, tag=True, kw_only=True):
     replayable: bool = False  # its next `RunRollout` gets the same replies, which is no retry
 
 
-class Scored(Struct, tag=True, kw_only=True):
+class ScoredGroup(Struct, tag=True, kw_only=True):
     group_id: int
     example_id: int | str
     rollouts: list[Rollout]
@@ -150,4 +159,4 @@ class Heartbeat(Struct, tag=True):
     stuck: bool = False  # code that outlived its deadline is still running, and only a restart ends it
 
 
-Report = Loaded | LoadFailed | Ended | Failed | Scored | ServerFailed | Notice | Heartbeat
+Report = Loaded | LoadFailed | Ended | Failed | ScoredGroup | ServerFailed | Notice | Heartbeat

@@ -21,10 +21,10 @@ from orchestrator.scheduling.evaluation.evaluation import EvalRound
 from orchestrator.scheduling.failures import FailurePolicy
 from orchestrator.scheduling.filtering import teaches_despite_equal_rewards
 from orchestrator.scheduling.log.write_ahead import Chunk, Closing, Transaction
-from orchestrator.scheduling.reporting.meter import Meter
+from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.workers.handle import Death, WorkerHandle
-from orchestrator.scheduling.workers.pool import Pool
+from orchestrator.scheduling.workers.pool import WorkerPool
 
 _COUNTED_AS = {"failed": "replaced", "unusable": "skipped", "constant": "filtered", "evicted": "evictions"}
 _OUTAGE_POLL_S = 0.1
@@ -47,11 +47,11 @@ class Driver:
         config: Config,
         lineage: str,
         scheduler: Scheduler,
-        pool: Pool,
+        pool: WorkerPool,
         fleet: Fleet,
         write: Callable[[Transaction, Scheduler], None],
     ) -> None:
-        self.meter = Meter(scheduler, fleet, config.orchestrator.slots)
+        self.metrics = StepMetrics(scheduler, fleet, config.orchestrator.slots)
         self._config = config
         self._lineage = lineage
         self._scheduler = scheduler
@@ -60,14 +60,14 @@ class Driver:
         self._write = write
         self._open: dict[int, _Open] = {}
         self._evaluation: EvalRound | None = None
-        self._failures = FailurePolicy(config, self.meter, pool.logs)
+        self._failures = FailurePolicy(config, self.metrics, pool.logs)
         self._to_set_aside: list[str] = []
         self._alarm = anyio.CancelScope()
         pool.report_to(self)
 
     def handle(self, event: events.Event, scored: EncodedGroup | None = None) -> None:
         now_s = clock.now()
-        self.meter.advance(now_s)
+        self.metrics.advance(now_s)
         transaction = Transaction(group=scored)
         for decision in self._scheduler.handle(event, now_s):
             self._carry_out(decision, transaction, now_s)
@@ -108,11 +108,11 @@ class Driver:
                 self.handle(events.RolloutEnded(report.group_id, report.index))
             case messages.Failed() if group := self._open.get(report.group_id):
                 self._on_failure(group, report)
-            case messages.Scored() if group := self._open.get(report.group_id):
+            case messages.ScoredGroup() if group := self._open.get(report.group_id):
                 self._on_scored(group, report)
 
     def on_restart(self, worker: WorkerHandle, death: Death) -> None:
-        self.meter.count(worker.label, "worker_restarts")
+        self.metrics.count(worker.label, "worker_restarts")
         groups = [group for group in self._open.values() if group.worker is worker]
         lost = {group.ticket: group.started for group in groups}
         charged = self._failures.blame(death, lost)
@@ -143,7 +143,7 @@ class Driver:
                 transaction.chunks.append(Chunk(step, index, group_ids))
             case events.SealStep(step, chunks, ends_data, position):
                 ends_epochs = self._config.orchestrator.max_epochs if ends_data else None
-                transaction.closings.append(Closing(step, chunks, ends_epochs, self.meter.close_step(), position))
+                transaction.closings.append(Closing(step, chunks, ends_epochs, self.metrics.close_step(), position))
             case events.WakeAt(time_s):
                 self._alarm.deadline = anyio.current_time() + time_s - now_s
             case events.Warn(message):
@@ -179,7 +179,7 @@ class Driver:
         group.worker = self._pool.least_busy(group.ticket.env, group.ticket.evaluation is not None)
         group.worker.open_groups += 1
 
-    def _on_scored(self, group: _Open, report: messages.Scored) -> None:
+    def _on_scored(self, group: _Open, report: messages.ScoredGroup) -> None:
         ticket = group.ticket
         self._close(group)
         self._failures.closed(ticket, scored=True)
@@ -201,8 +201,8 @@ class Driver:
         event = events.GroupScored(ticket.group_id, rewards, report.tokens, teaches=teaches)
         if ticket.evaluation is None:
             for counter in ("timeouts", "timeout_penalties"):
-                self.meter.count(ticket.env, counter, sum(each.timed_out for each in report.rollouts))
-            self.meter.note_scored(ticket.env, report.rollouts)
+                self.metrics.count(ticket.env, counter, sum(each.timed_out for each in report.rollouts))
+            self.metrics.note_scored(ticket.env, report.rollouts)
             self.handle(event, encoded)
         else:
             self._evaluating.note_scored(ticket.env, ticket.example, encoded, report.left_out)
@@ -254,7 +254,7 @@ class Driver:
             timeouts = len(failure.indices) if failure and failure.kind == "timeout" else 0
             self._evaluating.note_failed(ticket.env, ticket.example, failure.summary if failure else reason, timeouts)
         else:
-            self.meter.count(ticket.env, _COUNTED_AS[reason])
+            self.metrics.count(ticket.env, _COUNTED_AS[reason])
 
     @property
     def _evaluating(self) -> EvalRound:

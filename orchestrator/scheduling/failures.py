@@ -19,7 +19,7 @@ from orchestrator.protocol.activity import WHOLE_GROUP
 from orchestrator.protocol.messages import Failed
 from orchestrator.scheduling.core.events import Ticket
 from orchestrator.scheduling.outages import Outage, OutageTooLongError
-from orchestrator.scheduling.reporting.meter import Meter
+from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 from orchestrator.scheduling.workers.handle import Death
 
 Verdict = Literal["retry", "wait", "give_up", "set_aside"]
@@ -40,9 +40,9 @@ class _Record:
 
 
 class FailurePolicy:
-    def __init__(self, config: Config, meter: Meter, logs: Path) -> None:
+    def __init__(self, config: Config, metrics: StepMetrics, logs: Path) -> None:
         self._config = settings = config.orchestrator
-        self._meter = meter
+        self._metrics = metrics
         self._archive = logs / archive.FAILURES
         self._trained = {env.label: env for env in settings.env}  # but for those set aside
         self._open: dict[int, _Record] = {}
@@ -85,8 +85,8 @@ class FailurePolicy:
         if verdict != "wait":
             self._note(ticket, failure)
         elif ticket.evaluation is None:
-            self._meter.count(ticket.env, "outage_retries", len(failure.indices))
-            self._meter.note_failure(ticket.env, failure.summary)
+            self._metrics.count(ticket.env, "outage_retries", len(failure.indices))
+            self._metrics.note_failure(ticket.env, failure.summary)
         return verdict or ("give_up" if self.hangs(ticket) else "retry")
 
     def hangs(self, ticket: Ticket) -> bool:
@@ -104,8 +104,8 @@ class FailurePolicy:
         if failure.kind == "timeout":
             self._open[ticket.group_id].timeouts.update(failure.indices)
         if ticket.evaluation is None and failure.kind in _COUNTED_AS:
-            self._meter.count(env, _COUNTED_AS[failure.kind], len(failure.indices))
-            self._meter.note_failure(env, failure.summary)
+            self._metrics.count(env, _COUNTED_AS[failure.kind], len(failure.indices))
+            self._metrics.note_failure(env, failure.summary)
         if failure.kind == "too_long":
             self._skipped[env] += 1
             if self._skipped[env] <= _SKIPS_SHOWN:
@@ -171,7 +171,7 @@ class FailurePolicy:
         if self._trained.pop(env).on_failure == "stop" or not self._trained:
             raise RunError(message)
         logger.warning("{}\n{} is set aside until the run is started again: the others get its places.", message, env)
-        self._meter.note_set_aside(env)
+        self._metrics.note_set_aside(env)
 
     def _charge(self, ticket: Ticket, indices: list[int], death: Death) -> Failed:
         failure = Failed(

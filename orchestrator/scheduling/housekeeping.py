@@ -5,9 +5,9 @@ import anyio
 from contracts.config import Config
 from contracts.store import files
 from contracts.store.folder import RunFolder
+from orchestrator.scheduling.disk_space import check_disk_space
 from orchestrator.scheduling.evaluation.schedule import EvalSchedule
 from orchestrator.scheduling.log.pruning import expired_weights, prune, trim_logs
-from orchestrator.scheduling.log.room import check_room
 from orchestrator.scheduling.servers.fleet import Fleet
 
 _TRIM_INTERVAL_S = 2.0
@@ -21,12 +21,12 @@ class Housekeeping:
         self._evals = evals
 
     async def run(self) -> None:
-        for path in (self._folder.batches.path, self._folder.set_aside):
+        for path in (self._folder.batches.path, self._folder.quarantine):
             await anyio.to_thread.run_sync(files.clear_staging, path)  # removals that a crash cut short
         await self.tidy()  # first, since [keep] may have been lowered to make room
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._trim_logs)
-            tasks.start_soon(self._check_room)
+            tasks.start_soon(self._check_disk_space)
             while True:
                 pruned_for = self._needs()
                 await self._prune()
@@ -51,8 +51,8 @@ class Housekeeping:
 
         await anyio.to_thread.run_sync(prune, folder, keep, expired_weights(folder, keep, needed), best)
 
-    async def _check_room(self) -> None:
-        await anyio.to_thread.run_sync(check_room, self._config, self._folder, abandon_on_cancel=True)
+    async def _check_disk_space(self) -> None:
+        await anyio.to_thread.run_sync(check_disk_space, self._config, self._folder, abandon_on_cancel=True)
 
     async def _trim_logs(self) -> None:
         while True:

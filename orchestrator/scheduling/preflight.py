@@ -6,9 +6,9 @@ from contracts.config import Config
 from contracts.config.algorithm import ADVANTAGES
 from inflight_common.errors import ConfigError
 from inflight_common.secrets import resolve
+from orchestrator.protocol import env_ids
 from orchestrator.scheduling.advantages import advantage_function
-from orchestrator.scheduling.policies import load_policy
-from orchestrator.worker.envs import discovery
+from orchestrator.scheduling.policies import scheduling_policy
 
 _HIGHEST_SANE_LR = 1e-3
 
@@ -16,14 +16,14 @@ _HIGHEST_SANE_LR = 1e-3
 def check_environments(config: Config) -> None:
     orchestrator = config.orchestrator
     if not orchestrator.env:
-        known = ", ".join(sorted(discovery.installed()))
+        known = ", ".join(sorted(env_ids.installed()))
         raise ConfigError(f"there is nothing to train on. Add an [[orchestrator.env]] table with an id: {known}.")
     for env in [*orchestrator.env, *orchestrator.evaluated_envs]:
         if env.venv is None:  # otherwise only its worker can look
-            discovery.locate(env.id)
+            env_ids.locate(env.id)
         resolve(env.args, f"{env.label}'s args")
     advantage_function(config)
-    load_policy(orchestrator)
+    scheduling_policy(orchestrator)
 
 
 def warn_of_likely_mistakes(config: Config) -> None:

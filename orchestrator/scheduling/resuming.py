@@ -22,11 +22,12 @@ from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.log.recovery import last_state
 from orchestrator.scheduling.log.rows import follow_edits
 from orchestrator.scheduling.loop import run_interruptibly
-from orchestrator.scheduling.workers.pool import Pool
+from orchestrator.scheduling.policies import scheduling_policy
+from orchestrator.scheduling.workers.pool import WorkerPool
 
 
 class Environments:
-    def __init__(self, config: Config, pool: Pool) -> None:
+    def __init__(self, config: Config, pool: WorkerPool) -> None:
         self._config = config
         self._trained = {env.label: _fingerprints(pool, env, False) for env in config.orchestrator.env}
         self._evaluated = {env.label: _fingerprints(pool, env, True) for env in config.orchestrator.evaluated_envs}
@@ -75,12 +76,14 @@ def has_data_left(config: Config, folder: RunFolder, *, dry_run: bool = False) -
     async def load() -> None:
         nonlocal left
         envs = orchestrator.env, orchestrator.evaluated_envs
-        pool = Pool(config, *envs, key="", lineage="", logs=logs, registry=None)
+        pool = WorkerPool(config, *envs, key="", lineage="", logs=logs, registry=None)
         async with pool.running():
             loaded = Environments(config, pool)
         stored = last_state(folder)
         lanes = follow_edits(folder, config, stored, loaded.lanes, loaded.rows, loaded.held_out, trial=True)
-        left = not Scheduler(orchestrator, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored).finished
+        left = not Scheduler(
+            scheduling_policy(orchestrator), lanes, seed=config.seed, max_steps=config.max_steps, stored=stored
+        ).finished
         if not (left or dry_run):  # no orchestrator will start, and the run may have no record of its examples yet
             follow_edits(folder, config, last_state(folder), loaded.lanes, loaded.rows, loaded.held_out)
 
@@ -89,7 +92,7 @@ def has_data_left(config: Config, folder: RunFolder, *, dry_run: bool = False) -
     return left
 
 
-def _fingerprints(pool: Pool, env: EnvConfig, evaluation: bool) -> Fingerprints:
+def _fingerprints(pool: WorkerPool, env: EnvConfig, evaluation: bool) -> Fingerprints:
     fingerprints = pool.loaded(env.label, evaluation).fingerprints
     assert fingerprints is not None, "a run's workers send them"
     return fingerprints

@@ -17,7 +17,7 @@ from orchestrator.scheduling.driver import Driver
 from orchestrator.scheduling.evaluation.schedule import EvalSchedule
 from orchestrator.scheduling.housekeeping import Housekeeping
 from orchestrator.scheduling.log.writer import LogWriter
-from orchestrator.scheduling.reporting.moment import show_moments
+from orchestrator.scheduling.reporting.live_status import publish_live_status
 from orchestrator.scheduling.reporting.progress import ProgressLog
 from orchestrator.scheduling.reporting.trackers.keeper import tracking
 from orchestrator.scheduling.resuming import Environments
@@ -25,7 +25,7 @@ from orchestrator.scheduling.servers.control import Control, control_client
 from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage
 from orchestrator.scheduling.servers.teachers import check_teachers
-from orchestrator.scheduling.workers.pool import Pool
+from orchestrator.scheduling.workers.pool import WorkerPool
 
 
 async def orchestrate(config: Config, folder: RunFolder) -> None:
@@ -36,8 +36,8 @@ async def orchestrate(config: Config, folder: RunFolder) -> None:
         await run.run()
 
 
-def pool_for(config: Config, folder: RunFolder) -> Pool:
-    return Pool(
+def pool_for(config: Config, folder: RunFolder) -> WorkerPool:
+    return WorkerPool(
         config,
         config.orchestrator.env,
         config.orchestrator.evaluated_envs,
@@ -49,7 +49,9 @@ def pool_for(config: Config, folder: RunFolder) -> Pool:
 
 
 class Orchestrator:
-    def __init__(self, config: Config, folder: RunFolder, pool: Pool, writer: LogWriter, scheduler: Scheduler) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, pool: WorkerPool, writer: LogWriter, scheduler: Scheduler
+    ) -> None:
         self._config = config
         self._folder = folder
         self._pool = pool
@@ -60,7 +62,7 @@ class Orchestrator:
         self._progress = ProgressLog(folder, config)
 
     @classmethod
-    async def restored(cls, config: Config, folder: RunFolder, pool: Pool) -> Self:
+    async def restored(cls, config: Config, folder: RunFolder, pool: WorkerPool) -> Self:
         writer = LogWriter(folder, config)
 
         def restore() -> Scheduler:  # off the loop, since an edit of millions of rows takes seconds
@@ -85,10 +87,10 @@ class Orchestrator:
             background.start_soon(
                 watch_for_outage, fleet, config.inference, lambda: self._folder.processes.is_mending("inference")
             )
-            background.start_soon(show_moments, self._scheduler, fleet, driver.meter)
-            background.start_soon(self._progress.watch_health, driver.meter)
+            background.start_soon(publish_live_status, self._scheduler, fleet, driver.metrics)
+            background.start_soon(self._progress.watch_health, driver.metrics)
             await check_teachers(client, config, fleet, self._folder.key(config))
-            for task in (self._writer.run, driver.keep_time, driver.meter.watch_loop, housekeeping.run):
+            for task in (self._writer.run, driver.keep_time, driver.metrics.watch_loop, housekeeping.run):
                 background.start_soon(task)
             background.start_soon(self._follow_servers, evals)
             if evals:

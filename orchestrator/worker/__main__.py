@@ -26,8 +26,7 @@ from inflight_common.runtime.logs import log_to_file
 from inflight_common.runtime.process import end_with_parent
 from inflight_common.secrets import redact, remember
 from orchestrator.protocol import channel
-from orchestrator.protocol.activity import BOARD_BYTES, Activity
-from orchestrator.protocol.fingerprints import fingerprint, overlap
+from orchestrator.protocol.activity import BOARD_BYTES
 from orchestrator.protocol.messages import (
     Command,
     Drop,
@@ -41,9 +40,11 @@ from orchestrator.protocol.messages import (
     ScoreAll,
     SetRoutes,
 )
+from orchestrator.worker.activity import Activity
 from orchestrator.worker.calls.routing import Servers
 from orchestrator.worker.envs import blocking, discovery
 from orchestrator.worker.envs.interface import Environment, Examples, RunFacts
+from orchestrator.worker.fingerprinting import fingerprint, overlap
 from orchestrator.worker.groups import Groups
 
 _HEARTBEAT_S = 0.5

@@ -12,7 +12,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from orchestrator.worker.envs import discovery, handed_over
+from orchestrator.protocol import env_ids
+from orchestrator.worker.envs import handed_over
 
 _OURS = ("contracts", "orchestrator", "inflight_rl", "inflight_common", "__main__")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -22,7 +23,7 @@ _WIDEST = 64  # a longer collection is data
 
 def code_digests(env: object, env_id: str) -> dict[str, str]:
     """By module: the loader's package, and whatever else is loaded from outside the installed packages."""
-    loader = discovery.locate(env_id).module
+    loader = env_ids.locate(env_id).module
     package = loader if loader.partition(".")[0] in _OURS else loader.partition(".")[0]
     pending = {
         name: Path(file)

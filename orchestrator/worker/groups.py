@@ -12,8 +12,9 @@ from inflight_common.errors import ConfigError, leaf_errors
 from inflight_common.runtime import clock
 from inflight_common.secrets import redact
 from orchestrator.protocol import archive
-from orchestrator.protocol.activity import WHOLE_GROUP, Activity
+from orchestrator.protocol.activity import WHOLE_GROUP
 from orchestrator.protocol.messages import Ended, Failed, FailureKind, Load, Report, RunRollout
+from orchestrator.worker.activity import Activity
 from orchestrator.worker.calls.policy import RecordingPolicy
 from orchestrator.worker.calls.reply_cache import Replies, ReplyCache
 from orchestrator.worker.calls.routing import CallError, Servers

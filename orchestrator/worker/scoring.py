@@ -11,7 +11,7 @@ import msgspec
 
 from contracts.records import ID_BYTES, Body, Call, Rollout, link_calls
 from inflight_common.secrets import redact_json
-from orchestrator.protocol.messages import Load, RunRollout, Scored
+from orchestrator.protocol.messages import Load, RunRollout, ScoredGroup
 from orchestrator.worker.calls.policy import RecordingPolicy
 from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Score
 from orchestrator.worker.envs.rewards import finite
@@ -100,11 +100,11 @@ class Scorer:
 
 def encode_group(
     group_id: int, example_id: int | str, answer: object, played: Sequence[Played], reward_weights: Mapping[str, float]
-) -> Scored:
+) -> ScoredGroup:
     calls = link_calls([call for each in played for call in _masked_calls(each)])
     penalised = any(each.timed_out for each in played)
     transcripts = redact_json([msgspec.json.encode(each.episode.messages, enc_hook=repr) for each in played])
-    return Scored(
+    return ScoredGroup(
         group_id=group_id,
         example_id=example_id,
         rollouts=[_summary(each) for each in played],

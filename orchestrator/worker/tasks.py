@@ -10,7 +10,8 @@ from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
 from inflight_common.runtime import clock
-from orchestrator.protocol.activity import Activity, Owner, owner
+from orchestrator.protocol.activity import Owner
+from orchestrator.worker.activity import Activity, owner
 from orchestrator.worker.envs.interface import DeadlineError
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from anyio.from_thread import start_blocking_portal
 from contracts.config import Config
 from contracts.records import Body, Route
 from inflight_common.errors import leaf_errors
-from orchestrator.protocol.messages import Ended, Failed, RunRollout, ScoreAll, Scored, SetRoutes
-from orchestrator.scheduling.workers.pool import Pool
+from orchestrator.protocol.messages import Ended, Failed, RunRollout, ScoreAll, ScoredGroup, SetRoutes
+from orchestrator.scheduling.workers.pool import WorkerPool
 from testkit.frameworks.venvs import HERE
 
 NO_ROOM = object()
@@ -54,7 +54,7 @@ class Bench:
         self._restarted = threading.Event()
 
     def on_report(self, report):
-        if isinstance(report, Ended | Failed | Scored):
+        if isinstance(report, Ended | Failed | ScoredGroup):
             self._reports.put(report)
 
     def on_restart(self, worker, cause):
@@ -83,7 +83,7 @@ class Bench:
 
     def rollouts(self, example, script, size=1):
         outcome = self.play(example, script, size)
-        assert isinstance(outcome, Scored), outcome
+        assert isinstance(outcome, ScoredGroup), outcome
         return outcome.rollouts
 
     def failure(self, example, script, size=1):
@@ -96,7 +96,7 @@ class Bench:
 def bench(logs, cwd=HERE, **env):
     orchestrator = {"env": [{"name": "env", **env}], "max_retries": 0, "rollout_timeout_s": 100}
     config = Config.model_validate({"output_dir": logs, "model": {"name": "scripted"}, "orchestrator": orchestrator})
-    pool = Pool(config, config.orchestrator.env, [], key="", lineage=None, logs=logs, registry=None)
+    pool = WorkerPool(config, config.orchestrator.env, [], key="", lineage=None, logs=logs, registry=None)
     try:
         with ThreadingHTTPServer(("127.0.0.1", 0), _Model) as model, start_blocking_portal() as portal:
             threading.Thread(target=model.serve_forever, args=[0.02], daemon=True).start()

@@ -16,6 +16,7 @@ from orchestrator.scheduling.core.events import (
 from orchestrator.scheduling.core.journal import merge
 from orchestrator.scheduling.core.lane import LaneSpec
 from orchestrator.scheduling.core.scheduler import Scheduler
+from orchestrator.scheduling.policies import scheduling_policy
 
 
 def lane(name="a", examples=1000, **keys):
@@ -26,7 +27,7 @@ class Bench:
     def __init__(self, *lanes, max_steps=None, seed=0, **keys):
         self.config = SchedulingConfig(**{"rollouts_per_example": 2, "max_inflight_rollouts": 1000, **keys})
         self.lanes, self.max_steps, self.seed = list(lanes or [lane()]), max_steps, seed
-        self.scheduler = Scheduler(self.config, self.lanes, seed=seed, max_steps=max_steps)
+        self.scheduler = Scheduler(scheduling_policy(self.config), self.lanes, seed=seed, max_steps=max_steps)
         self._stored, self._recorded = [], 0  # a snapshot, and the decisions that came before it
         self.decisions, self.tickets, self.open, self.now_s = [], {}, {}, 0.0
         self.steps = {}  # tickets by step
@@ -61,7 +62,9 @@ class Bench:
     def restart(self, edit=lambda stored: None):
         entries = [each.entry for each in self.decisions[self._recorded :] if isinstance(each, Record)]
         edit(stored := merge([*self._stored, *entries]))
-        self.scheduler = Scheduler(self.config, self.lanes, seed=self.seed, max_steps=self.max_steps, stored=stored)
+        self.scheduler = Scheduler(
+            scheduling_policy(self.config), self.lanes, seed=self.seed, max_steps=self.max_steps, stored=stored
+        )
         self.open, self._stored, self._recorded = {}, [self.scheduler.snapshot()], len(self.decisions)
         self.send(VersionServed(len(self.made(SealStep))))
         return self

@@ -28,6 +28,7 @@ from orchestrator.scheduling.core.events import (
 from orchestrator.scheduling.core.journal import merge
 from orchestrator.scheduling.core.lane import LaneSpec
 from orchestrator.scheduling.core.scheduler import Scheduler
+from orchestrator.scheduling.policies import scheduling_policy
 from testkit.scheduling.audit import Audit, require
 
 POLICIES = ("reserve", "in_order", "oversample")
@@ -149,7 +150,9 @@ class World:
         if self.moved and setup.lanes[0].name in stored.lanes:
             moved = dict(enumerate(self.moved))
             move_examples(stored, setup.config, setup.lanes[0], self.seed, lambda at: moved.get(at, REMOVED))
-        self.scheduler = Scheduler(setup.config, setup.lanes, seed=self.seed, max_steps=setup.max_steps, stored=stored)
+        self.scheduler = Scheduler(
+            scheduling_policy(setup.config), setup.lanes, seed=self.seed, max_steps=setup.max_steps, stored=stored
+        )
         self.moved = None
         self._take_snapshot()
         require(self.scheduler.sealed_step == self.audit.sealed, "accounting", "a seal was lost")

@@ -80,7 +80,7 @@ class CrashTrial:
             if committed and content is not None and path.exists() and not undone:
                 assert path.read_bytes() == content, f"{name} was overwritten"
         # A crash may tear the end of a file that is appended to, and must damage nothing else.
-        for path in folder.set_aside.glob("*-damaged/*"):
+        for path in folder.quarantine.glob("*-damaged/*"):
             assert crash.point.startswith("torn")
             assert path.name in ("journal", "metrics")
 

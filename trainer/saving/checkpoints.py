@@ -8,9 +8,9 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.store import checksums, files
-from contracts.store.aside import set_aside
 from contracts.store.batches import POSITION, read_position, write_position
 from contracts.store.folder import RunFolder
+from contracts.store.quarantine import quarantine
 from contracts.store.retention import expired_checkpoints
 from inflight_common.errors import DamagedFileError
 from trainer.optimizer import Optimizer
@@ -51,14 +51,14 @@ class Checkpoints:
         )
 
     def _is_whole(self, step: int) -> bool:
-        """One that is not is set aside."""
+        """One that is not is quarantined."""
         world, path, damage = self._world, self._folder.checkpoint(step), ""
         try:
             checksums.verify(path, world.rank, world.size)
         except DamagedFileError as error:
             damage = str(error)
         if (damage := max(world.gather(damage))) and world.leads:
-            set_aside(self._folder.path, [path], f"{damage}. The trainer replays the steps from an earlier state.")
+            quarantine(self._folder.path, [path], f"{damage}. The trainer replays the steps from an earlier state.")
         return not damage
 
     def _write(self, record: _Record) -> None:

@@ -76,7 +76,7 @@ class Replay:
         """While nothing is being written: raises if the trainer's version is withdrawn, as damaged or by a rewind."""
         if not self._world.leads:
             return
-        rewinding.make_way(self._folder)
+        rewinding.stop_if_rewound(self._folder)
         is_newest = version >= max(self._published, self._first_version, 1)
         if is_newest and not (path := self._folder.weights.folder(version)).exists():
             raise CrashError(f"{path} is gone. Started again, the trainer publishes it anew.")

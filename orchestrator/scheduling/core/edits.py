@@ -73,9 +73,9 @@ def _places(stored: Entry, name: str) -> list[Place]:
 
 
 def _unscore(stored: Entry, place: Place, config: SchedulingConfig, size: int) -> None:
-    if place.picked and stored.progress:
+    if place.picked and stored.counters:
         stored.lanes[place.env].quotas[0] += 1
-        stored.progress.owed += size if config.batch_tokens is None else place.tokens or 0
+        stored.counters.owed += size if config.batch_tokens is None else place.tokens or 0
     place.picked, place.version, place.tokens = False, None, None
 
 

@@ -13,7 +13,7 @@ _REST_EPOCHS = 4  # for so long, and this many times as long after each further 
 _MOST_RESTS = 8
 
 
-class Examples:
+class ExampleSampler:
     def __init__(
         self,
         name: str,
@@ -25,7 +25,7 @@ class Examples:
         journal: Journal,
         decisions: list[Decision],
     ) -> None:
-        self.aside: dict[int, Pool] = {}  # every example that is not in the normal pool
+        self.excluded: dict[int, Pool] = {}  # every example that is not in the normal pool
         self.pool_sizes = Counter[Pool]()
         self.failures: dict[int, Failures] = {}
         self.order = Order(name, state, seed, stored.drawn.get(name, b"") if state.edited else b"")
@@ -57,7 +57,7 @@ class Examples:
         if self.suspended:
             return None
         while state.returned:
-            if self.aside.get(example := state.returned[0]) != "unusable":
+            if self.excluded.get(example := state.returned[0]) != "unusable":
                 return example
             self._advance(example)
         while True:
@@ -70,7 +70,7 @@ class Examples:
             if spent:
                 self._begin_epoch()
             example = self.order[state.position]
-            if example not in self.aside or noise(self.order.key, -1, example) < self._readmitted(example) * 2**64:
+            if example not in self.excluded or noise(self.order.key, -1, example) < self._readmitted(example) * 2**64:
                 return example
             self._advance(example)
 
@@ -83,7 +83,7 @@ class Examples:
     def fail(self, example: int) -> None:
         self.owe(example)
         self._failed_lately.add(example)
-        if self.aside.get(example) in ("failing", "unusable"):
+        if self.excluded.get(example) in ("failing", "unusable"):
             return
         failures = self.failures[example]
         failures.in_a_row += 1
@@ -106,22 +106,22 @@ class Examples:
         self._failed_lately.clear()
         if failures := self.failures.get(example):
             self._note(example, Failures(owed=failures.owed))
-        if self.aside.get(example) == "failing":
+        if self.excluded.get(example) == "failing":
             self.move(example, "normal")
         pools = self._pools
-        if pools is None or self.aside.get(example) == "unusable":
+        if pools is None or self.excluded.get(example) == "unusable":
             return
         easy = pools.easy_reward is not None and mean_reward >= pools.easy_reward
         hard = pools.hard_reward is not None and mean_reward <= pools.hard_reward
         self.move(example, "easy" if easy else "hard" if hard else "normal")
 
     def move(self, example: int, pool: Pool) -> None:
-        if self.aside.get(example, "normal") == pool:
+        if self.excluded.get(example, "normal") == pool:
             return
-        if example in self.aside:
-            self.pool_sizes[self.aside.pop(example)] -= 1
+        if example in self.excluded:
+            self.pool_sizes[self.excluded.pop(example)] -= 1
         if pool != "normal":
-            self.aside[example] = pool
+            self.excluded[example] = pool
             self.pool_sizes[pool] += 1
         self._journal.entry.pools.setdefault(self._name, {})[example] = pool
         if failures := self.failures.get(example):
@@ -136,13 +136,13 @@ class Examples:
         self.failures[example] = self._journal.entry.failures.setdefault(self._name, {})[example] = failures
         if not (failures.owed or failures.in_a_row):
             del self.failures[example]
-        if failures.owed and self.aside.get(example) not in ("failing", "unusable"):
+        if failures.owed and self.excluded.get(example) not in ("failing", "unusable"):
             self._due.add(example)
         else:
             self._due.discard(example)
 
     def _readmitted(self, example: int) -> float:
-        pool = self.aside[example]
+        pool = self.excluded[example]
         if pool in ("unusable", "failing"):
             return 0
         if self._pools is None:  # they were switched off on resume
@@ -167,10 +167,10 @@ class Examples:
         self._touch()
         none_else = self.pool_sizes["failing"] + self.pool_sizes["unusable"] == state.examples
         for example, failures in list(self.failures.items()):
-            if self.aside.get(example) == "failing" and (none_else or failures.back_in <= state.epoch):
+            if self.excluded.get(example) == "failing" and (none_else or failures.back_in <= state.epoch):
                 self.move(example, "normal")
-        if len(self.aside) == state.examples:
-            for example in [example for example, pool in self.aside.items() if pool in ("easy", "hard")]:
+        if len(self.excluded) == state.examples:
+            for example in [example for example, pool in self.excluded.items() if pool in ("easy", "hard")]:
                 self.move(example, "normal")
             message = f'every example of "{self._name}" has become easy or hard, so all of them are readmitted.'
             self._warn("readmitted", message)

@@ -69,7 +69,7 @@ class Counters(Struct, omit_defaults=True):
 
 class Entry(Struct, omit_defaults=True):
     format: int
-    progress: Counters | None = None
+    counters: Counters | None = msgspec.field(default=None, name="progress")
     lanes: dict[str, LaneState] = {}
     places: dict[int, Place | None] = {}  # by key; None once it has left the ledger
     pools: dict[str, dict[int, Pool]] = {}  # by lane and example
@@ -84,14 +84,14 @@ class _Versioned(Struct):
 class Journal:
     """Collects what an event changes. It holds the live records, so later changes by the same event are included."""
 
-    def __init__(self, progress: Counters) -> None:
-        self.progress = progress
+    def __init__(self, counters: Counters) -> None:
+        self.counters = counters
         self._entry: Entry | None = None
 
     @property
     def entry(self) -> Entry:
         if self._entry is None:
-            self._entry = Entry(FORMAT, self.progress)
+            self._entry = Entry(FORMAT, self.counters)
         return self._entry
 
     def flush(self) -> bytes | None:
@@ -103,7 +103,7 @@ def merge(stored: Iterable[bytes]) -> Entry:
     whole = Entry(FORMAT)
     for data in stored:
         entry = _decode(data)
-        whole.progress = entry.progress
+        whole.counters = entry.counters
         whole.lanes.update(entry.lanes)
         whole.places.update(entry.places)
         for name, moves in entry.pools.items():
@@ -117,9 +117,9 @@ def merge(stored: Iterable[bytes]) -> Entry:
 def reopened(position: bytes | None, step: int) -> Entry:
     """The state at the seal of `step`, with all later groups yet to run. With no `position` the data begins there."""
     entry = Entry(FORMAT, Counters(sealed=step, frozen=step)) if position is None else _decode(position)
-    if entry.progress is None or entry.progress.sealed != step:
+    if entry.counters is None or entry.counters.sealed != step:
         raise DamagedFileError(f"the position stored for step {step} is another step's")
-    entry.progress.served = step
+    entry.counters.served = step
     for place in filter(None, entry.places.values()):
         place.version = place.tokens = None
     return entry

@@ -5,14 +5,14 @@ Apart from a surplus, a lane has exactly as many places as its quotas add up to.
 
 import heapq
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
-from contracts.config.scheduling import LaneConfig
-from orchestrator.scheduling.core.examples import Examples
+from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from orchestrator.scheduling.core.examples import ExampleSampler
 from orchestrator.scheduling.core.journal import Journal, LaneState, Place
-from orchestrator.scheduling.policies import Policy
 
 _TOKEN_MEMORY = 64  # groups; answers grow and shrink as the model learns
 
@@ -27,8 +27,30 @@ class LaneSpec:
     conditions: str = ""  # one of what decides if an example is usable. If that changes, the unusable are tried again.
 
 
+class SchedulingPolicy(ABC):
+    """Which of a lane's scored groups a step takes. It keeps no state, since a restart would lose it."""
+
+    def __init__(self, config: SchedulingConfig) -> None:
+        self.config = config
+
+    @property
+    def places_per_quota(self) -> float:
+        """Above 1, a lane opens more groups than its steps will take."""
+        return 1
+
+    def rank(self, place: Place) -> int:
+        """The scored group of the lowest rank is offered first, and among equals that of the earliest place."""
+        return place.version or 0
+
+    @abstractmethod
+    def may_pick(self, lane: "Lane", place: Place) -> bool:
+        """Whether the step that is being built takes the group on offer. If not, it waits for another to be scored."""
+
+
 class Lane:
-    def __init__(self, spec: LaneSpec, policy: Policy, state: LaneState, examples: Examples, journal: Journal) -> None:
+    def __init__(
+        self, spec: LaneSpec, policy: SchedulingPolicy, state: LaneState, examples: ExampleSampler, journal: Journal
+    ) -> None:
         config = policy.config
         self.name = spec.name
         self.weight = spec.config.weight
@@ -52,7 +74,7 @@ class Lane:
 
     @property
     def sealed_step(self) -> int:
-        return self._journal.progress.sealed
+        return self._journal.counters.sealed
 
     @property
     def shortfall(self) -> int:
@@ -146,5 +168,5 @@ class Lane:
         self.places[place.key] = self._journal.entry.places[place.key] = place
 
     def _new_id(self) -> int:
-        self._journal.progress.next_id += 1
-        return self._journal.progress.next_id - 1
+        self._journal.counters.next_id += 1
+        return self._journal.counters.next_id - 1

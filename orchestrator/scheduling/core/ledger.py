@@ -10,31 +10,30 @@ from contracts.config.scheduling import SchedulingConfig
 from inflight_common.errors import ConfigError
 from orchestrator.scheduling.core.edits import adapt
 from orchestrator.scheduling.core.events import Decision
-from orchestrator.scheduling.core.examples import Examples
+from orchestrator.scheduling.core.examples import ExampleSampler
 from orchestrator.scheduling.core.journal import FORMAT, Counters, Entry, Journal, LaneState, Place
-from orchestrator.scheduling.core.lane import Lane, LaneSpec
+from orchestrator.scheduling.core.lane import Lane, LaneSpec, SchedulingPolicy
 from orchestrator.scheduling.core.slots import OpenGroup
-from orchestrator.scheduling.policies import load_policy
 
 
 class Ledger:
     def __init__(
-        self, config: SchedulingConfig, specs: Sequence[LaneSpec], seed: int, stored: Entry, decisions: list[Decision]
+        self, policy: SchedulingPolicy, specs: Sequence[LaneSpec], seed: int, stored: Entry, decisions: list[Decision]
     ) -> None:
+        config = policy.config
         _check(config, specs, stored)
-        self.progress = stored.progress or Counters()
+        self.counters = stored.counters or Counters()
         for spec in specs:
-            unsealed = self.progress.frozen - self.progress.sealed
+            unsealed = self.counters.frozen - self.counters.sealed
             stored.lanes.setdefault(spec.name, LaneState(spec.examples, quotas=[0] * unsealed))
         adapt(stored, config, specs, seed)
-        self.journal = Journal(self.progress)
+        self.journal = Journal(self.counters)
         self.lanes: dict[str, Lane] = {}
         self.picked: list[Place] = []  # the next chunk
-        policy = load_policy(config)
         for spec in specs:
             state, pools = stored.lanes[spec.name], spec.config.pools
             state.rows, state.code, state.conditions = spec.rows, spec.code, spec.conditions
-            examples = Examples(spec.name, state, pools, seed, config.max_epochs, stored, self.journal, decisions)
+            examples = ExampleSampler(spec.name, state, pools, seed, config.max_epochs, stored, self.journal, decisions)
             self.lanes[spec.name] = Lane(spec, policy, state, examples, self.journal)
         self.journal.flush()  # nothing so far is news
         for place in sorted(filter(None, stored.places.values()), key=lambda place: place.key):
@@ -45,20 +44,20 @@ class Ledger:
             else:
                 self.lanes[place.env].places[place.key] = place
         # The trainer stops only at a seal of `max_epochs` or more, so a higher one takes a step, if only an empty one.
-        raised = (config.max_epochs or 0) > (self.progress.max_epochs or math.inf)
-        if self.progress.data_ended and (raised or any(lane.has_supply() for lane in self.lanes.values())):
-            self.progress.data_ended = False
+        raised = (config.max_epochs or 0) > (self.counters.max_epochs or math.inf)
+        if self.counters.data_ended and (raised or any(lane.has_supply() for lane in self.lanes.values())):
+            self.counters.data_ended = False
 
     def places(self) -> Iterable[Place]:
         return chain(self.picked, *(lane.places.values() for lane in self.lanes.values()))
 
     def snapshot(self) -> bytes:
         states = {name: lane.state for name, lane in self.lanes.items()}
-        pools = {name: lane.examples.aside for name, lane in self.lanes.items()}
+        pools = {name: lane.examples.excluded for name, lane in self.lanes.items()}
         places: dict[int, Place | None] = {place.key: place for place in self.places()}
         failures = {name: lane.examples.failures for name, lane in self.lanes.items() if lane.examples.failures}
         drawn = {name: lane.examples.order.drawn for name, lane in self.lanes.items() if lane.state.edited}
-        return msgspec.msgpack.encode(Entry(FORMAT, self.progress, states, places, pools, failures, drawn))
+        return msgspec.msgpack.encode(Entry(FORMAT, self.counters, states, places, pools, failures, drawn))
 
     def gauges(self, open_groups: Mapping[int, OpenGroup]) -> dict[str, dict[str, int]]:
         gauges = {}

@@ -24,7 +24,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from contracts.config.scheduling import LaneConfig
 from inflight_common.errors import RunError
 from orchestrator.scheduling.core.events import (
     Decision,
@@ -46,21 +46,20 @@ from orchestrator.scheduling.core.events import (
     Warn,
 )
 from orchestrator.scheduling.core.journal import FORMAT, Entry, Place
-from orchestrator.scheduling.core.lane import Lane, LaneSpec
+from orchestrator.scheduling.core.lane import Lane, LaneSpec, SchedulingPolicy
 from orchestrator.scheduling.core.ledger import Ledger
 from orchestrator.scheduling.core.pace import Pace
 from orchestrator.scheduling.core.slots import Gate, OpenGroup, Slots
 from orchestrator.scheduling.core.steps import Steps
 
-BURST = (
-    256  # rollouts started at once. The rest wait for a `Tick`, so that thousands of free slots don't stall the loop.
-)
+# Rollouts started at once. The rest wait for a `Tick`, so that thousands of free slots don't stall the loop.
+BURST = 256
 
 
 class Scheduler:
     def __init__(
         self,
-        config: SchedulingConfig,
+        policy: SchedulingPolicy,
         lanes: Sequence[LaneSpec],
         *,
         seed: int,
@@ -71,10 +70,10 @@ class Scheduler:
 
         What is recorded from now on follows a new `snapshot`, which alone holds what `edits.py` has changed.
         """
-        self._config = config
+        self._config = config = policy.config
         self._decisions: list[Decision] = []
-        self._ledger = Ledger(config, lanes, seed, stored or Entry(FORMAT), self._decisions)
-        self._lanes, self._progress = self._ledger.lanes, self._ledger.progress
+        self._ledger = Ledger(policy, lanes, seed, stored or Entry(FORMAT), self._decisions)
+        self._lanes, self._counters = self._ledger.lanes, self._ledger.counters
         self._steps = Steps(config, self._ledger, max_steps, self._decisions)
         self._slots = Slots(config.slots, {spec.name: Gate(spec.config) for spec in lanes})
         self._pace = Pace(list(self._lanes), config.max_staleness, self._slots)
@@ -129,7 +128,7 @@ class Scheduler:
 
     @property
     def sealed_step(self) -> int:
-        return self._progress.sealed
+        return self._counters.sealed
 
     @property
     def inflight(self) -> int:
@@ -214,10 +213,10 @@ class Scheduler:
         self._build_steps([lane], now_s)
 
     def _version_served(self, version: int, now_s: float) -> None:
-        if self._serving and version <= self._progress.served:
+        if self._serving and version <= self._counters.served:
             return
         self._serving = True
-        self._progress.served = max(self._progress.served, version)
+        self._counters.served = max(self._counters.served, version)
         self._published = max(self._published, version)
         self._pace.served(version, now_s)
         self._steps.replan()
@@ -238,7 +237,7 @@ class Scheduler:
             return
         examples = self._lanes[place.env].examples
         examples.fail(place.example)
-        spared = self._drawn_again(place) if examples.aside.get(place.example) == "failing" else []
+        spared = self._drawn_again(place) if examples.excluded.get(place.example) == "failing" else []
         for each in spared:
             examples.owe(each.example)
         self._hand_on([place, *spared], now_s)
@@ -278,7 +277,7 @@ class Scheduler:
             for place in list(lane.places.values()):
                 if place.version is None:
                     continue
-                if lane.last_legal_step(place.version) > self._progress.sealed and not self.finished:
+                if lane.last_legal_step(place.version) > self._counters.sealed and not self.finished:
                     continue
                 if group := self._open.get(place.group_id):
                     self._discard(group, "evicted", now_s)
@@ -308,11 +307,11 @@ class Scheduler:
                 self._steps.pick_from(lane)
             if not self._steps.seal():
                 break
-            self._pace.sealed(self._progress.sealed, now_s)
+            self._pace.sealed(self._counters.sealed, now_s)
             self._evict(now_s)
             self._steps.replan()
             changed = self._lanes.values()
-        if self._published >= self._progress.sealed:  # a busy trainer would gain nothing from small chunks
+        if self._published >= self._counters.sealed:  # a busy trainer would gain nothing from small chunks
             self._steps.stream()
 
     def _fill_slots(self, now_s: float) -> None:
@@ -326,7 +325,7 @@ class Scheduler:
             if start := slots.start_queued(now_s):
                 self._decisions.append(start)
             elif lane := next((lane for lane in self._due_lanes() if slots.gates[lane.name].admits(now_s)), None):
-                place = lane.open(self._progress.served)
+                place = lane.open(self._counters.served)
                 self._pace.opened(place, now_s)
                 self._open_group(self._ticket(place), place)
                 self._due = None
@@ -339,7 +338,7 @@ class Scheduler:
         if not self._serving:
             return []
         if self._due is None:
-            served, ahead = self._progress.served, self._pace.steps_ahead
+            served, ahead = self._counters.served, self._pace.steps_ahead
             due = [place for name, lane in self._lanes.items() if (place := self._place_by(lane, served + ahead[name]))]
             self._due = [self._lanes[place.env] for place in sorted(due, key=self._pace.urgency)]
         return self._due

@@ -19,17 +19,17 @@ class Steps:
         self._config = config
         self._lanes = list(ledger.lanes.values())
         self._supplied = list(self._lanes)  # those not known to have run out of examples
-        self._picked, self._progress, self._journal = ledger.picked, ledger.progress, ledger.journal
+        self._picked, self._counters, self._journal = ledger.picked, ledger.counters, ledger.journal
         self._decisions = decisions
         self._snapshot = ledger.snapshot
 
     @property
     def finished(self) -> bool:
-        return self._progress.data_ended or self._progress.sealed >= self.last_step
+        return self._counters.data_ended or self._counters.sealed >= self.last_step
 
     @property
     def all_frozen(self) -> bool:
-        return self._progress.frozen >= self.last_step or not self._supplied or self._progress.data_ended
+        return self._counters.frozen >= self.last_step or not self._supplied or self._counters.data_ended
 
     def replan(self) -> None:
         """Bring quotas and places up to date, after a change to the window or the loss of a place."""
@@ -39,7 +39,7 @@ class Steps:
         for lane in self._lanes:
             while lane.shortfall > 0:
                 self._give_up_quota(lane)
-        while self._progress.frozen <= self._progress.served + self._config.max_staleness and not self.all_frozen:
+        while self._counters.frozen <= self._counters.served + self._config.max_staleness and not self.all_frozen:
             self._freeze()
         for lane in self._lanes:
             lane.reindex()
@@ -47,7 +47,7 @@ class Steps:
     def pick_from(self, lane: Lane) -> None:
         while not self.finished and (place := lane.pick()):
             self._picked.append(place)
-            self._progress.owed -= lane.size if self._config.batch_tokens is None else place.tokens or 0
+            self._counters.owed -= lane.size if self._config.batch_tokens is None else place.tokens or 0
 
     def stream(self) -> None:
         if not self.finished and len(self._picked) >= (self._config.min_chunk_groups or math.inf):
@@ -55,50 +55,50 @@ class Steps:
 
     def seal(self) -> bool:
         """Seal the step that is being built, if it is whole."""
-        progress = self._progress
+        counters = self._counters
         if self.finished or any(lane.state.quotas and lane.state.quotas[0] for lane in self._lanes):
             return False
-        ends_data = progress.frozen <= progress.sealed + 1 and not any(lane.has_supply() for lane in self._lanes)
-        if progress.frozen == progress.sealed and not ends_data:
+        ends_data = counters.frozen <= counters.sealed + 1 and not any(lane.has_supply() for lane in self._lanes)
+        if counters.frozen == counters.sealed and not ends_data:
             return False
         if self._picked:
             self._write_chunk()
-        progress.sealed += 1
-        chunks = progress.chunks
-        progress.frozen, progress.chunks, progress.data_ended = max(progress.frozen, progress.sealed), 0, ends_data
-        progress.max_epochs = self._config.max_epochs if ends_data else None
+        counters.sealed += 1
+        chunks = counters.chunks
+        counters.frozen, counters.chunks, counters.data_ended = max(counters.frozen, counters.sealed), 0, ends_data
+        counters.max_epochs = self._config.max_epochs if ends_data else None
         for lane in self._lanes:
             del lane.state.quotas[:1]
             lane.touch()
-        self._decisions.append(SealStep(progress.sealed, chunks, ends_data, self._snapshot()))
+        self._decisions.append(SealStep(counters.sealed, chunks, ends_data, self._snapshot()))
         return True
 
     def _write_chunk(self) -> None:
         self._picked.sort(key=lambda place: place.key)
         group_ids = tuple(place.group_id for place in self._picked)
-        self._decisions.append(WriteChunk(self._progress.sealed + 1, self._progress.chunks, group_ids))
+        self._decisions.append(WriteChunk(self._counters.sealed + 1, self._counters.chunks, group_ids))
         self._journal.entry.places.update((place.key, None) for place in self._picked)
-        self._progress.chunks += 1
+        self._counters.chunks += 1
         self._picked.clear()
 
     def _freeze(self) -> None:
         lane = self._next_lane()
         if lane is None:
             return
-        progress, target = self._progress, self._config.batch_tokens or self._config.batch_size
-        progress.frozen += 1
-        progress.owed += target
+        counters, target = self._counters, self._config.batch_tokens or self._config.batch_size
+        counters.frozen += 1
+        counters.owed += target
         for each in self._lanes:
             each.state.quotas.append(0)
             each.touch()
-        correction = progress.owed - self._promised() - target
+        correction = counters.owed - self._promised() - target
         room = target + max(-_MOST_CORRECTION * target, min(correction, _MOST_CORRECTION * target))
         while True:
             self._grant(lane, -1)
             room -= self._cost(lane)
             lane = self._next_lane()
             if lane is None:
-                progress.owed = self._promised()  # a short step at the end of the data is not made up for
+                counters.owed = self._promised()  # a short step at the end of the data is not made up for
             if lane is None or room < self._cost(lane) / 2:
                 return
 
@@ -111,10 +111,10 @@ class Steps:
         if other := self._next_lane():
             self._grant(other, ahead)
             return
-        self._progress.owed -= self._cost(lane)
-        begun = ahead == 0 and (self._picked or self._progress.chunks)
+        self._counters.owed -= self._cost(lane)
+        begun = ahead == 0 and (self._picked or self._counters.chunks)
         if not begun and not any(each.state.quotas[ahead] for each in self._lanes):
-            self._progress.frozen -= 1  # later steps move up, which leaves their groups fresher
+            self._counters.frozen -= 1  # later steps move up, which leaves their groups fresher
             for each in self._lanes:
                 del each.state.quotas[ahead]
 

@@ -31,7 +31,9 @@ def prune(folder: RunFolder, keep: KeepConfig, weights: Sequence[int], best: Col
         for version in beyond(keep.evals, files.numbered(folder.evals, "step_", ".jsonl")):
             if version not in best:
                 files.remove_file(folder.evals / f"step_{version}.jsonl")
-    occasions = {int(path.name.partition("-")[0]): path for path in folder.set_aside.glob("[0-9]*-*") if _is_ours(path)}
+    occasions = {
+        int(path.name.partition("-")[0]): path for path in folder.quarantine.glob("[0-9]*-*") if _is_ours(path)
+    }
     for number in beyond(keep.set_aside, sorted(occasions)):
         files.remove_folder(occasions[number])
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from contracts.store import files, rewinding
-from contracts.store.aside import set_aside
 from contracts.store.folder import RunFolder
+from contracts.store.quarantine import quarantine
 from inflight_common.errors import CrashError, DamagedFileError
 from orchestrator.scheduling.core.journal import Counters, Entry, merge, reopened
 from orchestrator.scheduling.log.write_ahead import Transaction, WriteAheadLog
@@ -44,7 +44,7 @@ def _from_journal(folder: RunFolder, journal: WriteAheadLog, redo: Callable[[Tra
     try:
         for transaction in found.tail:
             redo(transaction)
-        _check_batches(folder, stored.progress or Counters())
+        _check_batches(folder, stored.counters or Counters())
         for place in stored.places.values():
             if place and place.tokens is not None:
                 journal.read(place.group_id)
@@ -52,19 +52,19 @@ def _from_journal(folder: RunFolder, journal: WriteAheadLog, redo: Callable[[Tra
         raise found.tear or error from None
     if found.tear:
         warning = f"{found.tear}. Resuming from the last whole state before it."
-        set_aside(folder.path, [journal.newest], warning, leave=True)
+        quarantine(folder.path, [journal.newest], warning, leave=True)
     return stored
 
 
-def _check_batches(folder: RunFolder, progress: Counters) -> None:
-    batches, sealed, trained = folder.batches, progress.sealed, folder.trained_step()
+def _check_batches(folder: RunFolder, counters: Counters) -> None:
+    batches, sealed, trained = folder.batches, counters.sealed, folder.trained_step()
     reached = max(batches.newest(), trained, folder.metrics.last_step("orchestrator"))
-    if reached > sealed or len(batches.chunks(sealed + 1)) > progress.chunks:
+    if reached > sealed or len(batches.chunks(sealed + 1)) > counters.chunks:
         raise DamagedFileError(f"{folder.journal} is damaged: it ends before what is in {batches.path}")
     if sealed > max(trained, folder.lineages.newest().step) or batches.folder(sealed).exists():
         with files.expected(seal := batches.folder(sealed) / "seal.json"):
             seal.stat()
-    batches.verify(sealed + 1, progress.chunks)
+    batches.verify(sealed + 1, counters.chunks)
 
 
 def _from_position(folder: RunFolder, damage: DamagedFileError) -> Entry:
@@ -83,7 +83,7 @@ def _from_position(folder: RunFolder, damage: DamagedFileError) -> Entry:
     unsealed = [batches.folder(later) for later in files.numbered(batches.path) if later > step]
     if unsealed or step > start or any(folder.journal.glob("*.bin")):
         warning = f"{damage}. Resuming from the end of step {step}; the examples that were under way run again."
-        set_aside(folder.path, [*unsealed, folder.journal], warning)
+        quarantine(folder.path, [*unsealed, folder.journal], warning)
     if folder.metrics.last_step("orchestrator") > step:
         folder.metrics.cut("orchestrator", step)
     return reopened(position, step)

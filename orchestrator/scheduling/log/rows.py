@@ -10,9 +10,9 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.store import files
-from contracts.store.aside import set_aside
 from contracts.store.folder import RunFolder
 from contracts.store.frames import FrameReader, commit_frames
+from contracts.store.quarantine import quarantine
 from inflight_common.errors import ConfigError, DamagedFileError
 from orchestrator.protocol.fingerprints import CONTENT_BYTES, ID_BYTES, Rows
 from orchestrator.scheduling.core.edits import REMOVED, move_examples
@@ -117,7 +117,7 @@ class _Versions:
                 return reader.decode(Rows)
         except DamagedFileError as error:
             if not self._trial:
-                set_aside(self._folder.path, [path], f"{error}. An edit of the examples since then goes unnoticed.")
+                quarantine(self._folder.path, [path], f"{error}. An edit of the examples since then goes unnoticed.")
             return None
 
     def _add(self, rows: Rows, version: int | None = None) -> int:

@@ -39,7 +39,7 @@ class Transaction(msgspec.Struct, omit_defaults=True):
     closings: list[Closing] = []
 
 
-class Snapshot(msgspec.Struct):
+class SegmentHead(msgspec.Struct):
     scheduler: bytes
     waiting: dict[int, tuple[int, int]]  # for each scored group in no batch yet: its segment, and the offset there
 
@@ -68,7 +68,7 @@ class WriteAheadLog:
         if not self._segment:
             return None
         with FrameReader(self.newest, appended_to=True) as reader:
-            snapshot = reader.decode(Snapshot)
+            snapshot = reader.decode(SegmentHead)
             self._waiting, found = snapshot.waiting, Recovered([snapshot.scheduler])
             try:
                 while not reader.ended:
@@ -102,7 +102,7 @@ class WriteAheadLog:
         """Start a new segment. Every chunk and seal that the old one names must be on disk."""
         self._waiting = {group_id: self._waiting[group_id] for group_id in waiting}
         self._segment += 1
-        commit_frames(self.newest, [msgspec.msgpack.encode(Snapshot(scheduler, self._waiting))])
+        commit_frames(self.newest, [msgspec.msgpack.encode(SegmentHead(scheduler, self._waiting))])
         needed = {self._segment, *(segment for segment, _ in self._waiting.values())}
         for segment in set(self._segments()) - needed:
             files.remove_file(self._file(segment))

@@ -23,6 +23,7 @@ from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.log.recovery import recover
 from orchestrator.scheduling.log.rows import follow_edits
 from orchestrator.scheduling.log.write_ahead import Closing, Transaction, WriteAheadLog
+from orchestrator.scheduling.policies import scheduling_policy
 from orchestrator.scheduling.reporting.batch import batch_metrics
 
 _REWIND_POLL_S = 0.5
@@ -51,10 +52,14 @@ class LogWriter:
         config = self._config
         with self._writing():
             stored = recover(self._folder, self._journal, self._carry_out)
-            self._served = stored.progress.served if stored.progress else 0
+            self._served = stored.counters.served if stored.counters else 0
             lanes = follow_edits(self._folder, config, stored, lanes, rows or {}, held_out)
             scheduler = Scheduler(
-                config.orchestrator, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored
+                scheduling_policy(config.orchestrator),
+                lanes,
+                seed=config.seed,
+                max_steps=config.max_steps,
+                stored=stored,
             )
             self._journal.rotate(scheduler.snapshot(), scheduler.held_groups())
             if scheduler.sealed_step > self._folder.origin and not scheduler.finished:
@@ -71,7 +76,7 @@ class LogWriter:
             logger.warning("only the trainer can publish step {} again, and none is running. Start `trainer`.", trained)
 
         def published() -> bool:
-            rewinding.make_way(self._folder)
+            rewinding.stop_if_rewound(self._folder)
             return weights.newest() >= needed
 
         what = f"the trainer to publish step {needed} again"
@@ -97,7 +102,7 @@ class LogWriter:
 
     def flush(self) -> None:
         """Write what has been `put`. Blocking."""
-        rewinding.make_way(self._folder)
+        rewinding.stop_if_rewound(self._folder)
         items = [self._queue.popleft() for _ in range(len(self._queue))]
         try:
             with self._writing():

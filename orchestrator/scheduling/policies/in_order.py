@@ -2,10 +2,10 @@
 
 from orchestrator.scheduling.core.journal import Place
 from orchestrator.scheduling.core.lane import Lane
-from orchestrator.scheduling.policies import Policy
+from orchestrator.scheduling.policies import SchedulingPolicy
 
 
-class InOrder(Policy):
+class InOrder(SchedulingPolicy):
     def rank(self, place: Place) -> int:
         return 0
 

@@ -2,10 +2,10 @@
 
 from orchestrator.scheduling.core.journal import Place
 from orchestrator.scheduling.core.lane import Lane
-from orchestrator.scheduling.policies import Policy
+from orchestrator.scheduling.policies import SchedulingPolicy
 
 
-class Oversample(Policy):
+class Oversample(SchedulingPolicy):
     @property
     def places_per_quota(self) -> float:
         return 1 + self.config.surplus_ratio

@@ -2,10 +2,10 @@
 
 from orchestrator.scheduling.core.journal import Place
 from orchestrator.scheduling.core.lane import Lane
-from orchestrator.scheduling.policies import Policy
+from orchestrator.scheduling.policies import SchedulingPolicy
 
 
-class Reserve(Policy):
+class Reserve(SchedulingPolicy):
     def may_pick(self, lane: Lane, place: Place) -> bool:
         """Keeps this true: for each step s, the groups whose last legal step is at most s fit the quotas up to s.
 

@@ -22,7 +22,7 @@ from orchestrator.scheduling.reporting.health.monitor import Monitor
 from orchestrator.scheduling.reporting.left_out import DROPPED, left_out_of_batches, left_out_of_evaluation, percent
 
 if TYPE_CHECKING:
-    from orchestrator.scheduling.reporting.meter import Meter
+    from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 
 _FINISHED = "Finished after "
 _EVALUATION_COUNTS = {"failures": "failed", "timeouts": "timed out"}
@@ -56,8 +56,8 @@ class ProgressLog:
         self._rows = {each: row for each, row in self._rows.items() if each > step}
         self._monitor.log_changes()
 
-    async def watch_health(self, meter: "Meter") -> None:
-        await self._monitor.watch(meter.collecting)
+    async def watch_health(self, metrics: "StepMetrics") -> None:
+        await self._monitor.watch(metrics.collecting)
 
     def show_summary(self, step: int) -> None:
         evaluations = self._folder.metrics.read("eval")[0]

@@ -11,7 +11,7 @@ import msgspec
 from contracts.config.inference import InferenceConfig
 from inflight_common.errors import ConfigError
 from inflight_common.http import Connections, TransportError
-from orchestrator.worker.calls.replies import Completion, error_message
+from orchestrator.protocol.replies import Completion, error_message
 
 ADAPTER = "policy"
 BASE_LABEL = "default"  # what a server calls the weights it started with

@@ -1,4 +1,4 @@
-"""What the servers should serve, and what they do. State only: each server's keeper does the talking."""
+"""What the servers should serve, and what they do. State only: each server's `ServerSync` does the talking."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Server:
     max_model_len: int | None = None
     version: int | None = None  # None while we can't vouch for its weights
     loading: int | None = None
-    complaint: ServerFailed | None = None  # from a worker: it gets no new calls until its keeper has had a look
+    complaint: ServerFailed | None = None  # from a worker: it gets no new calls until it has been checked
     trouble: str = "it has not answered yet"
     reload_s: float | None = None
     probe_gap: float | None = None

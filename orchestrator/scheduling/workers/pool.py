@@ -14,12 +14,11 @@ from contracts.store.processes import Processes
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
-from orchestrator.protocol.messages import Load, Loaded, SetRoutes, Teacher
+from orchestrator.protocol.messages import Load, Loaded, Sampling, SetRoutes, Teacher
 from orchestrator.scheduling.workers.handle import Listener, WorkerHandle
-from orchestrator.worker.envs.interface import Sampling
 
 
-class Pool:
+class WorkerPool:
     def __init__(
         self,
         config: Config,

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from inflight_common.http import Connections, TransportError
+from orchestrator.protocol.replies import Completion, decoded
 from orchestrator.worker.calls.rendering import Rendering
-from orchestrator.worker.calls.replies import Completion, decoded
 from orchestrator.worker.envs.interface import PromptTooLongError
 
 _CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")

@@ -10,8 +10,8 @@ import msgspec
 
 from contracts.records import Call, Message, pack_floats, pack_ids
 from orchestrator.protocol.messages import Load, RunRollout
+from orchestrator.protocol.replies import Completion, Usage
 from orchestrator.worker.calls.rendering import NEUTRAL_SAMPLING
-from orchestrator.worker.calls.replies import Completion, Usage
 from orchestrator.worker.calls.routing import CallError, Failover, Served
 from orchestrator.worker.calls.splitting import closed_by_stop, split_reply
 from orchestrator.worker.calls.transcript import Transcript

@@ -13,7 +13,7 @@ from msgspec import Struct
 from contracts.records import Message
 from inflight_common.errors import ConfigError
 from inflight_common.http import Connections, TransportError
-from orchestrator.worker.calls.replies import Choice, Completion, decoded
+from orchestrator.protocol.replies import Choice, Completion, decoded
 from orchestrator.worker.envs.chat_template import SAMPLE_CHATS, SAMPLE_TOOL_CHAT, SAMPLE_TOOLS, ChatTemplate
 from orchestrator.worker.envs.notices import warn_once
 from orchestrator.worker.envs.thinking import CLOSING_TAGS, THINKING_TAGS

@@ -15,14 +15,16 @@ from inflight_common.http import ConnectError, Connections, TransportError
 from inflight_common.runtime import clock
 from inflight_common.runtime.wakeup import Wakeup
 from orchestrator.protocol.messages import Load, RunRollout, ServerFailed, SetRoutes
+from orchestrator.protocol.replies import Completion, error_message
 from orchestrator.worker.calls.context import Context
-from orchestrator.worker.calls.replies import Completion, error_message, is_too_long
 from orchestrator.worker.envs.interface import PromptTooLongError
 
 _OVERLOADED = (429, 503)
 _MAX_FAILURES = 5  # of one call. A server's restart may cost it two or three; more, and the request is at fault
 _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 5.0
+# The last is what vLLM says of a prompt that fills the context exactly.
+_TOO_LONG = ("context length", "maximum model length", "context_length_exceeded", "must be at least 1, got 0")
 
 
 class CallError(Exception):
@@ -169,7 +171,7 @@ class Servers:
         raise _AttemptError("was taken out while it ran the call")
 
     async def _refusal(self, route: Route, request: dict[str, Any], status: int, message: str) -> Exception:
-        if status == 400 and is_too_long(message):
+        if status == 400 and any(phrase in message.lower() for phrase in _TOO_LONG):
             return await self._context.explain(route.url, request, message)
         if status == 413:
             return PromptTooLongError(message)

@@ -6,7 +6,7 @@ from typing import Any
 
 from contracts.records import Message
 from inflight_common.tool_calls import split_tool_calls
-from orchestrator.worker.calls.replies import Choice
+from orchestrator.protocol.replies import Choice
 from orchestrator.worker.envs.thinking import Parts, split_thinking
 
 # How a call starts, in the formats of models that think.

@@ -8,7 +8,7 @@ import msgspec
 from contracts.records import Call, pack_floats, unpack_ids
 from inflight_common.http import Connections, TransportError
 from orchestrator.protocol.messages import Teacher
-from orchestrator.worker.calls.replies import Completion, error_message
+from orchestrator.protocol.replies import Completion, error_message
 from orchestrator.worker.calls.routing import CallError
 
 _ATTEMPTS = 6

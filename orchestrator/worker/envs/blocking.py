@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from inflight_common.runtime import clock
+from orchestrator.protocol.activity import MAX_THREADS
 
-MAX_THREADS = 4096
 _INTERRUPT_AFTER_S = 1.0  # a call that is about to end by itself is left to
 
 _this_thread = threading.local()

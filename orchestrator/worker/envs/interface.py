@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from msgspec import Struct
-
 from contracts.records import Call, Message
+from orchestrator.protocol.messages import Sampling
 from orchestrator.worker.envs.thinking import Parts, split_thinking
 
 Example = Mapping[str, Any]
@@ -49,16 +48,6 @@ class RunFacts:
     max_seq_len: int
     max_steps: int | None
     scored: bool  # whether anything will be
-
-
-class Sampling(Struct, frozen=True):
-    max_tokens: int | None
-    temperature: float
-    top_p: float
-    top_k: int | None
-    stop: list[str]
-    chat_template_kwargs: dict[str, Any]
-    separate_reasoning: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,7 +59,7 @@ def test_the_surplus_of_a_stopped_run_is_trained(stopped, run, micro_model, calm
     assert_ends_as(calm, resumed)
     assert set(stopped.scored) < {identity(group) for groups in resumed.batches.values() for group in groups}
     assert len(resumed.scored) == 2
-    assert not resumed.folder.set_aside.exists()
+    assert not resumed.folder.quarantine.exists()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_the_run_falls_back(run, micro_model, calm, logged, pattern, damage, rew
     assert_ends_as(calm, resumed)
     assert str(paths[-1]) in "".join(logged)
     for path, content in kept.items():
-        assert [each.read_bytes() for each in folder.set_aside.glob(f"*/{path.relative_to(run)}")] == [content]
+        assert [each.read_bytes() for each in folder.quarantine.glob(f"*/{path.relative_to(run)}")] == [content]
     first, *later = folder.lineages.all()
     assert (first.name, [each.step for each in later]) == (lineage, [rewound_to] if rewound_to else [])
     assert damaged_files(folder) == []

@@ -85,7 +85,7 @@ def test_it_resumes_with_the_groups_that_were_waiting(resumed, expected):
     assert [row["step"] for row in folder.metrics.merged()] == list(range(8))
     assert len({(group.env, group.example_id) for group in groups}) == len(groups) == 14
     assert set() < set(map(tuple, expected["waiting"])) <= set(map(identity, groups))
-    assert not folder.set_aside.exists()
+    assert not folder.quarantine.exists()
 
 
 def test_after_a_rewind_a_server_that_stayed_up_serves_no_abandoned_version(resumed):

@@ -15,7 +15,8 @@ import asyncio
 import anyio
 from inflight_common.runtime.waiting import Wait
 from orchestrator.scheduling.loop import run_interruptibly
-from orchestrator.protocol.activity import BOARD_BYTES, Activity
+from orchestrator.protocol.activity import BOARD_BYTES
+from orchestrator.worker.activity import Activity
 from orchestrator.worker.tasks import Tasks
 
 async def by_anyio(done):

@@ -19,6 +19,7 @@ from inflight_rl.plan.workloads import Workload
 from orchestrator.scheduling.core.events import SealStep
 from orchestrator.scheduling.core.lane import LaneSpec
 from orchestrator.scheduling.core.scheduler import Scheduler
+from orchestrator.scheduling.policies import scheduling_policy
 
 KEYS = {"batch_size": 16, "rollouts_per_example": 4, "max_inflight_rollouts": 32, "max_staleness": 2}
 EPOCH_S = 1.8e9
@@ -59,7 +60,7 @@ def truth():
 @pytest.fixture(scope="module")
 def folder(truth, tmp_path_factory):
     lanes = [LaneSpec(env.name, len(env.samples), env.config) for env in truth.envs]
-    scheduler, sealed_s = Scheduler(truth.config, lanes, seed=0, max_steps=truth.steps), []
+    scheduler, sealed_s = Scheduler(scheduling_policy(truth.config), lanes, seed=0, max_steps=truth.steps), []
 
     def handle(event, now_s):
         decisions = scheduler.handle(event, now_s)

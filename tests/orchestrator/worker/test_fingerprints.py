@@ -10,14 +10,15 @@ import pytest
 from datasets import Dataset
 
 from inflight_rl.env import Env
-from orchestrator.protocol import fingerprints
-from orchestrator.protocol.fingerprints import each_content, edit_between, fingerprint, overlap
+from orchestrator.protocol.fingerprints import Rows, each_content, edit_between
+from orchestrator.worker import fingerprinting
 from orchestrator.worker.code_digest import code_digests
+from orchestrator.worker.fingerprinting import fingerprint, overlap
 
 
 def prints(rows, held_out=()):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fingerprints, "code_digests", lambda *_: {})  # it would parse every test that pytest has loaded
+        patch.setattr(fingerprinting, "code_digests", lambda *_: {})  # it would parse every test that pytest has loaded
         return fingerprint(None, "qa", rows, held_out, len(held_out), every_row=True)
 
 
@@ -63,8 +64,8 @@ def test_rows_that_differ_anywhere_are_told_apart():
 
 def test_rows_made_on_demand_are_read_only_if_that_is_quick_and_repeats(monkeypatch):
     assert len(contents(OnDemand(100, abs))) == 100
-    assert prints(OnDemand(100, lambda _: random.random())).rows == fingerprints.Rows(100)
-    monkeypatch.setattr(fingerprints.time, "monotonic", itertools.count(step=0.1).__next__)
+    assert prints(OnDemand(100, lambda _: random.random())).rows == Rows(100)
+    monkeypatch.setattr(fingerprinting.time, "monotonic", itertools.count(step=0.1).__next__)
     endless = OnDemand(10**12, abs)
     assert (prints(endless).rows.contents, overlap(endless, [{"prompt": "-1"}], 1)) == (b"", 0)
     assert edit_between(prints(endless), prints(endless)) is None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.worker.calls.replies import Choice
+from orchestrator.protocol.replies import Choice
 from orchestrator.worker.calls.splitting import split_reply
 from orchestrator.worker.calls.transcript import Transcript
 from orchestrator.worker.envs.interface import Reply

@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from orchestrator.protocol.activity import BOARD_BYTES, Activity, suspects
+from orchestrator.protocol.activity import BOARD_BYTES, suspects
+from orchestrator.worker.activity import Activity
 from orchestrator.worker.envs.interface import DeadlineError
 from orchestrator.worker.tasks import Tasks
 

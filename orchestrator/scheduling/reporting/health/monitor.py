@@ -12,7 +12,7 @@ from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from orchestrator.scheduling.reporting.health.checks import Health
 from orchestrator.scheduling.reporting.health.problem import Problem
-from orchestrator.scheduling.reporting.tail import Tail
+from orchestrator.scheduling.reporting.metrics_reader import MetricsReader
 
 LOG_PREFIX = "health: "
 _INTERVAL_S = 2.0
@@ -22,7 +22,7 @@ _GROWTH = 10  # a problem is logged again once it has cost this many times as mu
 class Monitor:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
-        self._tail, self._health = Tail(folder), Health(config, edits(folder))
+        self._reader, self._health = MetricsReader(folder), Health(config, edits(folder))
         self._lock = threading.Lock()
         self._resumed_at = max(folder.batches.newest(), folder.weights.newest()) + 1
         self._logged: dict[tuple[str, str | None], int] = {}  # the count that each had then
@@ -47,7 +47,7 @@ class Monitor:
             return [problem for problem in self._health.problems() if not problem.over]
 
     def _read(self) -> None:
-        for steps, evaluations in self._tail.read():
+        for steps, evaluations in self._reader.read():
             for row in (*steps, *evaluations):
                 self._health.add(row)
 

@@ -7,7 +7,7 @@ from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
 from inflight_common.runtime.vitals import vitals
-from orchestrator.scheduling.reporting.tail import Tail
+from orchestrator.scheduling.reporting.metrics_reader import MetricsReader
 from orchestrator.scheduling.reporting.trackers.tracker import Point, Tracker
 
 
@@ -20,9 +20,9 @@ def send_metrics(
         beat()
         tracker: Tracker = client(config, folder, folder.path / "trackers" / name)
         vitals.running()
-        tail, last_round = Tail(folder, tracker.last_step, tracker.last_evaluation), False
+        reader, last_round = MetricsReader(folder, tracker.last_step, tracker.last_evaluation), False
         while True:
-            for steps, evaluations in tail.read():
+            for steps, evaluations in reader.read():
                 if folder.lineages.newest().name != folder.lineage:
                     raise RunError("the run went back to an earlier step meanwhile.")
                 points = [*(Point.of(row, False) for row in steps), *(Point.of(row, True) for row in evaluations)]

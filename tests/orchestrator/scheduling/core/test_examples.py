@@ -92,7 +92,7 @@ def test_the_longer_list_takes_over_when_the_shorter_has_had_its_epochs():
     assert ['"short" has reached max_epochs' in warning.message for warning in bench.made(Warn)] == [True]
 
 
-def test_pools_set_examples_aside_and_readmit_their_share_across_a_restart():
+def test_pools_exclude_examples_and_readmit_their_share_across_a_restart():
     def rewards(ticket):
         return [(1, 1), (0, 0), (0, 1)][ticket.example // 200]
 

@@ -7,11 +7,12 @@ from inflight_common.errors import ConfigError, DamagedFileError
 from orchestrator.scheduling.core.events import Record, SealStep, VersionServed
 from orchestrator.scheduling.core.journal import merge, reopened
 from orchestrator.scheduling.core.scheduler import Scheduler
+from orchestrator.scheduling.policies import scheduling_policy
 from testkit.scheduling.bench import Bench, lane
 
 
 def restore(bench, snapshot):
-    return Scheduler(bench.config, bench.lanes, seed=0, max_steps=None, stored=merge([snapshot]))
+    return Scheduler(scheduling_policy(bench.config), bench.lanes, seed=0, max_steps=None, stored=merge([snapshot]))
 
 
 def test_scored_groups_survive_a_restart_and_the_others_run_again():
@@ -42,7 +43,10 @@ def test_from_the_position_of_any_seal_each_example_is_still_trained_once(keys):
     for seal in first.made(SealStep):
         again = bench()
         stored = reopened(seal.position, seal.step)
-        again.scheduler, again.open = Scheduler(again.config, again.lanes, seed=0, max_steps=None, stored=stored), {}
+        again.scheduler, again.open = (
+            Scheduler(scheduling_policy(again.config), again.lanes, seed=0, max_steps=None, stored=stored),
+            {},
+        )
         again.send(VersionServed(seal.step))
         steps = first.examples()[: seal.step] + again.run().examples()
         assert sorted(chain(*steps)) == sorted(chain(*first.examples()))

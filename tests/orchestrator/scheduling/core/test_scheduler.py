@@ -22,6 +22,7 @@ from orchestrator.scheduling.core.events import (
     WriteChunk,
 )
 from orchestrator.scheduling.core.scheduler import BURST, Scheduler
+from orchestrator.scheduling.policies import scheduling_policy
 from testkit.scheduling.bench import Bench, lane
 
 
@@ -152,7 +153,7 @@ def test_an_evaluation_takes_freed_slots_first_and_leaves_training_ids_alone():
 
 
 def test_evaluations_run_without_any_training_within_their_own_caps():
-    scheduler = Scheduler(SchedulingConfig(), [], seed=0, max_steps=None)
+    scheduler = Scheduler(scheduling_policy(SchedulingConfig()), [], seed=0, max_steps=None)
     assert scheduler.finished
     request = EvalRequested(7, "a", 5, 1, LaneConfig(max_inflight_rollouts=2))
     assert started(scheduler.handle(request, 0)) == [(-1, 0), (-2, 0)]
@@ -174,7 +175,7 @@ def test_the_places_of_a_lane_that_is_set_aside_go_to_the_others_until_a_restart
 def test_many_free_slots_fill_in_bursts_each_of_which_asks_for_the_next():
     slots = 2 * BURST + 10
     config = SchedulingConfig(batch_size=2 * slots, rollouts_per_example=2, max_inflight_rollouts=slots)
-    scheduler = Scheduler(config, [lane()], seed=0, max_steps=None)
+    scheduler = Scheduler(scheduling_policy(config), [lane()], seed=0, max_steps=None)
     assert (scheduler.handle(VersionServed(0), 7)[-1], scheduler.inflight) == (WakeAt(7), BURST)
     assert (scheduler.handle(Tick(), 8)[-1], scheduler.inflight) == (WakeAt(8), 2 * BURST)
     assert scheduler.handle(RolloutEnded(0, 0), 8) == []

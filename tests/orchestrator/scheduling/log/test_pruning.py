@@ -52,12 +52,12 @@ def test_batches_stay_while_a_replay_needs_them(tmp_path, checkpoints, keep, lef
     assert files.numbered(folder.batches.path) == [*left, 9]
 
 
-def test_the_newest_things_that_were_set_aside_stay(tmp_path):
+def test_the_newest_quarantined_things_stay(tmp_path):
     folder = RunFolder(tmp_path)
     for name in ("8-damaged", "9-rewind", "10-damaged", "2a-a-users-own"):
-        (folder.set_aside / name / "inner").mkdir(parents=True)
+        (folder.quarantine / name / "inner").mkdir(parents=True)
     prune(folder, KeepConfig(set_aside=2), [], [])
-    assert {path.name for path in folder.set_aside.iterdir()} == {"9-rewind", "10-damaged", "2a-a-users-own"}
+    assert {path.name for path in folder.quarantine.iterdir()} == {"9-rewind", "10-damaged", "2a-a-users-own"}
 
 
 def test_the_best_versions_go_by_the_mean_of_whole_evaluations():

@@ -11,11 +11,12 @@ from loguru import logger
 from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
-from orchestrator.protocol.fingerprints import Rows, _hashes, each_content
+from orchestrator.protocol.fingerprints import Rows, each_content
 from orchestrator.scheduling.core.events import ExampleUnusable, VersionServed
 from orchestrator.scheduling.core.journal import LaneState
 from orchestrator.scheduling.core.order import Order, pack
 from orchestrator.scheduling.log.rows import follow_edits
+from orchestrator.worker.fingerprinting import _hashes
 from testkit.scheduling.bench import Bench, lane
 
 

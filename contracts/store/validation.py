@@ -6,7 +6,7 @@ from contracts.records import ID_BYTES, Body, Call, EncodedGroup
 from contracts.store.checked_json import MALFORMED
 
 
-def fault_of(encoded: EncodedGroup, transcripts: bool) -> str | None:
+def find_defect(encoded: EncodedGroup, transcripts: bool) -> str | None:
     """What is wrong with its calls, and perhaps its `transcripts`, in words that follow "a group"."""
     rollouts = encoded.group.rollouts
     try:
@@ -17,10 +17,10 @@ def fault_of(encoded: EncodedGroup, transcripts: bool) -> str | None:
         return f"whose calls or transcripts can't be decoded ({error})"
     if not rollouts or len(body.transcripts) != len(rollouts):
         return f"with {len(rollouts)} rollouts and {len(body.transcripts)} transcripts"
-    return _fault_of_calls(body, len(rollouts))
+    return _defect_of_calls(body, len(rollouts))
 
 
-def _fault_of_calls(body: Body, rollouts: int) -> str | None:
+def _defect_of_calls(body: Body, rollouts: int) -> str | None:
     lengths: list[int] = []  # of each call's prompt and completion
     for index, call in enumerate(body.calls):
         if not 0 <= call.rollout < rollouts:

@@ -11,7 +11,7 @@ from contracts.store.metrics import WRITERS, Row, Writer
 _BYTES_AT_ONCE = 2**20
 
 
-class Tail:
+class MetricsReader:
     def __init__(self, folder: RunFolder, after_step: int = 0, after_evaluation: int = -1) -> None:
         self._folder = folder
         self._given = {"trainer": after_step, "orchestrator": after_step, "eval": after_evaluation}

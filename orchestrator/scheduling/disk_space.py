@@ -27,7 +27,7 @@ _HUB_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True)
-class Need:
+class DiskEstimate:
     """In bytes. Each count includes the one that is being written, since the old goes only after that."""
 
     weights_each: int
@@ -43,7 +43,7 @@ class Need:
         return self.weights * self.weights_each + self.checkpoints * self.checkpoint_each
 
 
-def estimate(config: Config, shapes: Shapes) -> Need:
+def estimate(config: Config, shapes: Shapes) -> DiskEstimate:
     keep, orchestrator, interval = config.keep, config.orchestrator, config.checkpoint.interval
     steps = config.max_steps or math.inf
     saves = math.ceil(steps / interval) if config.max_steps else math.inf
@@ -53,7 +53,7 @@ def estimate(config: Config, shapes: Shapes) -> Need:
     milestones = steps / keep.checkpoint_every if keep.checkpoint_every else 0
     replayed = _count(keep.checkpoints) * interval + orchestrator.max_staleness + 1
     tokens = orchestrator.batch_tokens or orchestrator.batch_size * config.model.max_seq_len
-    return Need(
+    return DiskEstimate(
         weights_each=weights_each,
         weights=min(steps, _count(keep.weights) + 1 + keep.best_weights + evaluated),
         checkpoint_each=checkpoint_each,
@@ -64,23 +64,23 @@ def estimate(config: Config, shapes: Shapes) -> Need:
     )
 
 
-def check_room(config: Config, folder: RunFolder) -> None:
+def check_disk_space(config: Config, folder: RunFolder) -> None:
     """Logs the need, warns if the disk may fill, and refuses a disk that is sure to. Blocking."""
     if not (shapes := tensor_shapes(config.model.name)):
         logger.debug("the need of disk is not estimated: {} has no safetensors to be read", config.model.name)
         return
     need, free = estimate(config, shapes), shutil.disk_usage(folder.path).free
-    room = free + _size(folder.weights.path) + _size(folder.checkpoints)  # new ones take the place of these
+    available = free + _size(folder.weights.path) + _size(folder.checkpoints)  # new ones take the place of these
     parts = (
         f"{_many(need.weights, 'weight folder')} of {_shown(need.weights_each)}, "
         f"{_many(need.checkpoints, 'checkpoint')} of {_shown(need.checkpoint_each)} "
         f"and {_many(need.batches, 'batch')} of at most {_shown(need.batch_each)}"
     )
     fix = "Free some room, lower the numbers in [keep], or set another output_dir."
-    if need.least > room:
+    if need.least > available:
         raise DiskFullError(f"the disk of {folder.path} is too small: {_shown(free)} are free, for {parts}. {fix}")
     batches = need.batches * need.batch_each if math.isfinite(need.batches) else 0  # the line says "ever more"
-    if need.saved + batches > room:
+    if need.saved + batches > available:
         logger.warning("the disk may fill: {} are free, for {}. {}", _shown(free), parts, fix)
     else:
         logger.info("disk: {} are free, for {}", _shown(free), parts)

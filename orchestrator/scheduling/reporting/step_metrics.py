@@ -32,7 +32,7 @@ _COUNTED = (
 _GAUGES = ("rollouts_inflight", "rollouts_waiting", "groups_scoring", "groups_ready")
 
 
-class Meter:
+class StepMetrics:
     def __init__(self, scheduler: Scheduler, fleet: Fleet, slots: int) -> None:
         self._scheduler = scheduler
         self._fleet = fleet

@@ -1,12 +1,9 @@
-"""The parts of a server's reply that we read. The rest, most of its bytes, is skipped without being built."""
+"""The parts of a server's reply that either side reads. The rest, most of its bytes, is skipped without being built."""
 
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
-
-# The last is what vLLM says of a prompt that fills the context exactly.
-_TOO_LONG = ("context length", "maximum model length", "context_length_exceeded", "must be at least 1, got 0")
 
 
 class TokenLogprob(Struct, gc=False):
@@ -73,7 +70,3 @@ def error_message(content: bytes) -> str:
         return str(msgspec.json.decode(content)["error"]["message"])
     except (msgspec.DecodeError, KeyError, TypeError):
         return content[:500].decode(errors="replace")
-
-
-def is_too_long(message: str) -> bool:
-    return any(phrase in message.lower() for phrase in _TOO_LONG)

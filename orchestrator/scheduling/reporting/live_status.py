@@ -6,13 +6,13 @@ import msgspec
 from inflight_common.runtime import doing
 from inflight_common.secrets import redact
 from orchestrator.scheduling.core.scheduler import Scheduler
-from orchestrator.scheduling.reporting.meter import Meter, held_back
+from orchestrator.scheduling.reporting.step_metrics import StepMetrics, held_back
 from orchestrator.scheduling.servers.fleet import Fleet
 
 _INTERVAL_S = 0.5
 
 
-class ServerMoment(msgspec.Struct):
+class ServerStatus(msgspec.Struct):
     url: str
     version: int | None
     loading: int | None
@@ -20,28 +20,28 @@ class ServerMoment(msgspec.Struct):
     trouble: str | None  # why it takes no calls
 
 
-class Moment(msgspec.Struct):
+class LiveStatus(msgspec.Struct):
     sealed: int
     published: int
     inflight: int
     evaluating: int | None  # of those in flight, while an evaluation runs
     held_back: bool  # an evaluation keeps every server from the newest weights
-    servers: list[ServerMoment]
+    servers: list[ServerStatus]
     collecting: dict[str, dict[str, int]] = {}  # by environment, the counts of the step that is not yet sealed
 
 
-async def show_moments(scheduler: Scheduler, fleet: Fleet, meter: Meter | None = None) -> None:
+async def publish_live_status(scheduler: Scheduler, fleet: Fleet, metrics: StepMetrics | None = None) -> None:
     while True:
         servers = [
-            ServerMoment(s.url, s.version, s.loading, s.rollouts, None if s.route else redact(s.trouble))
+            ServerStatus(s.url, s.version, s.loading, s.rollouts, None if s.route else redact(s.trouble))
             for s in fleet.servers.values()
         ]
         evaluating = None
         if doing.current().what.startswith("evaluating"):
             evaluating = scheduler.inflight - sum(env["rollouts_inflight"] for env in scheduler.gauges().values())
         steps = scheduler.sealed_step, fleet.published
-        moment = Moment(
-            *steps, scheduler.inflight, evaluating, held_back(fleet), servers, meter.collecting() if meter else {}
+        status = LiveStatus(
+            *steps, scheduler.inflight, evaluating, held_back(fleet), servers, metrics.collecting() if metrics else {}
         )
-        doing.show(msgspec.to_builtins(moment))
+        doing.show(msgspec.to_builtins(status))
         await anyio.sleep(_INTERVAL_S)

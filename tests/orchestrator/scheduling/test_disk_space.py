@@ -7,7 +7,7 @@ import pytest
 from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import DiskFullError
-from orchestrator.scheduling.log.room import check_room, estimate, tensor_shapes
+from orchestrator.scheduling.disk_space import check_disk_space, estimate, tensor_shapes
 from testkit.workers import caught_warnings
 
 SHAPES = {"embed.weight": [100, 10], "layers.0.q_proj.weight": [20, 10], "layers.0.up_proj.weight": [40, 10], "n": [10]}
@@ -52,7 +52,7 @@ def test_a_disk_that_may_fill_gets_a_warning_and_one_that_must_is_refused(tiny_m
     def warnings_with(free):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
         with caught_warnings() as warnings:
-            check_room(config, folder)
+            check_disk_space(config, folder)
         return "".join(warnings)
 
     assert warnings_with(2**30) == ""
