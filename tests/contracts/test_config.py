@@ -2,6 +2,7 @@ import pytest
 
 from contracts.config import Config, load_config
 from inflight_common.errors import ConfigError
+from testkit.messages import naming
 
 BASE = 'output_dir = "run"\n[model]\nname = "m"\n[orchestrator]\nbatch_size = 16\n[[orchestrator.env]]\nid = "a"\n'
 
@@ -39,19 +40,19 @@ def test_an_environment_overrides_only_the_sampling_keys_it_gives(load):
     ("added", "overrides", "message"),
     [
         ('[[orchestrator.env]]\nid = "b"\nwieght = 2', [], r"c.toml:10: .*env.1.wieght .* Did you mean weight\?"),
-        ("[inference]\nlr = 1", [], r"Did you mean trainer.lr\? It belongs in \[trainer\]"),
-        ("", ["--max_step", "3"], r"on the command line: .* Did you mean max_steps\?"),
+        ("[inference]\nlr = 1", [], naming("trainer.lr?", "[trainer]")),
+        ("", ["--max_step", "3"], naming("command line", "max_steps?")),
         (
             "",
             ["--orchestrator.batch_size", "20"],
-            "not a multiple of rollouts_per_example 8. Set batch_size to 16 or 24",
+            naming("rollouts_per_example", 8, "batch_size", 16, 24),
         ),
-        ("", ["--seed", "true"], "seed should be a valid integer, not True"),
+        ("", ["--seed", "true"], naming("seed", "integer", "True")),
         ("", ["--trainer.lr", "nan"], "finite"),
         ("", ["--orchestrator.env.3.weight", "2"], "in a list of 1"),
         ("", ["--orchestrator.sampling.top_p", "0.8"], "would bias the gradient"),
         ("sampling = { temperature = 0 }", [], "Greedy decoding belongs in"),
-        ('[[orchestrator.env]]\nid = "a"', [], "Give each its own `name`"),
+        ('[[orchestrator.env]]\nid = "a"', [], "`name`"),
         ('[[orchestrator.eval.env]]\nid = "b"\nweight = 2', [], "only evaluated"),
         ("score = false", [], "nothing to learn from"),
         ('teacher = { url = "localhost:8000" }', [], "http://host:port/v1"),

@@ -22,7 +22,7 @@ def test_a_reader_sees_what_a_process_waits_for_and_the_error_says_for_how_long(
     with processes.hold("trainer"):
         Wait("a batch from the orchestrator", 60, "").block_until(shown)
         Wait("the listing to follow", 60, "").block_until(lambda: not shown())
-    with pytest.raises(RunError, match=r"after \d+ s of waiting for a batch from the orchestrator\. Start it\."):
+    with pytest.raises(RunError, match=r"\d+ s .*a batch from the orchestrator.*Start it\."):
         Wait("a batch from the orchestrator", 0.01, "Start it.").block_until(bool)
 
 

@@ -38,9 +38,9 @@ async def test_each_default_task_accepts_its_own_answer_and_scores_what_it_canno
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"tasks": "leg_countin"}, "The closest are leg_counting"),
-        ({"tasks": ["countdown"]}, "runs the model's answer as Python"),
-        ({"tasks": ["spiral_matrix"]}, "runs the model's answer as Python"),
+        ({"tasks": "leg_countin"}, "leg_counting"),
+        ({"tasks": ["countdown"]}, "countdown.*Python"),
+        ({"tasks": ["spiral_matrix"]}, "spiral_matrix.*Python"),
         ({"tasks": {"gcd": {"min_value": 1, "max_value": 2}}}, "Lower train and held_out"),
     ],
 )

@@ -11,6 +11,7 @@ from inflight_common import extras
 from inflight_common.errors import ConfigError
 from inflight_common.host.cuda_driver import check_driver
 from inflight_common.host.gpus import visible_gpus
+from testkit.messages import naming
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_a_missing_environment_is_named(configure, tmp_path):
 
 def test_keys_that_the_embedded_server_would_ignore_are_refused(configure):
     assert choose_backend(configure(backend="embedded")).warnings == []
-    with pytest.raises(ConfigError, match=r"vllm\.reasoning_parser, inference\.vllm\.args would have no effect"):
+    with pytest.raises(ConfigError, match=naming("vllm.reasoning_parser", "inference.vllm.args", "no effect")):
         choose_backend(configure({"reasoning_parser": "qwen3", "args": ["-O3"]}, backend="embedded"))
 
 

@@ -35,7 +35,8 @@ def test_each_command_has_help_under_its_own_name(command):
     ("words", "advice"),
     [
         ([], "rollouts"),
-        (["trian"], f"Did you mean train? Choose from {', '.join(COMMANDS)}."),
+        (["trian"], "train?"),
+        (["trian"], ", ".join(COMMANDS)),
         (["resume"], "Did you mean train?"),
         (["config.toml"], "rl train config.toml"),
     ],

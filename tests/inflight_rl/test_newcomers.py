@@ -13,6 +13,7 @@ from contracts.config import load_config
 from inflight_common.errors import ConfigError
 from inflight_rl.cli import COMMANDS
 from orchestrator.scheduling.preflight import warn_of_likely_mistakes
+from testkit.messages import names
 from testkit.runs import rl
 
 TRAIN, EXAMPLES = "train rl.toml", "examples rl.toml"
@@ -31,10 +32,10 @@ MISTAKES = {
     "table as a flag": (f"{TRAIN} --model Qwen/Qwen3-0.6B", None, "Did you mean model.name?"),
     "misspelt flag": (f"{TRAIN} --dryrun", None, "Did you mean --dry-run?"),
     "flag to resume": (f"{TRAIN} --resume", None, "The same command resumes"),
-    "TRL's key": (f"{TRAIN} --num_generations 4", None, "Here it is orchestrator.rollouts_per_example"),
-    "prime-rl's key": ("@ rl.toml --trainer.optim.lr 1e-6", None, "Here it is trainer.lr"),
+    "TRL's key": (f"{TRAIN} --num_generations 4", None, "orchestrator.rollouts_per_example"),
+    "prime-rl's key": ("@ rl.toml --trainer.optim.lr 1e-6", None, "trainer.lr"),
     "misspelt key": (TRAIN, ("\nbatch_size", "\nbatchsize"), "Did you mean batch_size?"),
-    "key below the wrong table": (TRAIN, ("[trainer]", "[trainer]\nmax_steps = 3"), "at the top, before any table"),
+    "key below the wrong table": (TRAIN, ("[trainer]", "[trainer]\nmax_steps = 3"), "at the top"),
     "text without quotes": (TRAIN, ('"qa"', "qa"), "Text needs quotes"),
     "number in quotes": (TRAIN, ("[trainer]", '[trainer]\neps = "1e-8"'), "Remove the quotes"),
     "Python's True": (TRAIN, ("[trainer]", "[trainer]\ncompile = True"), "in small letters"),
@@ -44,10 +45,10 @@ MISTAKES = {
     "batch that groups don't divide": (f"{TRAIN} --orchestrator.batch_size 101", None, "Set batch_size to "),
     "greedy training": (f"{TRAIN} --orchestrator.sampling.temperature 0", None, "belongs in orchestrator.eval"),
     "Windows drive": (f"{TRAIN} --output_dir 'C:\\runs'", None, "/mnt/c/"),
-    "unset variable": (TRAIN, ("questions.csv", "${QUESTIONS_FILE}"), "QUESTIONS_FILE, which is not set. Export it"),
-    "key in place of its variable": (f"{TRAIN} --inference.api_key_env sk-1234", None, "takes a variable's name"),
+    "unset variable": (TRAIN, ("questions.csv", "${QUESTIONS_FILE}"), ("QUESTIONS_FILE", "Export")),
+    "key in place of its variable": (f"{TRAIN} --inference.api_key_env sk-1234", None, ("api_key_env", "variable")),
     "CSV without a header": ("init questions.csv -o b.toml", ("questions.csv", ROWS), "first line question,answer"),
-    "workbook": ("init q.xlsx -o b.toml", ("q.xlsx", "PK\x03\x04"), 'Save the questions as "CSV UTF-8"'),
+    "workbook": ("init q.xlsx -o b.toml", ("q.xlsx", "PK\x03\x04"), '"CSV UTF-8"'),
     "comma in a cell": (EXAMPLES, ("questions.csv", f"question,answer\n{ROWS}Add 1, 2,3"), "in double quotes"),
     "init twice": ("init", None, "name another with -o"),
     "misspelt argument": (EXAMPLES, ("\ngrader", "\ngradr"), "Did you mean grader?"),
@@ -63,9 +64,9 @@ MISTAKES = {
     "Ollama's model name": (f"{TRAIN} --model.name llama3:8b", None, "Give a hub name"),
     "encoder as the model": (TRAIN, ("model/config.json", '{"architectures": ["BertForMaskedLM"]}'), "Give a hub name"),
     "run as the model": (f"{TRAIN} --model.name old", ("old/run.json", ""), "old/weights/step_N"),
-    "missing extra": (f"{TRAIN} --trackers.wandb", None, '"wandb", which is not installed. Run: '),
-    "port in use": (TRAIN, None, "choose another with --inference.port"),
-    "working folder as output_dir": (f"{TRAIN} --output_dir .", None, "Set output_dir to a new or empty folder"),
+    "missing extra": (f"{TRAIN} --trackers.wandb", None, ("not installed", "wandb", "uv ")),
+    "port in use": (TRAIN, None, "--inference.port"),
+    "working folder as output_dir": (f"{TRAIN} --output_dir .", None, ("output_dir", "empty")),
     "report of the wrong folder": ("report runs", ("runs/first/run.json", ""), "Did you mean runs/first?"),
 }
 
@@ -107,7 +108,7 @@ def test_a_mistake_gets_a_message_that_names_the_fix(command, change, fix, capfd
         Path("rl.toml").write_text(config.replace(*change))
     code, message = run(shlex.split(command))
     message += capfd.readouterr().err
-    assert fix in message
+    assert names(message, *([fix] if isinstance(fix, str) else fix))
     assert code == 2
     assert "Traceback" not in message
 

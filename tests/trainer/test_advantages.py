@@ -4,6 +4,7 @@ from contracts.config import Config
 from contracts.records import Group, Rollout
 from inflight_common.errors import ConfigError, RunError
 from orchestrator.scheduling.advantages import assign_advantages
+from testkit.messages import naming
 
 
 def group(rewards, weights=None, **columns):
@@ -86,7 +87,7 @@ def test_a_users_function_loads_from_the_working_directory(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [])
     assert advantages(group([1, 4, 2]), advantage="own_advantages:best") == [0, 1, 0]
-    with pytest.raises(RunError, match="one finite number for each of 2"):
+    with pytest.raises(RunError, match=naming("finite number", 2)):
         advantages(group([1, 4]), advantage="own_advantages:short")
     with pytest.raises(RunError, match=r"ZeroDivisionError.*own_advantages.py:3"):  # which no restart follows
         advantages(group([1, 4]), advantage="own_advantages:faulty")

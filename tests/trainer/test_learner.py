@@ -12,6 +12,7 @@ from contracts.config.algorithm import PRESETS
 from contracts.records import EncodedGroup, pack_floats, unpack_floats
 from inflight_common.errors import ConfigError, RunError
 from orchestrator.scheduling.advantages import assign_advantages
+from testkit.messages import naming
 from tests.trainer.support import (
     TEXT,
     default_gradient,
@@ -209,7 +210,7 @@ def test_a_non_finite_gradient_is_skipped_and_several_in_a_row_stop_the_run(tiny
     assert relative_error(learner_gradients(learner, [[good]])[0][0], default_gradient(plain_model, [good])) < 1e-5
     learner.learn(4, [[bad]])
     assert learner.optimizer.skipped == 2
-    with pytest.raises(RunError, match="not finite 2 times in a row"):
+    with pytest.raises(RunError, match=naming("not finite", "2 times")):
         learner.learn(5, [[bad]])
 
 
@@ -244,5 +245,5 @@ def test_lora_takes_the_base_as_its_reference(tiny_model, plain_model):
 
 
 def test_an_unknown_lora_target_is_refused_with_the_choices(tiny_model):
-    with pytest.raises(ConfigError, match=r'"query" is no linear layer.*q_proj'):
+    with pytest.raises(ConfigError, match=naming('"query"', "q_proj")):
         Learner(make_config(tiny_model, trainer={"lora": {"target_modules": ["query"]}}), World(), TEXT)

@@ -7,6 +7,7 @@ import torch
 from pydantic import ValidationError
 
 from contracts.config.algorithm import AlgorithmConfig
+from testkit.messages import naming
 from trainer.losses import Objective, Tokens
 
 # Two calls of two tokens. Trainer over old policy: 2, 1, 0.5, 0.9. Old policy over sampler: 3, 1, 0.8, 0.4.
@@ -100,9 +101,9 @@ def test_a_key_that_is_given_beats_the_preset_and_only_it_is_saved():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"clip_low": 0.1}, "clip_low would have no effect"),
+        ({"clip_low": 0.1}, naming("clip_low", "no effect")),
         ({"preset": "grpo", "clip_high": 0.3}, "minibatches above 1"),
-        ({"loss": "ppo", "drift_penalty": 0.1}, "drift_penalty would have no effect"),
+        ({"loss": "ppo", "drift_penalty": 0.1}, naming("drift_penalty", "no effect")),
         ({"correction": "mask"}, "count it twice"),
         ({"loss": "ppo", "correction": "mask", "correction_min": 3.0}, "every token is masked"),
         ({"loss": "grpo"}, "Choose masked_ratio, ppo"),

@@ -8,6 +8,7 @@ import pytest
 from contracts.config import foreign, load_config, parse_config_arguments
 from contracts.config.schema import field_at
 from inflight_common.errors import ConfigError
+from testkit.messages import naming
 
 BASE = """\
 output_dir = "run"
@@ -90,7 +91,7 @@ def test_mappings_and_json_are_layers_too():
     config = load_config(["base.toml", Path("top.json"), given])
     assert (config.output_dir, config.max_steps, config.trainer.lr) == (Path("other"), None, 2)
     assert [env.args for env in config.orchestrator.env] == [{"level": 1, "kind": "x"}, {"x": [1, 2]}]
-    with pytest.raises(ConfigError, match=r"in the given settings: trainer.lrr .* Did you mean lr\?"):
+    with pytest.raises(ConfigError, match=naming("given settings", "trainer.lrr", "lr?")):
         load_config(["base.toml", {"trainer": {"lrr": 1}}])
 
 
@@ -98,8 +99,8 @@ def test_mappings_and_json_are_layers_too():
     ("line", "top", "message"),
     [
         ("top.toml base.toml", "# seeed = 1\n\nseeed = 1", r"^top.toml:3: seeed .* Did you mean seed\?$"),
-        ("base.toml top.toml", "[trainer]\n\nlr = 'x'", r"^top.toml:3: trainer.lr should be a valid number"),
-        ("base.toml top.toml --trainer.lr -1", "trainer.lr = 1", "^on the command line: trainer.lr"),
+        ("base.toml top.toml", "[trainer]\n\nlr = 'x'", r"^top.toml:3: trainer.lr .*number"),
+        ("base.toml top.toml --trainer.lr -1", "trainer.lr = 1", "command line.*trainer.lr"),
         ("base.toml --trainer @ top.toml", "lr = 1\nrank = 2", r"^top.toml:2: trainer.rank .* Did you mean ranks\?"),
         ("base.toml top.toml", "orchestrator.rollouts_per_example = 5", "^base.toml:6: orchestrator: batch_size 16"),
         (

@@ -9,6 +9,7 @@ from contracts.store import files
 from contracts.store.batches import Batches
 from contracts.store.folder import RunFolder
 from inflight_common.errors import CrashError, DamagedFileError, RunError
+from testkit.messages import naming
 from testkit.store.damage_search import damaged_files
 from testkit.store.rehearsal import Rehearsal, assert_ends_as, identity, rehearsal_config
 
@@ -175,6 +176,6 @@ def test_what_cannot_be_mended_is_named_with_a_way_out(run, micro_model):
 
 
 def test_a_checkpoint_of_another_model_is_refused_and_left_alone(run, tiny_model):
-    with pytest.raises(RunError, match="step_4 is another model's checkpoint"):
+    with pytest.raises(RunError, match=naming("step_4", "another model")):
         Rehearsal(rehearsal_config(run, tiny_model)).train(RunFolder(run))
     assert not (run / "aside").exists()

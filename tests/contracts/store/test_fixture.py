@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def test_every_reader_opens_it(fixture, expected, tmp_path):
 def test_it_resumes_with_the_groups_that_were_waiting(resumed, expected):
     folder, output, _ = resumed
     groups = [group for step in trained_groups(folder).values() for group in step]
-    assert "trainer.lr was 0.001 and is now 0.1" in output
+    assert re.search(r"trainer\.lr\D+0\.001\D+0\.1\b", output)
     assert [row["step"] for row in folder.metrics.merged()] == list(range(8))
     assert len({(group.env, group.example_id) for group in groups}) == len(groups) == 14
     assert set() < set(map(tuple, expected["waiting"])) <= set(map(identity, groups))

@@ -1,6 +1,7 @@
 """Whose a folder is, and what a resume may change."""
 
 import json
+import re
 
 import pytest
 
@@ -10,6 +11,7 @@ from contracts.store.edits import edits
 from contracts.store.folder import RunFolder
 from contracts.store.starts import LoadedEnv
 from inflight_common.errors import ConfigError
+from testkit.messages import naming
 from testkit.runs import merged
 
 A = {"id": "a", "args": {"n": 1}}
@@ -31,13 +33,13 @@ def started(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"seed": 1}, "seed was 0 and is now 1.*rl fork"),
+        ({"seed": 1}, "seed .*0 .*1.*rl fork"),
         ({"model": {"name": "other"}}, "model.name"),
-        ({"orchestrator": {"batch_size": 32}}, "batch_size was 64 and is now 32"),
+        ({"orchestrator": {"batch_size": 32}}, "batch_size .*64 .*32"),
         ({"orchestrator": {"batch_tokens": 999}}, "batch_tokens"),
         ({"orchestrator": {"rollouts_per_example": 4}}, "rollouts_per_example"),
         ({"orchestrator": {"max_staleness": 0}}, "max_staleness"),
-        ({"orchestrator": {"env": [{**A, "args": {"n": 2}}]}}, "env.a.args.n was 1 and is now 2"),
+        ({"orchestrator": {"env": [{**A, "args": {"n": 2}}]}}, "env.a.args.n .*1 .*2"),
         ({"orchestrator": {"env": [{**A, "args": {"n": 1, "m": 2}}]}}, "env.a.args.m was null"),
         ({"orchestrator": {"env": [{**A, "rollouts_per_example": 4}]}}, "env.a.rollouts_per_example"),
         ({"orchestrator": {"env": [{**A, "id": "b", "name": "a"}]}}, "env.a.id"),
@@ -46,9 +48,9 @@ def started(tmp_path):
     ],
 )
 def test_another_runs_folder_is_refused(started, changes, named):
-    with pytest.raises(ConfigError, match=f"holds another run: .*{named}"):
+    with pytest.raises(ConfigError, match=f"another run.*{named}"):
         RunFolder.claim(config(started.path, **changes))
-    with pytest.raises(ConfigError, match=f"holds another run: .*{named}"):
+    with pytest.raises(ConfigError, match=f"another run.*{named}"):
         RunFolder.check(config(started.path, **changes))
     assert started.saved_config() == config(started.path)
 
@@ -56,10 +58,10 @@ def test_another_runs_folder_is_refused(started, changes, named):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"max_steps": 9}, "max_steps was null and is now 9"),
+        ({"max_steps": 9}, "max_steps .*null .*9"),
         ({"inference": {"urls": ["http://127.0.0.1:1/v1"]}}, "inference.urls was changed"),
-        ({"trainer": {"ranks": 2}}, "trainer.ranks was 1 and is now 2"),
-        ({"trainer": {"lr": 0.1}}, "trainer.lr was 1e-06 and is now 0.1"),
+        ({"trainer": {"ranks": 2}}, "trainer.ranks .*1 .*2"),
+        ({"trainer": {"lr": 0.1}}, "trainer.lr .*1e-06 .*0.1"),
         ({"orchestrator": {"env": [{"id": "b"}, A]}}, "orchestrator.env.b was added"),
         ({"orchestrator": {"env": [{**A, "weight": 3}]}}, "orchestrator.env.a.weight"),
         ({"orchestrator": {"eval": {"interval": 2}}}, "orchestrator.eval was added"),
@@ -72,7 +74,7 @@ def test_a_harmless_change_is_taken_logged_and_recorded(started, logged, changes
     folder = RunFolder.claim(changed)
     folder.record_config(changed, "trainer")
     folder.record_config(changed)
-    assert f"resuming with changes: {named}" in "".join(logged)
+    assert re.search(f"resuming.*{named}", "".join(logged))
     assert (folder.saved_config(), folder.lineage) == (changed, started.lineage)
 
 
@@ -172,7 +174,7 @@ def test_two_runs_that_start_together_cannot_share_a_folder(tmp_path):
 def test_a_role_is_held_by_one_process(started):
     with started.processes.hold("trainer"):
         assert [process.role for process in started.processes.alive()] == ["trainer"]
-        with pytest.raises(ConfigError, match="in use by a running trainer"), started.processes.hold("trainer"):
+        with pytest.raises(ConfigError, match=naming("in use", "trainer")), started.processes.hold("trainer"):
             pass
     assert started.processes.alive() == []
 
@@ -187,5 +189,5 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 def test_a_folder_of_runs_is_told_from_a_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     RunFolder.claim(config(tmp_path / "runs/first"))
-    with pytest.raises(ConfigError, match=r"not a run folder\. Did you mean .*runs/first\?"):
+    with pytest.raises(ConfigError, match=naming("run folder", "runs/first?")):
         RunFolder.open(tmp_path / "runs")

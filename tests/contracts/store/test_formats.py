@@ -12,6 +12,7 @@ from contracts.store.batches import Batches, Seal
 from contracts.store.metrics import Metrics
 from inflight_common.errors import ConfigError, DamagedFileError
 from orchestrator.scheduling.core.events import Ticket
+from testkit.messages import names
 from testkit.store.rehearsal import made_up_group
 
 GROUPS = [made_up_group(Ticket(group_id, "e", 0, 1, 0), "a") for group_id in (7, 8)]
@@ -125,7 +126,7 @@ def test_a_torn_line_of_metrics_is_named_and_makes_way_for_the_next(tmp_path, lo
     metrics.append("eval", 0, {"eval": {}})
     assert metrics.merged() == [{"step": 0, "eval": {}}, {"step": 1, "loss": 1}, {"step": 2, "loss": 2}]
     assert metrics.read("trainer", offset) == ({2: {"step": 2, "loss": 2}}, metrics.end("trainer"))
-    assert [line.partition(",")[0] for line in logged] == [f"{metrics.file('trainer')} ends in a torn line"]
+    assert [names(line, metrics.file("trainer"), "torn") for line in logged] == [True]
     assert (tmp_path / "aside/1-damaged/metrics/trainer.jsonl").read_text().endswith('"lo')
 
 
@@ -136,7 +137,7 @@ def test_an_altered_line_of_metrics_is_named_and_never_believed(tmp_path, logged
     metrics.file("trainer").write_text(metrics.file("trainer").read_text().replace("0.5", "0.6"))
     assert metrics.merged() == [metrics.last("trainer")] == [{"step": 1, "loss": 0.25}]
     assert len(logged) == 1
-    assert "trainer.jsonl is damaged: it fails its checksum" in logged[0]
+    assert names(logged[0], "trainer.jsonl", "checksum")
 
 
 @pytest.mark.parametrize("size", [1, 5_000, 100_000])

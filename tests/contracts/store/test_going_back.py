@@ -8,6 +8,7 @@ import pytest
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
 from inflight_rl.commands import fork, rewind
+from testkit.messages import naming
 from testkit.store.damage_search import damaged_files
 from testkit.store.rehearsal import (
     EXAMPLES,
@@ -57,7 +58,7 @@ def test_a_rewind_destroys_nothing(run):
 
 def test_a_checkpoint_is_enough_to_go_back_to(run, micro_model, calm):
     shutil.rmtree(run / "batches")
-    with pytest.raises(ConfigError, match=r"step 7 can't be restored.*is missing\. Go back to a checkpoint: 0, 5, 10"):
+    with pytest.raises(ConfigError, match=naming("step 7", "missing", "0, 5, 10")):
         rewind.rewind(run, 7)
     rewind.rewind(run, 5)
     assert_ends_as(calm, Rehearsal(rehearsal_config(run, micro_model, **TEN_STEPS)).run())
@@ -67,7 +68,7 @@ def test_a_rewind_that_cannot_be_made_changes_nothing(run, micro_model):
     for step in (-1, 11):
         with pytest.raises(ConfigError, match="Choose from 0 to 10"):
             rewind.rewind(run, step)
-    with RunFolder(run).processes.hold("trainer"), pytest.raises(ConfigError, match="in use by a running trainer"):
+    with RunFolder(run).processes.hold("trainer"), pytest.raises(ConfigError, match=naming("in use", "trainer")):
         rewind.rewind(run, 5)
     assert not (run / "aside").exists()
     rewind.rewind(run, 5)

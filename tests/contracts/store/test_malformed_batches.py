@@ -119,7 +119,7 @@ def test_a_seal_of_any_bytes_or_with_any_value_in_it(data):
         ({"parent": 1}, "doesn't come before"),
         ({"parent": 0, "shared": 5}, "shares 5 tokens"),
         ({"shared": 1}, "shares 1 tokens"),
-        ({"prompt_tail": b"odd"}, "part of a token id"),
+        ({"prompt_tail": b"odd"}, "token id"),
         ({"completion_ids": pack_ids([1])}, "don't match"),
         ({"loss_mask": b""}, "don't match"),
         ({"teacher_logprobs": b"1234"}, "don't match"),

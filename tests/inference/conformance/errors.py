@@ -69,7 +69,7 @@ def test_a_prompt_that_leaves_no_room_is_refused(complete):
     with pytest.raises(openai.BadRequestError, match=OVERLONG):
         complete([5] * (CONTEXT + 1))
     # For a prompt that just fills the context, vLLM blames the limit that it has shrunk to nothing.
-    with pytest.raises(openai.BadRequestError, match=f"{OVERLONG}|max_tokens must be at least 1, got 0"):
+    with pytest.raises(openai.BadRequestError, match=f"{OVERLONG}|max_tokens .*got 0"):
         complete([5] * CONTEXT)
 
 

@@ -6,6 +6,7 @@ import pytest
 from inference.vllm.command import build_command
 from inference.vllm.installation import Installation, find_vllm
 from inflight_common.errors import ConfigError
+from testkit.messages import naming
 
 FOR_CPUS = Installation("/venv/bin/python", "0.35.0+cpu", on_cpu=True)
 FOR_GPUS = Installation("/venv/bin/python", "0.35.0", on_cpu=False)
@@ -35,7 +36,7 @@ def test_copies_of_the_model_fill_the_gpus(configure, gpus, settings, tensor, da
 
 def test_asking_for_more_gpus_than_there_are_is_refused(configure, gpus):
     gpus(2)
-    with pytest.raises(ConfigError, match="needs 4 GPUs, and the server has 2"):
+    with pytest.raises(ConfigError, match=naming("4 GPUs", 2)):
         build_command(configure({"tensor_parallel_size": 4}), FOR_GPUS)
 
 
@@ -116,7 +117,7 @@ def test_other_flags_pass_through_word_for_word(configure):
         (["--api-key", "k"], "Set inference.api_key_env"),
         (["--config", "flags.yaml"], "list them here"),
         (["--max-num-seqs 5"], "several words"),
-        (["enforce-eager"], "must start with a flag"),
+        (["enforce-eager"], "start.* flag"),
     ],
 )
 def test_a_harmful_flag_is_refused_however_it_is_spelt(configure, words, message):

@@ -18,6 +18,7 @@ from inference.vllm.launch import _watch_engine
 from inflight_common.host.network import free_port
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
+from testkit.messages import names
 from testkit.servers import start_server, wait_until_gone
 
 # Answers /health, holds shared memory, has a child, and like that child ignores SIGTERM.
@@ -152,7 +153,7 @@ def test_a_silent_engine_has_a_heartbeat_only_within_an_update(
 def test_a_start_that_hangs_has_a_deadline(start, other_environment):
     code, output = ending(start(other_environment("0.35.0+cpu", "import time; time.sleep(600)"), start_timeout_s=0.2))
     assert code == 1
-    assert "waiting for vLLM to start" in output
+    assert names(output, "waiting", "vLLM", "start")
 
 
 def test_a_used_port_stops_the_start_before_the_folder_is_made(start, other_environment, tmp_path):

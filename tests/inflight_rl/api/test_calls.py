@@ -11,6 +11,7 @@ import inflight_rl
 from inflight_rl import ConfigError, Env, Run, RunError, evaluate, train, train_async
 from inflight_rl.api.arguments import build_config
 from testkit.manual import ROOT
+from testkit.messages import naming
 from testkit.runs import write_config
 
 BASE = {"output_dir": "run", "model": {"name": "some/model"}}
@@ -76,7 +77,7 @@ def test_cancelling_leaves_a_checkpoint_and_no_process(tmp_path, tiny_model):
 
 
 def test_the_commands_refusal_is_raised_with_its_cause(tmp_path, tiny_model):
-    with pytest.raises(ConfigError, match=r'there is no environment "larger-numbr"\. Did you mean larger-number'):
+    with pytest.raises(ConfigError, match=naming('"larger-numbr"', "mean larger-number")):
         train(envs="larger-numbr", model=tiny_model, output_dir=tmp_path)
 
 

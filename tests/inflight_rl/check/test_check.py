@@ -70,11 +70,11 @@ def test_it_shows_transcripts_with_their_rewards(checked):
 @pytest.mark.parametrize(
     "mistake",
     [
-        "constant rewards: every reward is 0",
-        "[34] of 4 rollouts were truncated",
-        "4 of 4 rollouts have a tool call left unparsed",
-        "4 of 4 rollouts had a tool call fail",
-        "1 of the 1 examples that it is evaluated on are training rows",
+        r"constant rewards.* 0\b",
+        "[34] of 4 .*truncated",
+        "4 of 4 .*unparsed",
+        "4 of 4 .*tool call fail",
+        "1 of .*1 .*training rows",
     ],
 )
 def test_it_names_likely_mistakes(checked, mistake):

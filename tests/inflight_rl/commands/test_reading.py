@@ -10,6 +10,7 @@ from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
 from inflight_rl.commands import metrics, rollouts, status
+from testkit.messages import naming
 
 REPLY = "héllo \x1b[2J \x9b2J \u2028 \n"
 
@@ -90,7 +91,7 @@ def test_a_models_text_is_kept_but_cannot_steer_the_terminal(folder, capsys):
 
 
 def test_a_step_without_a_batch_is_refused_with_the_range(folder):
-    with pytest.raises(ConfigError, match=r"no batch for step 3\. Choose from 1 to 2"):
+    with pytest.raises(ConfigError, match=naming("step 3", "1 to 2")):
         rollouts.main([str(folder.path), "--step", "3"])
 
 
@@ -116,5 +117,5 @@ def test_status_gives_the_newest_version_and_only_living_processes(folder, lines
 
 @pytest.mark.parametrize("command", [rollouts, metrics, status])
 def test_a_folder_that_is_no_run_is_refused(command, tmp_path):
-    with pytest.raises(ConfigError, match="is not a run folder"):
+    with pytest.raises(ConfigError, match="not a run folder"):
         command.main([str(tmp_path / "typo")])

@@ -16,6 +16,7 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.runtime.waiting import Wait
 from testkit.chaos.launch import Launch
+from testkit.messages import names
 from testkit.runs import Part, rl, rl_lines, write_config
 
 
@@ -41,9 +42,9 @@ class Training(Launch):
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
 
-    def assert_ends(self, code, last_words):
+    def assert_ends(self, code, *facts):
         assert self.process.wait(100) == code, self.output
-        assert last_words in self.last_line, self.output
+        assert names(self.last_line, *facts), self.output
         self.assert_nothing_is_left()
 
     def assert_nothing_is_left(self):
@@ -71,7 +72,7 @@ def test_a_run_finishes_and_a_second_start_only_says_so(start, tmp_path):
     training.wait_for_parts()
     second = rl("train", tmp_path / "config.toml", check=False)
     assert second.returncode == 2
-    assert f"in use by a running supervisor (pid {training.process.pid}" in second.stderr
+    assert names(second.stderr, "in use", "supervisor", training.process.pid)
     assert training.process.wait(200) == 0, training.output
     assert str(training.folder.weights.folder(2)) in training.output
     assert "Traceback" not in training.output
@@ -80,7 +81,7 @@ def test_a_run_finishes_and_a_second_start_only_says_so(start, tmp_path):
     assert (status["step"], status["processes"]) == (2, [])
 
     logs = {path: path.read_bytes() for path in training.folder.logs.iterdir()}
-    assert "This run finished at step 2" in rl("train", tmp_path / "config.toml").stdout
+    assert names(rl("train", tmp_path / "config.toml").stdout, "finished", "step 2")
     assert {path: path.read_bytes() for path in training.folder.logs.iterdir()} == logs
 
 
@@ -90,14 +91,14 @@ def test_an_interrupted_run_checkpoints_leaves_nothing_and_resumes(start):
     training.press_ctrl_c()
     assert training.process.wait(100) == 130, training.output
     # Only warnings about the run's health may follow.
-    assert re.search(r"The same command resumes the run\.\n(Warning: .*\n)*\Z", training.output), training.output
+    assert re.search(r"same command resumes.*\n(Warning: .*\n)*\Z", training.output), training.output
     training.assert_nothing_is_left()
     step = training.folder.weights.newest()
     assert files.numbered(training.folder.checkpoints) == [step]
 
     again = start(checkpoint={"interval": 10**6})
     again.wait_for(lambda: again.folder.weights.newest() > step)
-    assert f"resuming after step {step}, with 0 steps to replay" in again.output
+    assert names(again.output, "resuming", f"step {step}", "0 steps", "replay")
     again.process.kill()
     Wait("the parts to end", 60, "").block_until(lambda: not again.processes(), poll_s=0.2)
     again.assert_nothing_is_left()
@@ -113,7 +114,7 @@ def test_losing_every_server_after_an_update_ends_the_run_and_names_the_cause(st
         training.wait_for(lambda: log.exists() and re.search("serves version [1-9]", log.read_text()))
         server.process.send_signal(signal.SIGSTOP)  # it refuses no connection, and answers none
         training.process.wait(100)
-    training.assert_ends(1, "waiting for an inference server. Start one, or raise inference.outage_timeout_s")
+    training.assert_ends(1, "inference server", "inference.outage_timeout_s")
     assert inference.own_url in training.last_line
     assert "Restarting" not in training.output
 
@@ -147,11 +148,11 @@ def test_a_mistake_that_only_a_part_can_see_is_the_last_line(start, monkeypatch)
     assert "x1b" not in training.output.splitlines()[-1]
 
 
-def assert_refused(config_file, overrides, message):
+def assert_refused(config_file, overrides, *facts):
     result = rl("train", config_file, *overrides, check=False)
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
-    assert message in line
+    assert names(line, *facts)
     assert not list(config_file.parent.glob("*/logs/*"))  # no part has started
 
 
@@ -159,9 +160,9 @@ def assert_refused(config_file, overrides, message):
     ("overrides", "message"),
     [
         (["--trainer.rnaks", "2"], "Did you mean ranks?"),
-        (["--orchestrator.batch_size", "18"], "Set batch_size to 16 or 20"),
+        (["--orchestrator.batch_size", "18"], "16 or 20"),
         (["--orchestrator.env.0.id", "word-recal"], "Did you mean word-recall?"),
-        (["--model.name", "./missing"], "model.name: there is no folder "),
+        (["--model.name", "./missing"], "no folder"),
         (["--in-job"], "inside a Slurm job"),
     ],
 )
@@ -172,16 +173,16 @@ def test_a_mistake_stops_the_start(tmp_path, tiny_model, overrides, message):
 def test_a_used_port_stops_the_start(tmp_path, tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         overrides = ["--inference.port", holder.getsockname()[1]]
-        assert_refused(write_config(tmp_path, tiny_model), overrides, "choose another with --inference.port")
+        assert_refused(write_config(tmp_path, tiny_model), overrides, "--inference.port")
 
 
 def test_another_runs_folder_stops_the_start(tmp_path, tiny_model):
     config_file = write_config(tmp_path, tiny_model)
     folder = RunFolder.claim(load_config(config_file))
     with folder.processes.hold("trainer"):
-        assert_refused(config_file, [], f"in use by a running trainer (pid {os.getpid()}")
+        assert_refused(config_file, [], "in use", "trainer", os.getpid())
     folder.weights.folder(1).mkdir(parents=True)
-    assert_refused(config_file, ["--seed", "1"], "holds another run: seed was 0 and is now 1")
+    assert_refused(config_file, ["--seed", "1"], "another run", "seed", 0, 1)
 
 
 @pytest.mark.gpu

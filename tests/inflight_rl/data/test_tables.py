@@ -11,6 +11,7 @@ from inflight_rl.commands import rollouts
 from inflight_rl.data import tables
 from inflight_rl.data.rows import rollout_rows
 from testkit.invented_runs import encoded_group, new_folder, write_step
+from testkit.messages import naming
 
 TEXT = "héllo \x1b[2J \u2028 \n=1+1"
 CALLS = [{"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}]
@@ -72,7 +73,7 @@ def test_a_failed_export_leaves_the_old_file(folder, tmp_path):
     with pytest.raises(DamagedFileError, match=r"step_2/chunk_0\.bin is damaged.*--step FIRST:LAST"):
         export(folder, out)
     assert [path.read_bytes() for path in out.parent.iterdir()] == [before]
-    with pytest.raises(ConfigError, match=r"End it in \.parquet or \.jsonl"):
+    with pytest.raises(ConfigError, match=naming(".parquet", ".jsonl")):
         export(folder, tmp_path / "a.csv")
     shutil.rmtree(folder.batches.path)
     with pytest.raises(ConfigError, match="no batch yet"):

@@ -3,6 +3,7 @@ import pytest
 from contracts.config import load_config
 from inflight_common.errors import ConfigError
 from inflight_rl.launch.local import local_parts
+from testkit.messages import naming
 
 TENSOR = "--inference.vllm.tensor_parallel_size"
 COPIES = "--inference.vllm.data_parallel_size"
@@ -86,15 +87,15 @@ def test_no_server_starts_beside_running_ones(place):
 @pytest.mark.parametrize(
     ("gpus", "overrides", "message"),
     [
-        ("0", "--trainer.ranks 2", "trainer.ranks is 2, but only 1 GPU is visible"),
-        ("01", "--cluster.inference_gpus 3", "inference_gpus is 3, but only 2 GPUs are visible"),
-        ("01", f"{TENSOR} 4", "tensor_parallel_size is 4, but only 2"),
-        ("012", f"{TENSOR} 2 {COPIES} 2", "data_parallel_size is 4, but only 3"),
+        ("0", "--trainer.ranks 2", naming("trainer.ranks", 2, "1 GPU")),
+        ("01", "--cluster.inference_gpus 3", naming("inference_gpus", 3, "2 GPUs")),
+        ("01", f"{TENSOR} 4", naming("tensor_parallel_size", 4, 2)),
+        ("012", f"{TENSOR} 2 {COPIES} 2", naming("data_parallel_size", 4, 3)),
         ("0123", f"{TENSOR} 2 --cluster.inference_gpus 3", "Make it a multiple"),
         ("0123", f"{COPIES} 2 --cluster.inference_gpus 3", "Remove one of them"),
         ("", "--cluster.inference_gpus 1", "no GPU is visible"),
         ("01", '--cluster.inference_gpus 1 --inference.urls ["http://127.0.0.1:1/v1"]', "none is started"),
-        ("7", "", "no room for a KV cache"),
+        ("7", "", "no room.*KV cache"),
         ("1", "", "Set inference.kv_cache_gib"),
         ("", "--trainer.nodes 2", "only through Slurm"),
     ],

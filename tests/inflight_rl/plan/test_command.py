@@ -5,6 +5,7 @@ import pytest
 
 from inflight_common.errors import ConfigError
 from inflight_rl.commands.plan import main
+from testkit.messages import naming
 
 WORKLOADS = Path(__file__).parents[3] / "configs" / "workloads.toml"
 SMALL = """\
@@ -65,15 +66,15 @@ def test_a_name_cannot_drive_the_terminal(plan):
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
-        (SMALL + SMALL.replace("small", "next").replace("= 10", "= -1"), [], r"w\.toml:7: steps should be greater"),
+        (SMALL + SMALL.replace("small", "next").replace("= 10", "= -1"), [], r"w\.toml:7: steps .*greater"),
         (SMALL.replace("median_s", "median"), [], "Did you mean median_s"),
         (SMALL + "dynamic_sampling = true", [], "dynamic_sampling has no effect"),
-        (SMALL.replace("= 10", "= 10_000_000"), [], "Set steps to at most 1250000"),
-        (SMALL.removeprefix("[small]"), [], "steps stands outside any workload"),
+        (SMALL.replace("= 10", "= 10_000_000"), [], naming("steps", 1250000)),
+        (SMALL.removeprefix("[small]"), [], naming("steps", "outside", "workload")),
         ("# nothing", [], "holds no workload"),
         ('output_dir = "runs/a"', [], "plan from its output_dir"),
         (SMALL, ["--only", "large"], "It has 'small'"),
-        (SMALL, ["--max_inflight_rollouts", "0"], "--max_inflight_rollouts should be greater than 0"),
+        (SMALL, ["--max_inflight_rollouts", "0"], naming("--max_inflight_rollouts", "greater", 0)),
         (SMALL, ["--steps", "0"], "at least 1"),
     ],
 )

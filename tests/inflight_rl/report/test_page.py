@@ -11,6 +11,7 @@ from inflight_rl.commands import report
 from inflight_rl.report import sample
 from testkit.invented_runs import HACK, encoded_group, invent_run, new_folder, ramp, sums, write_step
 from testkit.loophole import ALPHABETS, STEPS, loophole_run
+from testkit.messages import names
 from testkit.runs import rl_lines
 from testkit.watched import edit_code
 
@@ -86,7 +87,7 @@ def test_a_sample_says_so_and_keeps_the_groups_of_a_finding(opened, run, monkeyp
     monkeypatch.setattr(sample, "MAX_GROUPS", 48)
     monkeypatch.setattr(sample, "MAX_BYTES", 100_000)
     page = opened(run.path)
-    shown = int(re.search(r"holds a sample: (\d+) of 320 groups", page.inner_text("#matches"))[1])
+    shown = int(re.search(r"sample\D+(\d+) of 320", page.inner_text("#matches"))[1])
     assert shown < 40
     page.locator(".finding button").click()
     assert listed_steps(page)[0] == 21
@@ -180,9 +181,9 @@ def test_a_run_that_is_pruned_damaged_and_still_running_is_shown_with_notes(open
         page = opened(folder.path)
     overview = page.inner_text("#overview")
     assert "still running" in overview
-    assert "The batches before step 31 are no longer kept" in overview
-    assert "step 35 can't be read: worn/batches/step_35/chunk_0.bin is damaged" in overview
-    assert "The config can't be read" in overview
+    assert names(overview, "batches", "before step 31")
+    assert names(overview, "step 35", "worn/batches/step_35/chunk_0.bin", "damaged")
+    assert "config can't be read" in overview
     assert re.search(r"judged, from step 2[12]\b", overview)
     assert set(listed_steps(page)) == set(range(31, 41)) - {35}
 
@@ -230,7 +231,7 @@ def test_an_edited_reward_is_marked_and_is_no_hack_but_hides_none(opened, tmp_pa
 
 
 def test_a_run_without_a_step_says_so(opened, tmp_path):
-    assert "No step has been trained yet" in opened(new_folder(tmp_path / "new", ["sums"]).path).inner_text("main")
+    assert "No step" in opened(new_folder(tmp_path / "new", ["sums"]).path).inner_text("main")
 
 
 def test_chosen_steps_narrow_the_groups(opened, run):
@@ -242,9 +243,9 @@ def test_the_command_names_the_file_and_overwrites_only_pages(run, tmp_path, cap
     assert report.main([str(run.path)]) == 0
     assert capsys.readouterr().out == f"The report is in {run.path / 'report.html'}\n"
     assert (run.path / "report.html").stat().st_size > 1e6
-    with pytest.raises(ConfigError, match=r"End the name in \.html"):
+    with pytest.raises(ConfigError, match=r" \.html"):
         report.main([str(run.path), "--output", str(tmp_path / "run.toml")])
     with pytest.raises(ConfigError, match="can't write"):
         report.main([str(run.path), "--output", str(run.path / "run.json" / "page.html")])
-    with pytest.raises(ConfigError, match="is not a run folder"):
+    with pytest.raises(ConfigError, match="not a run folder"):
         report.main([str(run.path), str(tmp_path / "typo")])

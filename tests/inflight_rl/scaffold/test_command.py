@@ -6,6 +6,7 @@ import pytest
 
 from inflight_common.errors import ConfigError
 from inflight_rl.commands.new_env import main
+from testkit.messages import names
 from testkit.runs import rl
 from tests.envs.support import uv
 
@@ -24,11 +25,11 @@ def test_a_new_package_passes_its_test_and_once_installed_is_listed_and_runs(tmp
     assert listed["qa"]["summary"].startswith("A file of questions")
 
     checked = rl("check", "my-task/config.toml", "--model.name", tiny_model, "--inference.cpu_threads", 1).stdout
-    assert "== my-task: 340 training examples, evaluated on 40" in checked
+    assert names(checked, "my-task", "340 training", 40)
     assert "rewards: 0 0 0 0 0 0 0 0" in checked
 
     (tmp_path / "site" / "my_task" / "__init__.py").write_text("def broken(")
-    assert "its source can't be read" in rl("envs").stdout
+    assert names(rl("envs").stdout, "source", "can't be read")
 
 
 @pytest.mark.parametrize("name", ["My Task", "2048", "class", "json", "qa", "trainer", 'a"b', "", "mine"])

@@ -12,6 +12,7 @@ from inflight_common.errors import ConfigError
 from inflight_rl.commands import train
 from inflight_rl.slurm.allocation import Node, node_parts
 from inflight_rl.slurm.client import ask_slurm
+from testkit.messages import naming
 
 TEXT = 'output_dir = "run"\nmodel.name = "m"\ntrainer.nodes = 2\ncluster.slurm.inference_nodes = 2\n'
 NODES = [Node(f"n{number}", f"n{number}-ib") for number in range(4)]
@@ -89,7 +90,7 @@ def test_bash_takes_paths_and_values_as_text(dry_run, config_file, tmp_path):
         (["--output_dir", "a\nb"], "Slurm can't write"),
         (["--cluster.slurm.inference_nodes", "0"], "exactly one"),
         (["--inference.urls", '["http://127.0.0.1:1/v1"]'], "exactly one"),
-        (["--trainer.ranks", "9"], "trainer.ranks is 9, but cluster.slurm.gpus_per_node is 8"),
+        (["--trainer.ranks", "9"], naming("trainer.ranks", 9, "cluster.slurm.gpus_per_node", 8)),
         (["--trainer.rendezvous", "a:1"], "Slurm chooses the hosts"),
         (["--cluster.inference_gpus", "2"], "whole nodes"),
         (["--trainer", "{ranks=2, nodes=1}", "--cluster.slurm", "{gpus_per_node=1, inference_nodes=0}"], "only 1 GPU"),

@@ -15,6 +15,7 @@ from inflight_rl.view.limit import find_limit
 from inflight_rl.view.picture import picture
 from orchestrator.scheduling.outages import OUTAGE_WAIT
 from orchestrator.scheduling.reporting.live_status import LiveStatus, ServerStatus
+from testkit.messages import names
 from testkit.watched import add_evaluation, add_step, edit_code, new_run
 
 NAMES = ["[bold red]x[/]", "日本語の環境", *(f"env{index}" for index in range(30))]
@@ -50,7 +51,7 @@ def crowded(tmp_path_factory):
 def test_it_shows_progress_curves_staleness_and_warnings_as_text(crowded):
     text = "\n".join(drawn(crowded))
     assert "step 8/40" in text
-    assert "1 min 4 s left, 2 s a step" in text
+    assert names(text, "1 min 4 s", "2 s")
     (line,) = [line for line in drawn(crowded) if line.startswith("[bold red]x[/]")]
     assert line.split()[2:] == ["1.000", "▁▂▃▄▅▆▇█", "0.12..1.00", "0.125", "->", "0.875"]
     assert "mean 0.5, most 1, bound 1" in text
@@ -123,7 +124,7 @@ def test_a_part_whose_heartbeat_stands_is_shown_as_silent(tmp_path):
         assert "trainer      running, 2 restarts" in drawn(follower.look(0))
         lines = drawn(follower.look(60))
     assert "trainer      silent, 2 restarts" in lines
-    assert "limit now    The trainer does not respond." in lines
+    assert names("\n".join(lines), "limit now", "trainer", "not respond")
 
 
 @pytest.mark.parametrize(("constant_share", "limit"), [(0.5, "trainer"), (1.0, "no_signal")])

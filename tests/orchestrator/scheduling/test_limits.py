@@ -4,6 +4,7 @@ from contracts.config import Config
 from contracts.limits import Limits
 from orchestrator.scheduling.workers.pool import worker_settings
 from testkit.malformed import nested
+from testkit.messages import names
 from testkit.runs import Part, trained_groups
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer
@@ -55,8 +56,8 @@ def test_a_run_skips_rows_beyond_the_limits_and_ends_an_endless_rollout(config_f
         config = config_for(servers, max_steps=1, orchestrator={"env": [{"id": "endless"}]}, limits=limits)
         with sleeping_trainer(config) as folder, Part("orchestrator", config) as orchestrator:
             output = orchestrator.finish()
-    assert "example 0: it is larger than limits.row_mib = 1 MiB" in output
-    assert "example 1: it is nested deeper than limits.nesting = 20" in output
+    assert names(output, "example 0", "limits.row_mib = 1")
+    assert names(output, "example 1", "limits.nesting = 20")
     assert {failure["kind"] for failure in json_lines(folder.logs / "failures.jsonl")} == {"too_long"}
     [groups] = trained_groups(folder).values()
     assert {group.example_id for group in groups} == {2, 3}

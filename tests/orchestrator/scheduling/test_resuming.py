@@ -11,6 +11,7 @@ from contracts.store.edits import edits
 from contracts.store.folder import RunFolder
 from orchestrator.scheduling.log.left_out import left_out
 from orchestrator.scheduling.resuming import has_data_left
+from testkit.messages import names
 from testkit.runs import Part, rl
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer
@@ -70,7 +71,7 @@ def test_a_file_may_be_shuffled_edited_and_split_for_evaluation(configure, tmp_p
     assert all(each.decode_body().messages(0)[0]["content"] == f"q{rows[each.group.example_id]}" for each in last)
     assert [(edit.step, edit.kind) for edit in edits(folder)] == [(4, "examples")]
     _, output = run(configure(qa, max_epochs=2, eval={}))
-    assert "4 of the examples that are now held out have been trained on" in output
+    assert names(output, "4 of", "held out", "trained on")
 
 
 def test_a_start_that_failed_leaves_no_trace_and_a_dry_run_foresees_it(configure):

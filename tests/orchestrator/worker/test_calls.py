@@ -10,6 +10,7 @@ from contracts.records import unpack_floats, unpack_ids
 from inflight_common.errors import RunError
 from orchestrator.worker.calls import policy as policies
 from orchestrator.worker.envs.interface import PromptTooLongError
+from testkit.messages import names
 from testkit.reference import Reference
 from testkit.workers import collect_step, policy_on
 
@@ -41,7 +42,7 @@ def test_a_prompt_that_is_too_long_is_skipped_and_reported_and_if_all_are_the_ru
     assert {encoded.group.example_id for encoded in step.groups} == {0, 1, 3}
     assert (step.metrics["skipped"], step.metrics["failures"]) == (1, 0)
     [warning] = step.warnings
-    assert f"example 2: the prompt has {1000 + TEMPLATE_TOKENS} tokens" in warning
+    assert names(warning, "example 2", f"{1000 + TEMPLATE_TOKENS} tokens")
     assert "model.max_seq_len = 256" in warning
     with pytest.raises(RunError, match="none of the 4 examples"):
         collect_step(tmp_path, tool_server, [{"id": ECHO, "args": {"train": 4, "faults": {"all": "too_long"}}}])

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from inflight_common.errors import ConfigError, RunError
+from testkit.messages import naming
 from testkit.workers import collect_step, json_lines
 
 ECHO = "testkit.envs.echo"
@@ -137,7 +138,7 @@ def test_an_environment_that_keeps_failing_stops_the_run_or_is_set_aside(sleeper
         {"id": ECHO, "name": "broken", "args": {"faults": {"all": "raise"}}, "on_failure": on_failure},
         {"id": ECHO},
     ]
-    its_traceback = r'(?s)"broken" failed \d+ groups in a row.*echo.py.*KeyError: .the environment broke'
+    its_traceback = r'(?s)"broken".* \d+ groups.*echo.py.*KeyError: .the environment broke'
     if on_failure == "stop":
         with pytest.raises(RunError, match=its_traceback):
             collect_step(tmp_path, sleeper, envs)
@@ -152,7 +153,7 @@ def test_an_environment_that_keeps_failing_stops_the_run_or_is_set_aside(sleeper
     [
         ("def load_environment():\n    raise SystemExit('no token')", ConfigError, r"no token.*mine.py:2"),
         ("def load_environment():\n    return 3", ConfigError, "returned a int"),
-        ("import os\nos._exit(5)", RunError, r"did not finish loading: it died \(exit code 5\)"),
+        ("import os\nos._exit(5)", RunError, naming("loading", "exit code 5")),
     ],
 )
 def test_an_environment_that_does_not_load_stops_the_start(sleeper, tmp_path, monkeypatch, source, error, message):

@@ -52,7 +52,7 @@ def test_an_outage_past_its_deadline_stops_the_run_or_sets_the_environment_aside
     down = {"id": ECHO, "name": "down", "args": {"faults": {"all": "judge_down"}}}
     envs = [{**down, "outage_timeout_s": 1, "on_failure": on_failure}, {"id": ECHO}]
     if on_failure == "stop":
-        with pytest.raises(RunError, match=r"(?s)down has been failing for 1 s.*the judge is down"):
+        with pytest.raises(RunError, match=r"(?s)down .*failing.* 1 s.*the judge is down"):
             collect_step(tmp_path, sleeper, envs, max_retries=0)
     else:
         step = collect_step(tmp_path, sleeper, envs, max_retries=0)

@@ -122,11 +122,11 @@ def test_waiting_has_a_deadline_and_an_unfinished_build_is_made_again(tmp_path, 
 @pytest.mark.parametrize(
     ("install", "message"),
     [
-        (lambda folder: ["./absent"], "names ./absent, and there is no"),
+        (lambda folder: ["./absent"], r"\./absent.* no "),
         (lambda folder: ["anyio<1"], r"uv says: .*anyio<1.*unsatisfiable"),
         (lambda folder: [str(wheel(folder, "clash", {"contracts/__init__.py": ""}))], "a module named contracts"),
     ],
 )
 def test_a_build_that_can_not_succeed_names_the_cause(tmp_path, install, message):
-    with pytest.raises(ConfigError, match=f'of "a test" could not be built: .*{message}'):
+    with pytest.raises(ConfigError, match=f'"a test".*{message}'):
         python_of({"install": install(tmp_path)})

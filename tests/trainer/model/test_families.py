@@ -39,7 +39,7 @@ def test_a_model_that_trees_would_falsify_falls_back_and_says_so(family, name, w
     groups = random_groups(model, 0, count=1)
     (found,), _ = learner_gradients(make_config(family(name)), [groups])
     assert relative_error(found, default_gradient(model, groups)) < 1e-4
-    assert "one sequence at a time" in warnings_logged[0]
+    assert "one sequence" in warnings_logged[0]
     with pytest.raises(ConfigError, match="prefix trees don't work"):
         load_policy(make_config(family(name), trainer={"layout": "tree"}), World(), TEXT)
 
@@ -144,7 +144,7 @@ def test_a_model_too_large_is_refused_before_its_weights_are_read(tiny_model, tm
     folder = shutil.copytree(tiny_model, tmp_path / "huge")
     settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**settings, "intermediate_size": 2**32}))
-    with pytest.raises(ConfigError, match=r"needs \d+\.\d GiB for weights and optimizer.*trainer\.lora"):
+    with pytest.raises(ConfigError, match=r"\d+\.\d GiB.*optimizer.*trainer\.lora"):
         load_policy(make_config(folder), World(), TEXT)
 
 

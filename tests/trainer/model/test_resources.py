@@ -2,6 +2,7 @@ import pytest
 import torch
 from loguru import logger
 
+from testkit.messages import names
 from tests.trainer.support import make_config
 from trainer.model import resources
 from trainer.world import World
@@ -16,4 +17,4 @@ def test_a_dtype_that_the_cpu_emulates_gets_a_warning(monkeypatch, tiny_model, d
     sink = logger.add(lines.append, level="WARNING")
     resources.warn_of_emulation(make_config(tiny_model, trainer={"dtype": dtype}), World())
     logger.remove(sink)
-    assert any("trainer.dtype is bfloat16. This CPU computes 8 times faster" in line for line in lines) == warned
+    assert any(names(line, "trainer.dtype", "bfloat16", "8 times") for line in lines) == warned

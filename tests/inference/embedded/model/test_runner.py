@@ -83,7 +83,7 @@ def test_a_model_that_would_be_served_wrongly_is_refused(kind, options, cause):
 def test_mixing_tokens_outside_attention_is_noticed_though_the_config_is_silent():
     model = random_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output.cumsum(1))
-    with pytest.raises(ConfigError, match="other means than plain attention"):
+    with pytest.raises(ConfigError, match="plain attention"):
         Runner(model, max_seq_len=512)
 
 

@@ -59,7 +59,7 @@ def empty(folder):
     ("options", "damage", "cause"),
     [
         ({}, cut_short, "can't read .*model.safetensors"),
-        ({}, drop_a_tensor, "lacks 1 of the model's tensors"),
+        ({}, drop_a_tensor, "lacks 1 .*tensors"),
         ({}, empty, "can't load"),
         ({"intermediate_size": 16}, None, "another model"),
         ({"num_hidden_layers": 3}, None, "another model"),

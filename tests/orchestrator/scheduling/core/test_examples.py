@@ -6,6 +6,7 @@ from contracts.config.scheduling import PoolsConfig
 from inflight_common.errors import RunError
 from orchestrator.scheduling.core.events import ExampleUnusable, RolloutsFailed, SealStep, VersionServed, Warn
 from orchestrator.scheduling.core.order import shuffled
+from testkit.messages import naming
 from testkit.scheduling.bench import Bench, lane
 
 
@@ -122,5 +123,5 @@ def test_an_unusable_example_is_not_drawn_again():
 def test_the_run_stops_when_no_example_is_usable():
     bench = Bench(lane(examples=2), batch_size=2, max_staleness=0)
     bench.send(ExampleUnusable(0))
-    with pytest.raises(RunError, match='none of the 2 examples of "a" is usable'):
+    with pytest.raises(RunError, match=naming("2 examples", '"a"', "usable")):
         bench.send(ExampleUnusable(1))

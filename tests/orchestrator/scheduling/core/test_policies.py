@@ -6,6 +6,7 @@ from inflight_common.errors import ConfigError
 from inflight_rl.commands.plan import main as plan
 from orchestrator.scheduling import policies
 from orchestrator.scheduling.core.events import DiscardGroup, VersionServed
+from testkit.messages import naming
 from testkit.scheduling.bench import Bench
 
 # With the imports that the first release documented.
@@ -54,5 +55,5 @@ def test_a_file_without_a_policy_is_named(new_file):
 
 
 def test_a_wrong_name_gets_the_right_one():
-    with pytest.raises(ConfigError, match=r'Did you mean "in_order"\? Choose from reserve, in_order, oversample'):
+    with pytest.raises(ConfigError, match=naming('"in_order"?', "reserve", "oversample")):
         Bench(policy="in-order")

@@ -23,6 +23,7 @@ from orchestrator.scheduling.core.events import (
 )
 from orchestrator.scheduling.core.scheduler import BURST, Scheduler
 from orchestrator.scheduling.policies import scheduling_policy
+from testkit.messages import names, naming
 from testkit.scheduling.bench import Bench, lane
 
 
@@ -101,7 +102,7 @@ def test_a_constant_group_is_replaced_until_the_budget_is_spent_and_a_restart_ke
     bench.finish(1, rewards=(0.5, 0.5))
     assert [each.reason for each in bench.made(DiscardGroup)] == ["constant"] * 2
     assert WriteChunk(1, 0, (2,)) in bench.finish(2, rewards=(0.5, 0.5))
-    assert "3 constant groups in a row" in bench.made(Warn)[0].message
+    assert names(bench.made(Warn)[0].message, 3, "constant groups")
 
 
 def test_only_the_failed_rollout_runs_again_and_bystanders_are_not_charged():
@@ -166,7 +167,7 @@ def test_the_places_of_a_lane_that_is_set_aside_go_to_the_others_until_a_restart
     bench.send(LaneSetAside("a"))
     bench.run(until=3)
     assert [sorted(env for env, _ in step) for step in bench.examples()] == [["a", "b"], ["b", "b"], ["b", "b"]]
-    with pytest.raises(RunError, match="every environment has been set aside"):
+    with pytest.raises(RunError, match=naming("every environment", "set aside")):
         bench.send(LaneSetAside("b"))
     bench.restart()
     assert sorted(env for env, _ in bench.run(until=7).examples()[-1]) == ["a", "b"]

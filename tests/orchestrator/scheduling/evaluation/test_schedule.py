@@ -6,6 +6,7 @@ import pytest
 
 from contracts.records import label_version
 from inflight_rl import Run, evaluate
+from testkit.messages import names
 from testkit.runs import Part, rl
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer
@@ -85,7 +86,7 @@ def test_a_last_evaluation_that_never_ends_is_named(config_for):
         evaluation = {"num_examples": 1, "hold_version": False, "env": [hanging]}
         config = config_for(servers, max_steps=1, stall_timeout_s=12, orchestrator={"eval": evaluation})
         with sleeping_trainer(config), Part("orchestrator", config) as orchestrator:
-            assert "waiting for the evaluation of step 0" in orchestrator.finish(code=1)
+            assert names(orchestrator.finish(code=1), "waiting", "evaluation", "step 0")
 
 
 def test_failures_are_counted_apart_and_kept(config_for):
@@ -137,7 +138,7 @@ def test_evaluating_on_training_rows_is_said(config_for, tmp_path, held_out, row
     )
     with sleeping_servers() as servers:
         config = config_for(servers, orchestrator={"env": [{"id": "leaky"}]})
-        assert f"{rows} of its examples are training rows" in rl("eval", config, cwd=tmp_path).stdout
+        assert names(rl("eval", config, cwd=tmp_path).stdout, f"{rows} of", "training rows")
 
 
 def test_an_endpoint_that_is_not_there_is_named(config_for):

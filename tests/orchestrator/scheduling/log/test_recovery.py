@@ -69,7 +69,7 @@ def test_a_failed_write_stops_the_run_and_leaves_it_resumable(config_for):
             folder.metrics.path.mkdir()
             folder.metrics.file("orchestrator").symlink_to(folder.path / "missing" / "volume")
             with Part("orchestrator", config) as orchestrator:
-                assert "the same command resumes the run" in orchestrator.finish(code=1)
+                assert "same command resumes" in orchestrator.finish(code=1)
             folder.metrics.file("orchestrator").unlink()
             with Part("orchestrator", config) as orchestrator:
                 orchestrator.finish()

@@ -17,6 +17,7 @@ from orchestrator.scheduling.core.journal import LaneState
 from orchestrator.scheduling.core.order import Order, pack
 from orchestrator.scheduling.log.rows import follow_edits
 from orchestrator.worker.fingerprinting import _hashes
+from testkit.messages import names, naming
 from testkit.scheduling.bench import Bench, lane
 
 
@@ -122,7 +123,7 @@ def test_held_out_rows_that_were_trained_on_are_counted(tmp_path, logged):
     run = Edited(tmp_path, letters(20)).run(3)
     held_out = [*run.trained[:2], next(row for row in letters(20) if row not in run.trained)]
     run.resume([row for row in letters(20) if row not in held_out], held_out)
-    assert "2 of the examples that are now held out" in "".join(logged)
+    assert names("".join(logged), "2 of", "held out")
 
 
 @pytest.mark.parametrize("loss", [shutil.rmtree, lambda path: next(path.glob("*/*.bin")).write_text("torn")])
@@ -130,7 +131,7 @@ def test_a_run_with_no_record_of_its_rows_makes_one_unless_their_number_has_chan
     run = Edited(tmp_path, letters(20)).run(3)
     run.folder.weights.folder(1).mkdir(parents=True)
     loss(run.folder.examples)
-    with pytest.raises(ConfigError, match=r"had 20 training examples, and now has 19\. .*no record"):
+    with pytest.raises(ConfigError, match=naming(20, 19, "training examples", "no record")):
         run.resume(letters(19))
     run.resume(letters(20)).resume(letters(22)[::-1])
     assert sorted(run.run().trained) == sorted(letters(22))

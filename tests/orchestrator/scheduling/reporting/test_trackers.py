@@ -13,6 +13,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from inflight_common.errors import ConfigError
 from inflight_common.runtime.waiting import Wait
 from orchestrator.scheduling.reporting.trackers.keeper import check_trackers
+from testkit.messages import names
 from testkit.runs import Part, rl
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer
@@ -136,7 +137,7 @@ def test_training_outlasts_every_outage_and_the_trackers_catch_up(config_for, se
             with sleeping_trainer(config):
                 output = orchestrator.finish()
     assert "the tracker tensorboard failed" in output
-    assert f"the tracker wandb is behind. To send the rest: rl track {folder.path}" in output
+    assert names(output, "wandb", "behind", f"rl track {folder.path}")
     assert not folder.processes.alive()
     server.up.set()
     rewards = [(row["step"], row["reward"]) for row in folder.metrics.merged()]

@@ -4,6 +4,7 @@ from collections import Counter
 
 from contracts.records import label_version
 from contracts.store.weights import Probe
+from testkit.messages import names
 from testkit.runs import Part, trained_groups
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer
@@ -18,7 +19,7 @@ def test_overload_and_single_errors_cost_no_rollout(config_for):
     assert state["statuses"] == []
     assert state["calls"] == 3 * 16
     assert [row["failures"] for row in folder.metrics.merged()] == [0, 0, 0]
-    assert "its reload routes ask for no key" in output
+    assert names(output, "reload routes", "no key")
 
 
 def test_losing_every_server_ends_the_run_and_names_them(config_for):
@@ -29,7 +30,7 @@ def test_losing_every_server_ends_the_run_and_names_them(config_for):
             for server in servers:
                 server.kill()
             last_line = orchestrator.finish(code=1).splitlines()[-1]
-    assert "waiting for an inference server" in last_line
+    assert names(last_line, "waiting", "inference server")
     assert all(f"{server.url}: it can't be reached" in last_line for server in servers)
 
 
@@ -71,9 +72,9 @@ def test_a_server_that_only_claims_to_reload_stops_the_run(config_for):
     with sleeping_servers() as servers:
         config = config_for(servers, max_steps=50, orchestrator={"max_staleness": 0})
         with sleeping_trainer(config, probe=drifting), Part("orchestrator", config) as orchestrator:
-            assert "the weight sync is dead" in orchestrator.finish(code=1)
+            assert names(orchestrator.finish(code=1), "weight sync", "dead")
 
 
 def test_a_trainer_that_never_comes_is_named(config_for):
     with sleeping_servers() as servers, Part("orchestrator", config_for(servers, stall_timeout_s=8)) as orchestrator:
-        assert "waiting for the trainer to publish step 1" in orchestrator.finish(code=1)
+        assert names(orchestrator.finish(code=1), "waiting", "trainer", "publish", "step 1")

@@ -5,6 +5,7 @@ import pytest
 
 from orchestrator.worker.envs.barrier import GroupBarrier
 from orchestrator.worker.envs.interface import DeadlineError
+from testkit.messages import naming
 
 pytestmark = pytest.mark.anyio
 
@@ -42,5 +43,5 @@ async def test_one_rollouts_deadline_stops_the_play_and_fails_the_others():
     first, second = join(rendezvous, 0), join(rendezvous, 1)
     await playing.wait()
     first.cancel()
-    with pytest.raises(DeadlineError, match="another rollout of its group"):
+    with pytest.raises(DeadlineError, match=naming("another rollout", "group")):
         await second

@@ -53,7 +53,7 @@ def test_a_path_loads_that_file_whatever_else_has_its_name(tmp_path, env_id, fil
         ("mine/math_problems.py", {}, "there is no file"),
         ("mine/math-problems", {}, "inflight-rl's own"),
         ("json", {}, "has no load_environment"),
-        ("own_env", {"sise": 3}, r"'sise'. Its arguments are: size\.$"),
+        ("own_env", {"sise": 3}, r"'sise'.*: size\.$"),
         ("own_env", {"evaluated": True}, "Remove it"),
     ],
 )

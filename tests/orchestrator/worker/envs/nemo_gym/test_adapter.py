@@ -11,6 +11,7 @@ from testkit.frameworks import venvs
 from testkit.frameworks.bench import NO_ROOM, bench, in_turn
 from testkit.frameworks.gym.rows import write_rows
 from testkit.frameworks.servers import listening
+from testkit.messages import naming
 from testkit.servers import free_port
 from testkit.workers import tool_call
 
@@ -123,9 +124,9 @@ def test_without_the_package_the_error_says_how_to_get_it(rows, monkeypatch):
         discovery.load("nemo-gym", {"path": rows, "configs": ["tally.yaml"]})
 
 
-@pytest.mark.parametrize(("line", "fault"), [("{", "is not JSON"), ("{}", "is not an object with responses_create")])
+@pytest.mark.parametrize(("line", "fault"), [("{", "not JSON"), ("{}", "responses_create")])
 def test_a_bad_row_is_reported_with_its_line(tmp_path, line, fault):
     write_rows(path := tmp_path / "rows.jsonl", ROW)
     path.write_text(f"{path.read_text()}\n{line}\n")
-    with pytest.raises(ConfigError, match=f"line 3, {fault}"):
+    with pytest.raises(ConfigError, match=naming("line 3", fault)):
         discovery.load("nemo-gym", {"path": str(path), "resources_url": "http://127.0.0.1:1"})

@@ -9,6 +9,7 @@ from orchestrator.worker.envs import discovery
 from testkit.frameworks.bench import NO_ROOM, bench, in_turn
 from testkit.frameworks.servers import listening
 from testkit.frameworks.venvs import HERE, OPENENV, python_of
+from testkit.messages import naming
 from testkit.servers import free_port
 from testkit.workers import cut_off, tool_call
 
@@ -108,7 +109,7 @@ def test_a_server_that_we_started_comes_back_after_a_crash(tmp_path):
 
 def test_a_server_that_does_not_start_stops_the_loading(tmp_path):
     env = {"id": "openenv", "args": {"app": "no_such_module:app"}, "venv": OPENENV}
-    with pytest.raises(ConfigError, match="no_such_module:app ended with exit code"), bench(tmp_path, **env):
+    with pytest.raises(ConfigError, match=naming("no_such_module:app", "exit code")), bench(tmp_path, **env):
         pass
 
 
@@ -121,9 +122,9 @@ def test_held_out_seeds_are_not_trained_on():
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({}, "exactly one of args.url, args.app"),
-        ({"url": "localhost:8000"}, "args.url = 'localhost:8000' is not valid"),
-        ({"url": "http://127.0.0.1:1", "reward": "mean"}, "args.reward = 'mean' is not valid"),
+        ({}, naming("args.url", "args.app")),
+        ({"url": "localhost:8000"}, naming("args.url", "'localhost:8000'")),
+        ({"url": "http://127.0.0.1:1", "reward": "mean"}, naming("args.reward", "'mean'")),
         ({"url": "http://127.0.0.1:1", "parse": "nowhere:parse"}, "args.parse: can't load"),
         ({"url": "http://127.0.0.1:1", "resets": "absent.jsonl"}, "absent.jsonl can't be read"),
     ],

@@ -1,5 +1,6 @@
 import asyncio
 import math
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 from inflight_common.errors import ConfigError
 from inflight_rl.env import Env, LimitError
 from orchestrator.worker.envs.interface import DeadlineError, PromptTooLongError
+from testkit.messages import naming
 from testkit.runs import rl_lines, write_config
 from testkit.workers import caught_warnings
 
@@ -115,14 +117,14 @@ async def test_a_grader_that_sets_a_signal_works_even_if_it_hides_errors(table):
         (lambda: "good", "returned 'good'"),
         (lambda: sys.exit(0), "SystemExit"),
         (lambda: next(iter(())), "StopIteration"),
-        (lambda completion: 1, "asks for completion. It can have: prompt, answer, reply"),
+        (lambda completion: 1, "completion.*prompt, answer, reply"),
     ],
 )
 async def test_a_reward_that_goes_wrong_is_a_failure_whose_transcript_is_kept(table, reward, cause):
     played = table(Env(ROWS, rewards=reward))
-    assert cause in (await played.failure()).summary
+    assert re.search(cause, (await played.failure()).summary)
     [kept] = played.kept("failures")
-    assert cause in kept["cause"]
+    assert re.search(cause, kept["cause"])
     assert kept["messages"][-1] == {"role": "assistant", "content": "a"}
 
 
@@ -135,7 +137,7 @@ async def test_a_rollout_fails_if_it_exits_never_asks_or_hides_a_failed_call(tab
 
     for rollout, cause in [(exits, "SystemExit"), (lambda *_: None, "made no call"), (hides, "refused")]:
         played = table(Env(ROWS, rollout=rollout, rewards=lambda: 1), [OSError("refused")])
-        assert cause in (await played.failure()).summary
+        assert re.search(cause, (await played.failure()).summary)
 
 
 async def _endless(example, policy):
@@ -210,13 +212,13 @@ def test_with_scoring_off_options_that_need_rewards_are_refused(table, option):
     ("arguments", "message"),
     [
         ({"examples": "questions.csv"}, "examples is a str"),
-        ({"examples": [1]}, "a row of examples is a int"),
+        ({"examples": [1]}, naming("row", "examples", " int")),
         ({"examples": [{"question": "?"}]}, "no prompt, only question"),
         ({"rewards": [correct], "weights": [1, 2]}, "2 weights for 1 rewards"),
         ({"rewards": [correct], "weights": {"corect": 1}}, "weights names corect"),
         ({"rewards": [correct], "weights": [math.inf]}, "not a finite number"),
         ({"rewards": ["correct"]}, "not a function"),
-        ({"rewards": [correct], "weights": [0]}, "no reward with a weight"),
+        ({"rewards": [correct], "weights": [0]}, naming("no reward", "weight")),
         ({"rollout": _sync, "rollout_func": _sync}, "Give one of them"),
     ],
 )

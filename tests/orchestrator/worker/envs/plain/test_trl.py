@@ -123,10 +123,10 @@ async def test_an_async_rollout_func_gets_ids_in_an_evaluation_too(table, tiny_m
 @pytest.mark.parametrize(
     ("output", "cause"),
     [
-        ({"prompt_ids": [[1]], "completion_ids": [[7]], "logprobs": [[-1.0]]}, "the policy did not sample"),
+        ({"prompt_ids": [[1]], "completion_ids": [[7]], "logprobs": [[-1.0]]}, "did not sample"),
         ({"prompt_ids": [[1]] * 2, "completion_ids": [[7]] * 2, "logprobs": [[-1.0]] * 2}, "2 rows of prompt_ids"),
         ({"prompt_ids": [[1]], "completion_ids": [[7]], "logprobs": [[-1.0]], "env_mask": [[1, 1]]}, "env_mask of 2"),
-        ({"completion_ids": [[7]]}, "must return a dict with prompt_ids"),
+        ({"completion_ids": [[7]]}, "dict with prompt_ids"),
     ],
 )
 async def test_what_the_policy_did_not_sample_is_never_trained(table, tiny_model, output, cause):

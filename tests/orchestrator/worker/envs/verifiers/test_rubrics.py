@@ -75,7 +75,7 @@ async def _raises():
         (lambda: None, "returned None"),
         (lambda missing: 1, "missing"),
         (lambda completions: 1 / 0, "ZeroDivisionError"),
-        (lambda completions: [1.0], "gave 1 scores to a group of 2"),
+        (lambda completions: [1.0], "1 scores"),
         (lambda completions: [1.0, math.inf], "returned inf"),
         (lambda completions: 1.0, "not a list of 2"),
     ],

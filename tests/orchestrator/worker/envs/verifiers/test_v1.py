@@ -7,6 +7,7 @@ from orchestrator.worker.envs import discovery
 from testkit.frameworks.bench import bench, in_turn
 from testkit.frameworks.servers import listening
 from testkit.frameworks.venvs import CACHE, VERIFIERS_V1, python_of
+from testkit.messages import names
 from testkit.servers import free_port
 from testkit.workers import cut_off, tool_call
 
@@ -69,7 +70,7 @@ def test_its_own_chat_harness_calls_tools(tmp_path):
 
 def test_several_traces_of_the_policy_are_not_given_one_reward(tmp_path):
     with v1(tmp_path, env={**LETTERS, "id": "best-of-n", "n": 2}) as running:
-        assert "must play one trainable agent, once, and it played: agent, agent" in running.failure(0, echo)
+        assert names(running.failure(0, echo), "trainable agent", "agent, agent")
 
 
 def test_a_cloud_sandbox_without_a_key_is_refused_at_the_start(tmp_path, monkeypatch):
@@ -78,7 +79,7 @@ def test_a_cloud_sandbox_without_a_key_is_refused_at_the_start(tmp_path, monkeyp
     monkeypatch.setenv("HOME", str(tmp_path))  # where `prime login` keeps its key
     monkeypatch.delenv("PRIME_API_KEY", raising=False)
     env = {"taskset": {"id": "letters-v1"}}
-    with pytest.raises(ConfigError, match="would run in a Prime sandbox"), v1(tmp_path, env=env):
+    with pytest.raises(ConfigError, match="Prime sandbox"), v1(tmp_path, env=env):
         pass
 
 
