@@ -13,8 +13,6 @@ import time
 from itertools import takewhile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 from testkit.chaos.deck import deal
 from testkit.chaos.faults import Chaos
 from testkit.tiny_model import build_tiny_model

@@ -12,24 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from scripts.benchmarks.peers import run_uv
-
-ROOT = Path(__file__).absolute().parents[1]
-
-
-def install(scratch: Path, tool: str, source: str, python: str) -> Path:
-    """Returns the new environment's folder of commands."""
-    commands = scratch / "venv" / "bin"
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run_uv("build", "--wheel", "--out-dir", scratch, ROOT)
-        requirement = str(next(scratch.glob("*.whl")))
-    run_uv("venv", "--no-project", "--python", python, *(["--seed"] if tool == "pip" else []), commands.parent)
-    if tool == "pip":
-        subprocess.run([commands / "pip", "install", "--quiet", requirement], cwd=scratch, check=True)
-    else:
-        run_uv("pip", "install", "--python", commands / "python", requirement)
-    return commands
+from testkit.installing import install
 
 
 def main() -> None:

@@ -3,9 +3,6 @@
 import argparse
 import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from testkit.scheduling.sabotage import BUGS
 from testkit.scheduling.world import check_seeds

@@ -34,7 +34,7 @@ def train(folder: Path, model: str, gsm8k: Path, dead_sync: bool) -> subprocess.
     vllm = {"python": cpu_vllm(), "args": ["--worker-cls=idle.Worker"] if dead_sync else []}
     envs = [
         {"id": "qa", "name": "gsm8k", "args": {"path": str(gsm8k.absolute()), "grader": "number"}},
-        {"id": "tests.inference.vllm.calculator", "name": "calculator", "sampling": {"max_tokens": 60}},
+        {"id": "testkit.envs.calculator", "name": "calculator", "sampling": {"max_tokens": 60}},
     ]
     sizes = {"batch_size": 2, "rollouts_per_example": 2, "max_staleness": 0}  # the environments take turns
     config = write_config(

@@ -1,11 +1,10 @@
 """Check the GPU path: `python3 scripts/gpu_checks.py [PART ...]`. It needs no network, no model and no vLLM.
 
-This file imports only the standard library, since it is what installs the rest.
+This file needs only the standard library, since it is what installs the rest.
 """
 
 import argparse
 import os
-import re
 import shutil
 import signal
 import site
@@ -13,10 +12,12 @@ import subprocess
 import sys
 import time
 import venv
-from contextlib import suppress
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from testkit.gpu_parts import ROOT, parts, run_part
+
 PART_LIMIT_S = 440  # with the installation, under 8 minutes
 _FIND_GPUS = """
 import torch
@@ -25,32 +26,6 @@ if not torch.cuda.is_available():
                      "With --rehearse, the checks run on the CPU.")
 print(f"torch {torch.__version__}, {torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
 """
-
-
-def gpu_test_files() -> list[str]:
-    """Only these are imported, so that the other tests' packages need not be installed."""
-    found = (path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu|\bDEVICES\b", path.read_text()))
-    return sorted(path.relative_to(ROOT).as_posix() for path in found)
-
-
-def parts(device: str) -> dict[str, list[str]]:
-    """Python's arguments for each, the most valuable first."""
-    rehearsing = device == "cpu"
-    pytest = ["-m", "pytest", "-m", "gpu", "-q", "-rfEs", "--durations=5", *["--rehearse"] * rehearsing]
-    files = gpu_test_files()
-    trainer = [name for name in files if name.startswith("tests/trainer/")]
-    # The trainer's tests spend their time compiling, which several cores can share. A server takes the GPU's memory.
-    workers = min((os.cpu_count() or 1) // 4, 4)
-    return {
-        "train": ["-m", "scripts.on_gpu.learning", device],
-        "test-trainer": [*pytest, f"-n{workers}", "--dist=load", *trainer],
-        "test-server": [*pytest, "-n0", *(name for name in files if name not in trainer)],
-        "fit": ["-m", "scripts.on_gpu.memory", device],
-        **{
-            f"bench-{name}": ["-m", "scripts.on_gpu.speed", device, name]
-            for name in ("groups", "server", "turns", "unshared")
-        },
-    }
 
 
 def install(wheels: list[Path], folder: Path) -> Path:
@@ -73,19 +48,6 @@ def install(wheels: list[Path], folder: Path) -> Path:
             sys.exit("can't install the wheels. Gather them again, from this Python's version and its `pip list`.")
     stamp.write_text(contents)
     return python
-
-
-def run_part(command: list[str], variables: dict[str, str], limit_s: float) -> str | None:
-    """What went wrong, if anything did."""
-    process = subprocess.Popen(command, cwd=ROOT, env=variables, start_new_session=True)
-    try:
-        return f"failed with exit code {code}" if (code := process.wait(limit_s)) else None
-    except subprocess.TimeoutExpired:
-        return "failed: it ran out of time (see --limit-s)"
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def main() -> int:

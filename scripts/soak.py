@@ -20,8 +20,6 @@ from statistics import median
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
 from contracts.store.folder import RunFolder
 from inflight_common.runtime.waiting import Wait
 from testkit.runs import Part, write_config

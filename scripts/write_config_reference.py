@@ -1,6 +1,7 @@
-"""Write docs/config.md from the config's own definitions: `uv run scripts/write_config_reference.py`."""
+"""Write docs/config.md from the config's own definitions: `uv run scripts/write_config_reference.py [FILE]`."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, get_args, get_origin
@@ -59,4 +60,4 @@ def _cell(field: FieldInfo) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    Path(sys.argv[1] if sys.argv[1:] else PAGE).write_text(page())

@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 import tomllib
 from functools import cache
 from types import SimpleNamespace
@@ -11,7 +13,6 @@ import pytest
 
 from contracts.config import load_config
 from inflight_rl.cli import COMMANDS
-from scripts.write_config_reference import PAGE, page
 from testkit.manual import PAGES, ROOT, blocks
 from testkit.runs import rl, rl_lines
 from testkit.workers import Table
@@ -29,8 +30,10 @@ def flags_of(command):
     return re.findall(r"^  (?:-\w[^,\n]*, )?(--[\w-]+)", rl(command, "--help").stdout, flags=re.MULTILINE)
 
 
-def test_the_config_reference_is_current():
-    assert PAGE.read_text() == page(), "run scripts/write_config_reference.py"
+def test_the_config_reference_is_current(tmp_path):
+    script, written = ROOT / "scripts" / "write_config_reference.py", tmp_path / "config.md"
+    subprocess.run([sys.executable, script, written], check=True)
+    assert (ROOT / "docs" / "config.md").read_text() == written.read_text(), f"run {script}"
 
 
 def test_the_readme_lists_every_page():
@@ -50,7 +53,7 @@ def test_links_and_paths_lead_somewhere(path):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), flags=re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    ours = r"\b(?:contracts|orchestrator|trainer|inference|inflight_rl|scripts|tests|configs)/[\w/]+\.(?:py|toml)"
+    ours = r"\b(?:contracts|orchestrator|trainer|inference|inflight_\w+|scripts|test\w+|configs)/[\w/]+\.(?:py|toml)"
     assert [name for name in re.findall(ours, path.read_text()) if not (ROOT / name).exists()] == []
 
 

@@ -6,11 +6,11 @@ import re
 import subprocess
 import sys
 import tomllib
+import zipfile
 
 import pytest
 
-from scripts.benchmarks.peers import run_uv
-from scripts.check_install import install
+from testkit.installing import install, run_uv
 from testkit.manual import ROOT, blocks, newcomers_folder
 from testkit.servers import free_port
 
@@ -23,6 +23,13 @@ def commands(tmp_path_factory):
 def shell(script, commands, folder, variables):
     variables = {**variables, "PATH": f"{commands}:{variables['PATH']}"}
     return subprocess.run(["sh", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
+
+
+def test_the_wheel_leaves_out_the_tooling(commands):
+    (wheel,) = commands.parents[1].glob("*.whl")
+    folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert "inflight_common" in folders
+    assert not folders & {"scripts", "testkit", "tests"}
 
 
 def test_the_readme_leads_from_a_file_of_questions_to_a_model_and_its_report(commands, tmp_path, echo_model):
@@ -43,7 +50,7 @@ def test_the_wheel_has_the_quickstart_and_names_the_extra_that_is_missing(comman
     written, quickstart = tmp_path / "rl.toml", ROOT / "configs" / "quickstart.toml"
     assert tomllib.loads(written.read_text()) == tomllib.loads(quickstart.read_text())
     assert done.returncode == 2, done.stderr
-    advice = re.search(r"Run: (uv pip install 'inflight-rl\[tensorboard\] @ file://.*\.whl')", done.stderr)
+    advice = re.search(r"(uv pip install 'inflight-rl\[tensorboard\] @ file://.*\.whl')", done.stderr)
     assert advice, done.stderr
     done = shell(
         f"{advice[1]} --python {commands}/python; python -c 'import tensorboard'", commands, tmp_path, os.environ

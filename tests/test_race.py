@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from scripts.benchmarks.race.judge import Judge
-from scripts.benchmarks.race.standings import Curve, Standings
-from scripts.benchmarks.race.task import examples, reward
+from testkit.race.judge import Judge
+from testkit.race.standings import Curve, Standings
+from testkit.race.task import examples, reward
 
 
 def test_a_rollout_earns_the_share_before_its_first_mistake():

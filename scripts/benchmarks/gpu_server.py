@@ -2,9 +2,9 @@
 
 import torch
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.gpu_model import random_model
 from scripts.benchmarks.server import Workload, compare
+from testkit.figure import Figure
 
 WORKLOADS = {
     # The server and its two peers each keep a KV cache on the one GPU: about 20, 21 and 11 GiB of an H100's 80.

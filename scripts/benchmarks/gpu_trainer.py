@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.gpu_model import random_model
 from scripts.benchmarks.trainer import Workload, compare
+from testkit.figure import Figure
 
 WORKLOADS = {
     "groups": Workload(

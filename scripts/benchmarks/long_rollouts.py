@@ -2,8 +2,8 @@
 
 import statistics
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.orchestration.rig import REPEATS, median_ms, rig
+from testkit.figure import Figure
 
 BATCH_SIZE = 512
 TOKENS = 16_000

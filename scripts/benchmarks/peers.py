@@ -1,11 +1,11 @@
 """A virtual environment for each peer, so that it runs with its own dependencies and none of ours."""
 
 import fcntl
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
+
+from testkit.installing import run_uv
 
 PEERS = Path(__file__).absolute().parents[2] / ".venv-peers"
 
@@ -24,12 +24,3 @@ def peer_python(name: str, *requirements: str) -> Path:
             run_uv("pip", "install", "--python", python, "--compile-bytecode", *requirements)
             stamp.write_text(recipe)
     return python
-
-
-def run_uv(*arguments: str | Path) -> None:
-    uv = os.environ.get("UV") or shutil.which("uv")  # `uv run` sets the variable
-    if not uv:
-        sys.exit("This needs uv. Run it through `./run`.")
-    # Outside the project, whose own settings for uv are not meant for this environment.
-    if code := subprocess.run([uv, "--quiet", *arguments], stdout=sys.stderr, cwd="/", check=False).returncode:
-        sys.exit(f"uv {arguments[0]} failed with code {code}; its output is above.")

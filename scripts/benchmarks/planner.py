@@ -12,8 +12,8 @@ from pathlib import Path
 from inflight_rl.plan.simulation import simulate
 from inflight_rl.plan.trace import sum_up
 from inflight_rl.plan.workloads import Workload, read_workloads
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.orchestration.rig import REPEATS
+from testkit.figure import Figure
 from testkit.runs import Part, trained_groups, write_config
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer

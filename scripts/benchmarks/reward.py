@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.race import arms
-from scripts.benchmarks.race.standings import Standings
-from scripts.benchmarks.race.task import Race
+from testkit.figure import Figure
+from testkit.race.standings import Standings
+from testkit.race.task import Race
 
 RACE = Race(steps=10, threshold=0.85, lr=2e-5)
 REPEATS = 3

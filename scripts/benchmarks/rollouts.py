@@ -1,7 +1,7 @@
 """What a rollout costs the orchestrator and its worker, beside a plain loop, and how soon a freed slot is refilled."""
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.orchestration.rig import REPEATS, median_ms, percentile, rig
+from testkit.figure import Figure
 
 SLOTS = 1024
 ROLLOUTS = 2048

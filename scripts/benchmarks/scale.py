@@ -5,9 +5,9 @@ Rollouts end at the same rate in both, since a process that is woken less often 
 
 import statistics
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.orchestration.rig import REPEATS, Measured, median_ms, percentile, rig
 from scripts.benchmarks.orchestration.server import PROMPT_TOKENS
+from testkit.figure import Figure
 
 FEW, MANY = 512, 8192
 ENVS = 32

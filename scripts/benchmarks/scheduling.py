@@ -12,8 +12,8 @@ from inflight_rl.plan.simulation import Simulation
 from inflight_rl.plan.trace import Outcome, sum_up
 from inflight_rl.plan.workloads import read_workloads
 from orchestrator.scheduling.core import events
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.orchestration.rig import REPEATS
+from testkit.figure import Figure
 
 _WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
 

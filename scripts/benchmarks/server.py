@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 from transformers.utils import logging
 
 from inflight_common.host.allocator import keep_freed_memory
-from scripts.benchmarks.figure import Figure
+from testkit.figure import Figure
 from testkit.servers import running_server
 from trainer.model.resources import peak_flops
 

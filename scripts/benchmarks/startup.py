@@ -9,10 +9,10 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.launching import ROOT, Training, environment
 from scripts.benchmarks.race.arms import config_for
-from scripts.benchmarks.race.task import MODEL, Race
+from testkit.figure import Figure
+from testkit.race.task import MODEL, Race
 
 REPEATS = 3
 _PEER = f"""

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.race import arms
-from scripts.benchmarks.race.standings import Standings
-from scripts.benchmarks.race.task import Race
+from testkit.figure import Figure
+from testkit.race.standings import Standings
+from testkit.race.task import Race
 
 RACE = Race(steps=5, threshold=0.85, lr=2e-5, task="last word", batch_size=16, group_size=4, turns=2, tool_median_s=1.5)
 MAX_STALENESS = 4

@@ -27,7 +27,7 @@ from contracts.config import Config
 from contracts.records import Body, Call, EncodedGroup, Group, Rollout, link_calls, pack_floats, pack_ids
 from inflight_common.host.allocator import keep_freed_memory
 from inflight_common.host.network import free_port
-from scripts.benchmarks.figure import Figure
+from testkit.figure import Figure
 from trainer.learner import Learner
 from trainer.metrics import StepMetrics
 from trainer.model.load import load_tokenizer, sample_ids

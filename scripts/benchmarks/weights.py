@@ -7,10 +7,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from scripts.benchmarks.figure import Figure
 from scripts.benchmarks.launching import Training
 from scripts.benchmarks.race.arms import config_for
-from scripts.benchmarks.race.task import Race
+from testkit.figure import Figure
+from testkit.race.task import Race
 
 REPEATS = 3
 STEPS = 3

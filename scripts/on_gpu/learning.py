@@ -18,7 +18,7 @@ LEAST_GAIN = 0.2
 def check(scratch: Path, device: str) -> None:
     envs = [{"id": "testkit.envs.echo", "name": "plain", "args": {"train": 400}}]
     if find_spec("verifiers"):
-        envs.append({"id": "tests.end_to_end.letters", "name": "verifiers", "args": {"log": str(scratch / "scored")}})
+        envs.append({"id": "testkit.envs.letters", "name": "verifiers", "args": {"log": str(scratch / "scored")}})
     evaluation = {"interval": STEPS, "num_examples": 16, "rollouts_per_example": 8}
     # A rehearsal rounds as a GPU does.
     settings = {"cpu_threads": None} if device == "cuda" else {"dtype": "bfloat16"}

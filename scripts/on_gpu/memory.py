@@ -47,10 +47,10 @@ def measure(scratch: Path, model: str, device: str, name: str) -> float:
     return measured / predicted["trainer_peak_gib"]
 
 
-def check(device: str) -> None:
+def check(device: str, names: list[str]) -> None:
     ratios = []
     with random_model(device) as model:
-        for name in CASES:
+        for name in names:
             with tempfile.TemporaryDirectory() as scratch:
                 ratios.append(measure(Path(scratch), model, device, name))
     if device == "cpu":
@@ -60,4 +60,4 @@ def check(device: str) -> None:
 
 
 if __name__ == "__main__":
-    check(sys.argv[1])
+    check(sys.argv[1], sys.argv[2:] or list(CASES))

@@ -23,7 +23,7 @@ def run(tmp_path_factory, echo_model):
     path = tmp_path_factory.mktemp("learning")
     envs = [
         {"id": "testkit.envs.echo", "name": "alone", "args": {"train": 400}},
-        {"id": "tests.end_to_end.letters", "name": "grouped", "args": {"log": str(path / "scored.jsonl")}},
+        {"id": "testkit.envs.letters", "name": "grouped", "args": {"log": str(path / "scored.jsonl")}},
     ]
     orchestrator = {"batch_size": 64, "rollouts_per_example": 8, "max_staleness": 2, "env": envs}
     config = write_config(

@@ -1,1 +1,1 @@
-"""A race to a held-out reward: the task, the judge, and the systems that run it."""
+"""The systems that race to a held-out reward."""

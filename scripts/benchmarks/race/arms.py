@@ -18,9 +18,9 @@ from transformers.utils.logging import disable_progress_bar
 from contracts.store import files
 from scripts.benchmarks.launching import ROOT, Training, environment
 from scripts.benchmarks.peers import peer_python
-from scripts.benchmarks.race.judge import Judge
-from scripts.benchmarks.race.standings import Curve
-from scripts.benchmarks.race.task import MAX_TOKENS, MODEL, Race
+from testkit.race.judge import Judge
+from testkit.race.standings import Curve
+from testkit.race.task import MAX_TOKENS, MODEL, Race
 
 # TRL gets the allocator's settings that our own processes give themselves.
 _ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_MMAP_MAX_": "0"}
@@ -33,7 +33,7 @@ def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
         "max_staleness": max_staleness,
         "max_inflight_rollouts": race.batch_size * (max_staleness + 1),
         "sampling": {"max_tokens": MAX_TOKENS},
-        "env": [{"id": "scripts.benchmarks.race.task", "args": asdict(race)}],
+        "env": [{"id": "testkit.race.task", "args": asdict(race)}],
     }
     return {
         "max_steps": race.steps,

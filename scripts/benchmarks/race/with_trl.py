@@ -11,8 +11,8 @@ from datasets import Dataset
 from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
 
-from scripts.benchmarks.race.judge import Judge
-from scripts.benchmarks.race.task import MAX_TOKENS, MODEL, Race, Tool, examples, reward
+from testkit.race.judge import Judge
+from testkit.race.task import MAX_TOKENS, MODEL, Race, Tool, examples, reward
 
 
 class Reporter(TrainerCallback):

@@ -2,8 +2,8 @@ import string
 
 import pytest
 
-from scripts.train_on_vllm import TOLERANCE, check_calls, vllm_overrides
 from testkit.runs import rl, rl_lines, write_config
+from testkit.served import TOLERANCE, check_calls, vllm_overrides
 from testkit.tiny_model import LETTERS, build_tiny_model
 from tests.orchestrator.worker.conftest import look_it_up
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from scripts.benchmarks.race.task import examples
+from testkit.race.task import examples
 
 
 class Judge:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scripts.benchmarks.figure import Figure
+from testkit.figure import Figure
 
 
 @dataclass(frozen=True)
