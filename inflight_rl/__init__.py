@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from inflight_common.errors import ConfigError, RunError
     from inflight_rl.api.calls import evaluate, evaluate_async, train, train_async
-    from inflight_rl.api.results import Evaluation, Run
+    from inflight_rl.api.results import Run
     from inflight_rl.env import Env
+    from inflight_rl.evaluation.result import Evaluation
 
 __all__ = ["ConfigError", "Env", "Evaluation", "Run", "RunError", "evaluate", "evaluate_async", "train", "train_async"]
 

@@ -7,28 +7,28 @@ import shlex
 import sys
 from typing import NoReturn
 
-# Each module has `main(argv: list[str]) -> int`.
+# Each is a module of `commands`.
 COMMANDS = {
-    "init": ("inflight_rl.commands.init", "write a commented config to start from"),
-    "train": ("inflight_rl.commands.train", "start and supervise a run; run again, it resumes"),
-    "status": ("inflight_rl.commands.status", "show a run's progress and processes; --watch follows it"),
-    "report": ("inflight_rl.commands.report", "write one HTML page of curves and transcripts"),
-    "track": ("inflight_rl.commands.track", "send a run's curves to its trackers"),
-    "metrics": ("inflight_rl.commands.metrics", "print a JSON line for each step"),
-    "rollouts": ("inflight_rl.commands.rollouts", "print a JSON line for each rollout in a batch"),
-    "eval": ("inflight_rl.commands.eval", "evaluate a model on the held-out examples"),
-    "examples": ("inflight_rl.commands.examples", "print a JSON line for each training example"),
-    "check": ("inflight_rl.commands.check", "run a group of each environment, and show likely mistakes"),
-    "envs": ("inflight_rl.commands.envs", "list the installed environments"),
-    "new-env": ("inflight_rl.commands.new_env", "write a working environment package to start from"),
-    "fit": ("inflight_rl.commands.fit", "tell whether a run fits its GPUs, with no GPU and no weights"),
-    "plan": ("inflight_rl.commands.plan", "simulate the scheduler on a workload, or on a run's durations"),
-    "export": ("inflight_rl.commands.export", "write a run's weights as a plain model folder"),
-    "rewind": ("inflight_rl.commands.rewind", "take a run back to an earlier checkpoint"),
-    "fork": ("inflight_rl.commands.fork", "start a new run from another's checkpoint"),
-    "schema": ("inflight_rl.commands.schema", "print the config's JSON Schema, for editors"),
+    "init": "write a commented config to start from",
+    "train": "start and supervise a run; run again, it resumes",
+    "status": "show a run's progress and processes; --watch follows it",
+    "report": "write one HTML page of curves and transcripts",
+    "track": "send a run's curves to its trackers",
+    "metrics": "print a JSON line for each step",
+    "rollouts": "print a JSON line for each rollout in a batch",
+    "eval": "evaluate a model on the held-out examples",
+    "examples": "print a JSON line for each training example",
+    "check": "run a group of each environment, and show likely mistakes",
+    "envs": "list the installed environments",
+    "new-env": "write a working environment package to start from",
+    "fit": "tell whether a run fits its GPUs, with no GPU and no weights",
+    "plan": "simulate the scheduler on a workload, or on a run's durations",
+    "export": "write a run's weights as a plain model folder",
+    "rewind": "take a run back to an earlier checkpoint",
+    "fork": "start a new run from another's checkpoint",
+    "schema": "print the config's JSON Schema, for editors",
 }
-_OTHERS_CALL_IT = {"run": "train", "start": "train", "resume": "train"}
+_SYNONYMS = {"run": "train", "start": "train", "resume": "train"}
 
 
 def main() -> NoReturn:
@@ -52,20 +52,21 @@ def main() -> NoReturn:
     run_main("rl", lambda: run(command, words[1:]))
 
 
-def run(command: str, argv: list[str]) -> int:
-    return int(importlib.import_module(COMMANDS[command][0]).main(argv))
+def run(command: str, argv: list[str]) -> int | None:
+    code: int | None = importlib.import_module(f"inflight_rl.commands.{command.replace('-', '_')}").main(argv)
+    return code
 
 
 def _no_such_command(word: str) -> str:
     if word.endswith(".toml"):
         return f"name a command first, as in: rl train {shlex.quote(word)}"
-    close = _OTHERS_CALL_IT.get(word) or next(iter(difflib.get_close_matches(word, COMMANDS, n=1)), None)
+    close = _SYNONYMS.get(word) or next(iter(difflib.get_close_matches(word, COMMANDS, n=1)), None)
     guess = f"Did you mean {close}? " if close else ""
     return f"there is no command {word!r}. {guess}Choose from {', '.join(COMMANDS)}."
 
 
 def _parser() -> argparse.ArgumentParser:
-    listing = "\n".join(f"  {name:<10}{purpose}" for name, (_, purpose) in COMMANDS.items())
+    listing = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="rl",
         usage="rl COMMAND ...",

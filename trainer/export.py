@@ -1,8 +1,9 @@
 """`rl export RUN OUT`: published weights as a plain model folder, or a LoRA adapter by itself."""
 
-import argparse
+import json
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -153,21 +154,10 @@ def _name_end_tokens(source: Path, out: Path, config: Config) -> None:
         logger.warning("in training, replies also ended at {}. Pass those as stop strings when you sample.", others)
 
 
-def _main() -> None:
-    parser = argparse.ArgumentParser("rl export", description="Write a run's weights as a plain model folder.")
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder")
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to make")
-    parser.add_argument("--step", type=int, metavar="N", help="by default, the newest")
-    parser.add_argument(
-        "--dtype",
-        choices=["float32", "bfloat16", "float16"],
-        help="by default, that of the published weights, or float32 where that would round a merged adapter away",
-    )
-    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter by itself, without merging it")
-    arguments = parser.parse_args()
+def _main(run: str, out: str, **options: Any) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    export(arguments.run, arguments.out, arguments.step, arguments.dtype, arguments.adapter)
+    export(Path(run), Path(out), **options)
 
 
 if __name__ == "__main__":
-    run_main("export", _main)
+    run_main("export", lambda: _main(**json.loads(sys.argv[1])))

@@ -1,25 +1,24 @@
 """`train` and `evaluate`. The blocking ones use no event loop, so they also work inside one."""
 
-import json
-import sys
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
 
-from contracts.config import Config
+from contracts.config import Config, load_config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
 from inflight_rl.api.arguments import Envs, Layers, build_config
-from inflight_rl.api.command import run_command
-from inflight_rl.api.results import Evaluation, Run
+from inflight_rl.api.command import run_in_child
+from inflight_rl.api.results import Run
+from inflight_rl.evaluation.result import Evaluation
 
-_EXIT_S = 10.0  # for the command itself, once its parts have had their time
+_EXIT_S = 10.0  # for the child itself, once its parts have had their time
 
 T = TypeVar("T")
 
@@ -61,7 +60,7 @@ def _train(layers: Layers, envs: Envs, keys: Mapping[str, Any], stop: threading.
         config = build_config(layers, envs, keys, Path(scratch), trains=True)
         if config.cluster.slurm:
             raise ConfigError("a Slurm job outlives this call. Submit it with `rl train`, or remove cluster.slurm.")
-        _run(["train"], config, Path(scratch), stop, sys.stdout.write)
+        _run(_train_in_child, config, Path(scratch), stop)
     return Run(config.output_dir)
 
 
@@ -71,23 +70,29 @@ def _evaluate(
     if step is not None and url:
         raise ConfigError("step names weights of the run, and url an endpoint. Give one of them.")
     keys = {**keys, "inference.urls": [url]} if url else keys
-    printed: list[str] = []
     with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
         config = build_config(layers, envs, keys, Path(scratch), trains=False)
         transcripts = RunFolder(config.output_dir).evals / f"eval_{uuid.uuid4().hex[:8]}.jsonl"
-        words = ["eval", "--json", f"--transcripts={transcripts}", *([] if step is None else [f"--step={step}"])]
-        _run(words, config, Path(scratch), stop, printed.append)
-    rows = [json.loads(line) for line in "".join(printed).splitlines()]
-    figures = {row["env"]: {key: row[key] for key in row if key not in ("env", "step")} for row in rows}
-    return Evaluation(rows[0]["step"], figures, transcripts)
+        return _run(partial(_evaluate_in_child, step, transcripts), config, Path(scratch), stop)
 
 
-def _run(
-    words: Sequence[str], config: Config, scratch: Path, stop: threading.Event, show: Callable[[str], object]
-) -> None:
+def _run(work: Callable[[Path], T], config: Config, scratch: Path, stop: threading.Event) -> T:
+    """The child loads the config itself, which is how a process learns what is secret."""
     path = scratch / "config.json"
     path.write_text(config.as_json())
-    run_command([*words, str(path)], scratch, stop, config.cluster.stop_timeout_s + _EXIT_S, show)
+    return run_in_child(partial(work, path), scratch, stop, config.cluster.stop_timeout_s + _EXIT_S)
+
+
+def _train_in_child(config: Path) -> None:
+    from inflight_rl.launch import training  # not in the caller, whose own `inference.py` may hide ours
+
+    training.train(load_config(config))
+
+
+def _evaluate_in_child(step: int | None, transcripts: Path, config: Path) -> Evaluation:
+    from inflight_rl.evaluation import evaluation
+
+    return evaluation.evaluate(load_config(config), step, transcripts)
 
 
 async def _on_thread(call: Callable[[threading.Event], T]) -> T:
@@ -103,5 +108,5 @@ async def _on_thread(call: Callable[[threading.Event], T]) -> T:
     finally:
         stop.set()
         with anyio.CancelScope(shield=True):
-            while working.locked():  # `run_command` bounds this
+            while working.locked():  # `run_in_child` bounds this
                 await anyio.sleep(0.05)

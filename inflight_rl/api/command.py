@@ -1,33 +1,35 @@
-"""Runs an `rl` command in a child process, which may have signals and event loops as it likes."""
+"""Calls a function in a child process, which may have signals and event loops as it likes."""
 
 import codecs
 import os
+import pickle
 import selectors
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from inflight_common.errors import RunError, error_of, leaf_errors
 from inflight_common.runtime.process import child_environment, python_command, run_main
 from inflight_common.secrets import redact
-from inflight_rl import cli
 from orchestrator.worker.envs.handed_over import FOLDER_VARIABLE
 
 _POLL_S = 0.1
-_CAUSE = "cause.txt"
+_CALL, _RESULT, _CAUSE = "call.pickle", "result.pickle", "cause.txt"  # in the scratch folder, which is private
+
+T = TypeVar("T")
 
 
-def run_command(
-    words: Sequence[str], scratch: Path, stop: threading.Event, grace_s: float, show: Callable[[str], object]
-) -> None:
-    """`show` gets its output. Ctrl-C and `stop` end it as Ctrl-C ends the command; either way, it is gone on return."""
+def run_in_child(call: Callable[[], T], scratch: Path, stop: threading.Event, grace_s: float) -> T:
+    """Ctrl-C and `stop` end it as Ctrl-C ends a command; either way, it is gone on return."""
+    (scratch / _CALL).write_bytes(pickle.dumps(call))
     with (
         subprocess.Popen(
-            python_command(__name__, *words),
+            python_command(__name__),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -36,7 +38,7 @@ def run_command(
         ) as child,
         selectors.DefaultSelector() as pipes,
     ):
-        for pipe, sink in ((child.stdout, show), (child.stderr, sys.stderr.write)):
+        for pipe, sink in ((child.stdout, sys.stdout.write), (child.stderr, sys.stderr.write)):
             assert pipe
             pipes.register(pipe, selectors.EVENT_READ, (codecs.getincrementaldecoder("utf-8")("replace"), sink))
         try:
@@ -48,10 +50,12 @@ def run_command(
                 _relay(child, pipes, lambda: time.monotonic() > kill_at)
             finally:
                 child.kill()  # its own children follow it
-    if child.returncode and not stop.is_set():
+    if child.returncode:
         cause = scratch / _CAUSE
-        ended = f"rl {words[0]} ended with code {child.returncode}. Its output is above."
+        ended = f"the call's process ended with code {child.returncode}. Its output is above."
         raise error_of(child.returncode, cause.read_text(encoding="utf-8") if cause.exists() else ended)
+    result: T = pickle.loads((scratch / _RESULT).read_bytes())
+    return result
 
 
 def _relay(child: subprocess.Popen[bytes], pipes: selectors.BaseSelector, enough: Callable[[], bool]) -> None:
@@ -69,12 +73,14 @@ def _relay(child: subprocess.Popen[bytes], pipes: selectors.BaseSelector, enough
                 pipes.unregister(key.fileobj)
 
 
-def _in_child() -> int:
+def _in_child() -> None:
+    scratch = Path(os.environ[FOLDER_VARIABLE])
     try:
-        return cli.run(sys.argv[1], sys.argv[2:])
+        call = pickle.loads((scratch / _CALL).read_bytes())
+        (scratch / _RESULT).write_bytes(pickle.dumps(call()))
     except BaseException as error:
         if known := [leaf for leaf in leaf_errors(error) if isinstance(leaf, RunError)]:
-            (Path(os.environ[FOLDER_VARIABLE]) / _CAUSE).write_text(redact(str(known[0])), encoding="utf-8")
+            (scratch / _CAUSE).write_text(redact(str(known[0])), encoding="utf-8")
         raise
 
 

@@ -1,7 +1,6 @@
-"""What `train` and `evaluate` return."""
+"""What `train` returns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -58,23 +57,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.path} at step {self.step}>"
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    step: int | None  # None for an endpoint, since only its owner knows what it serves
-    figures: dict[str, dict[str, Any]]  # by environment, as `rl eval --json` prints them
-    transcripts: Path  # JSON lines
-
-    @property
-    def rewards(self) -> dict[str, float]:
-        """The mean, by environment."""
-        return {name: figures["reward"] for name, figures in self.figures.items()}
-
-    @property
-    def left_out(self) -> dict[str, float]:
-        """The share of rollouts that each mean leaves out, since they failed or timed out."""
-        return _left_out(self.figures)
 
 
 def _left_out(by_env: dict[str, dict[str, Any]]) -> dict[str, float]:

@@ -2,26 +2,26 @@
 
 import shutil
 import tempfile
-from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 
 import anyio
 
 from contracts.config import Config
-from contracts.config.preflight import check_model
-from inflight_common.errors import ConfigError, RunError
+from inflight_common.errors import RunError
 from inflight_common.secrets import redact_shared
 from inflight_rl.check.display import describe
 from inflight_rl.check.mistakes import likely_mistakes
 from inflight_rl.check.trial import Trial, Trials
-from inflight_rl.launch.servers import Servers, attending, given_endpoint, own_endpoint
+from inflight_rl.launch.servers import Servers, attending, choose_servers
 from orchestrator.scheduling.loop import run_interruptibly
+from orchestrator.scheduling.preflight import check_environments
 from orchestrator.scheduling.reporting.progress import say
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 
 def check(config: Config, urls: list[str], served_model: str | None, groups: int, full: bool) -> None:
-    servers = _servers(config, urls, served_model)
+    check_environments(config)
+    servers = choose_servers(config, None if urls or config.inference.urls else 0, urls, served_model)
     logs = Path(tempfile.mkdtemp(prefix="rl-check-"))  # not in the run folder, which a check leaves alone
     trials: list[Trial] = []
 
@@ -39,15 +39,6 @@ def check(config: Config, urls: list[str], served_model: str | None, groups: int
         raise RunError(f"{', '.join(failed)} failed. The causes are above, and the workers' output is in {logs}.")
     shutil.rmtree(logs)
     say(f"Every environment ran. Likely mistakes: {len(mistakes) or 'none'}.")
-
-
-def _servers(config: Config, urls: list[str], model: str | None) -> AbstractAsyncContextManager[Servers]:
-    if not (urls or config.inference.urls):
-        if model:
-            raise ConfigError("--served-model names a model of a running server. Give that with --url.")
-        check_model(config.model)
-        return own_endpoint(config, None, adapter=False)
-    return nullcontext(given_endpoint(config, urls, model))
 
 
 async def _try_out(config: Config, endpoint: Servers, groups: int, logs: Path) -> list[Trial]:

@@ -1,16 +1,14 @@
 """`rl check CONFIG`."""
 
-import argparse
-
 from contracts.config import parse_config_arguments
 from contracts.config.section import server_url
 from inflight_common.errors import ConfigError
-from orchestrator.scheduling.preflight import check_environments
+from inflight_rl.commands.arguments import command_parser
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     about = "Run a group of each environment as training would, and show transcripts, rewards and likely mistakes."
-    parser = argparse.ArgumentParser(prog="rl check", description=about)
+    parser = command_parser("check", about)
     parser.add_argument("--groups", type=int, default=1, metavar="N", help="how many examples of each environment")
     parser.add_argument("--full", action="store_true", help="show every rollout whole, not the best and worst clipped")
     parser.add_argument("--url", type=server_url, action="append", default=[], help="a running server, as it is")
@@ -18,9 +16,7 @@ def main(argv: list[str]) -> int:
     config, arguments = parse_config_arguments(parser, argv)
     if arguments.groups < 1:
         raise ConfigError("--groups must be at least 1.")
-    check_environments(config)
 
-    from inflight_rl.check.checking import check  # here, so that --help answers at once
+    from inflight_rl.check.checking import check
 
     check(config, arguments.url, arguments.served_model, arguments.groups, arguments.full)
-    return 0

@@ -1,14 +1,16 @@
-"""`rl eval CONFIG`: evaluate published weights, or any OpenAI-compatible endpoint, with no trainer."""
+"""`rl eval CONFIG`."""
 
-import argparse
+import json
 from pathlib import Path
+from typing import Any
 
 from contracts.config import parse_config_arguments
 from contracts.config.section import server_url
+from inflight_rl.commands.arguments import command_parser
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="rl eval", description="Evaluate a model on the held-out examples.")
+def main(argv: list[str]) -> None:
+    parser = command_parser("eval", "Evaluate a model on the held-out examples.")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--step", type=int, help="the run's weights after this step; 0 is the base model")
     source.add_argument("--url", type=server_url, action="append", default=[], help="an endpoint, as it is")
@@ -17,6 +19,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print a JSON line for each environment")
     config, arguments = parse_config_arguments(parser, argv)
 
-    from inflight_rl.launch.evaluation import run  # only now, so that --help is quick
+    from inflight_rl.evaluation.evaluation import evaluate, warn_of_left_out
+    from orchestrator.scheduling.reporting.progress import describe_evaluation, say
 
-    return run(config, arguments)
+    def show(env: str, step: int | None, figures: dict[str, Any]) -> None:
+        if arguments.json:  # programs read these names, so nothing may rewrite them
+            print(json.dumps({"env": env, "step": step, **figures}))
+            warn_of_left_out(env, step, figures)
+        else:
+            say(describe_evaluation(env, figures))
+
+    evaluate(config, arguments.step, arguments.transcripts, arguments.url, arguments.served_model, show)

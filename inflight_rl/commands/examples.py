@@ -1,35 +1,13 @@
-"""`rl examples CONFIG`: each training example, as its environment reads it."""
-
-import argparse
-import subprocess
-
-import anyio
-import msgspec
+"""`rl examples CONFIG`."""
 
 from contracts.config import parse_config_arguments
-from inflight_common.errors import RunError
-from inflight_common.runtime.process import child_environment, python_command
-from orchestrator.scheduling.preflight import check_environments
-from orchestrator.scheduling.workers import venvs
+from inflight_rl.commands.arguments import command_parser
 
 
 def main(argv: list[str]) -> int:
     about = "Print a JSON line for each training example: env, example_id, prompt and answer."
-    config, _ = parse_config_arguments(argparse.ArgumentParser(prog="rl examples", description=about), argv)
-    check_environments(config)
-    for env in config.orchestrator.env:
-        python = anyio.run(venvs.interpreter, env.venv, env.label)
-        try:
-            code = subprocess.run(
-                python_command("orchestrator.worker.listing", python=str(python.path)),
-                input=msgspec.msgpack.encode([env.label, env.id, env.args, config.orchestrator.holds_out(env)]),
-                env=child_environment(**python.variables),
-                timeout=config.stall_timeout_s,
-            ).returncode
-        except subprocess.TimeoutExpired:
-            raise RunError(f'the environment "{env.label}" did not list its examples within stall_timeout_s.') from None
-        if code < 0:
-            raise RunError(f'the environment "{env.label}" died of signal {-code} while it loaded.')
-        if code:
-            return code
-    return 0
+    config, _ = parse_config_arguments(command_parser("examples", about), argv)
+
+    from inflight_rl.environments.examples import print_examples
+
+    return print_examples(config)

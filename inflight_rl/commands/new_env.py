@@ -1,53 +1,23 @@
-"""`rl new-env NAME`: a working environment to start from."""
+"""`rl new-env NAME`."""
 
-import argparse
-import keyword
-import re
 import shlex
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from string import Template
 
-from inflight_common.errors import ConfigError
-from orchestrator.protocol import env_ids
-
-_TEMPLATES = Path(__file__).parents[1] / "scaffold" / "template"
+from inflight_rl.commands.arguments import command_parser
+from inflight_rl.scaffold.package import write_package
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     about = "Write a package with a working environment, its test and a config that trains on it."
-    parser = argparse.ArgumentParser(prog="rl new-env", description=about)
+    parser = command_parser("new-env", about)
     parser.add_argument("folder", metavar="NAME", type=Path, help="its id and its new folder, as in my-task")
     folder: Path = parser.parse_args(argv).folder
-    name, module = folder.name, folder.name.replace("-", "_")
-    _check_name(name, module)
-    files = {
-        "pyproject.toml": "pyproject.toml",
-        "config.toml": "config.toml",
-        "environment.py": f"{module}/__init__.py",
-        "test.py": f"tests/test_{module}.py",
-    }
-    try:
-        folder.mkdir(parents=True)
-        for template, path in files.items():
-            text = Template((_TEMPLATES / f"{template}.in").read_text()).substitute(name=name, module=module)
-            (folder / path).parent.mkdir(exist_ok=True)
-            (folder / path).write_text(text)
-    except OSError as error:
-        raise ConfigError(f"can't make {folder}: {error.strerror}. Choose another name or place.") from None
+    source = write_package(folder)
     installer = [sys.executable, "-m", "pip", "install"]
     if not find_spec("pip"):  # uv's virtual environments have none
         installer = ["uv", "pip", "install", "--python", sys.executable]
     place = str(folder) if folder.is_absolute() else f"./{folder}"
-    print(f"Wrote {folder}. The environment is in {folder / files['environment.py']}. Install it, and train:\n")
+    print(f"Wrote {folder}. The environment is in {source}. Install it, and train:\n")
     print(f"  {shlex.join([*installer, '-e', place])}\n  {shlex.join(['rl', 'train', f'{place}/config.toml'])}")
-    return 0
-
-
-def _check_name(name: str, module: str) -> None:
-    if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name) or keyword.iskeyword(module):
-        raise ConfigError(f"{name!r} can't name a package. Use small letters, digits and dashes, as in my-task.")
-    taken = find_spec(module)
-    if name in env_ids.installed() or module == "tests" or (taken and taken.origin):
-        raise ConfigError(f'"{name}" is taken by an installed environment or module. Choose another name.')

@@ -1,17 +1,13 @@
 """`rl report RUN [RUN ...]`."""
 
-import argparse
 from pathlib import Path
 
-from inflight_common.errors import ExitCode
 from inflight_common.text import printable
-from inflight_rl.commands.reading import step_range
+from inflight_rl.commands.arguments import command_parser, step_range
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="rl report", description="Write one HTML page of curves and transcripts, which needs no network."
-    )
+def main(argv: list[str]) -> None:
+    parser = command_parser("report", "Write one HTML page of curves and transcripts, which needs no network.")
     parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run's output_dir; several are compared")
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help="by default RUN/report.html, or comparison.html for several"
@@ -24,4 +20,3 @@ def main(argv: list[str]) -> int:
     from inflight_rl.report.page import write_report
 
     print(printable(f"The report is in {write_report(arguments.runs, arguments.output, steps=arguments.step)}"))
-    return ExitCode.FINISHED

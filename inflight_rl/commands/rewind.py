@@ -1,42 +1,14 @@
 """`rl rewind RUN --step N`."""
 
-from pathlib import Path
-
-from contracts.store import checksums, files, rewinding
-from contracts.store.folder import RunFolder
-from inflight_common.errors import ConfigError, DamagedFileError, ExitCode
-from inflight_rl.commands.reading import run_parser
+from inflight_common.text import counted
+from inflight_rl.commands.arguments import run_parser
+from inflight_rl.lineage.rewind import rewind
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     parser = run_parser("rewind", "Take a stopped run back to an earlier step. What came later is kept in aside/.")
     parser.add_argument("--step", metavar="N", type=int, required=True, help="the last step to keep")
     arguments = parser.parse_args(argv)
     replayed = rewind(arguments.run, arguments.step)
-    replay = f" It first replays {replayed} steps from the state before." if replayed else ""
+    replay = f" It first replays {counted(replayed, 'step')} from the state before." if replayed else ""
     print(f"The same `rl train` command now goes on with step {arguments.step + 1}.{replay}")
-    return ExitCode.FINISHED
-
-
-def rewind(run: Path, step: int) -> int:
-    """Returns how many steps the trainer has to replay to get there. Servers may stay up."""
-    folder = RunFolder.open(run)
-    folder.saved_config()  # refuses a folder of batches alone
-    folder.processes.await_vacancy(lambda process: process.role in rewinding.RUN_ROLES)
-    folder.mend_records()
-    rewinding.finish(folder)
-    trained = folder.trained_step()
-    if not folder.origin <= step <= trained:
-        raise ConfigError(f"{run} has no step {step}. Choose from {folder.origin} to {trained}.")
-    checkpoints = files.numbered(folder.checkpoints)
-    base = next((each for each in checkpoints[::-1] if each <= step and checksums.is_whole(folder.checkpoint(each))), 0)
-    try:
-        folder.position(step)
-        for replayed in range(base + 1, step + 1):
-            folder.batches.verify(replayed)
-    except DamagedFileError as error:
-        choices = ", ".join(map(str, sorted({*checkpoints, *([] if folder.origin else [0])} - {step})))
-        raise ConfigError(f"step {step} can't be restored: {error}. Go back to a checkpoint: {choices}.") from None
-    rewinding.decide(folder, step, "rl rewind")
-    rewinding.finish(folder)
-    return step - base

@@ -1,17 +1,10 @@
 """`rl schema`."""
 
-import argparse
-import json
-
-from contracts.config.schema import json_schema
+from inflight_rl.commands.arguments import command_parser
+from inflight_rl.scaffold.schema import schema_text
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     about = "Print the config's JSON Schema. Editors find it by a config's first line: #:schema ./rl.schema.json"
-    argparse.ArgumentParser(prog="rl schema", description=about).parse_args(argv)
+    command_parser("schema", about).parse_args(argv)
     print(schema_text(), end="")
-    return 0
-
-
-def schema_text() -> str:
-    return json.dumps(json_schema(), indent=2) + "\n"

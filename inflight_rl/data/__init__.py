@@ -1,1 +1,1 @@
-"""A run's rollouts, as rows and as files for other tools."""
+"""A run's rollouts and metrics, as rows and for other tools."""

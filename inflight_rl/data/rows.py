@@ -8,7 +8,17 @@ from loguru import logger
 
 from contracts.records import Body, EncodedGroup, unpack_floats, unpack_ids
 from contracts.store.folder import RunFolder
-from inflight_common.errors import DamagedFileError
+from inflight_common.errors import ConfigError, DamagedFileError
+
+
+def choose_steps(folder: RunFolder, wanted: range | None) -> list[int]:
+    held = folder.batches.steps()
+    steps = [step for step in held if wanted is None or step in wanted]
+    if wanted and not steps:
+        which = f"step {wanted[0]}" if wanted[0] == wanted[-1] else "those steps"
+        choice = f"Choose from {held[0]} to {held[-1]}" if held else "It has none yet"
+        raise ConfigError(f"{folder.path} has no batch for {which}. {choice}.")
+    return steps
 
 
 def rollout_rows(

@@ -12,9 +12,8 @@ import pyarrow.parquet as pq
 from contracts.records import Message
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, DamagedFileError
-from inflight_rl.commands.reading import json_line
 from inflight_rl.data.messages import as_text, content_text
-from inflight_rl.data.output import replacing
+from inflight_rl.data.output import json_line, replacing
 from inflight_rl.data.rows import rollout_rows
 
 Row = dict[str, Any]

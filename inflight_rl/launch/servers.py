@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from contracts.config import Config
+from contracts.config.preflight import check_model
+from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.host.network import free_port
 from inflight_common.http import Connections
@@ -42,6 +44,24 @@ class Servers:
     model: str | None = None  # None: the one that the server lists
     adapter: Path | None = None  # to load first
     is_running: bool = False  # someone else started it
+
+
+def choose_servers(
+    config: Config, version: int | None, urls: Sequence[str], model: str | None
+) -> AbstractAsyncContextManager[Servers]:
+    """A new server for a version of the run's weights, or with None, running ones: `urls`, or else the config's."""
+    if version is None:
+        return nullcontext(given_endpoint(config, urls, model))
+    if model:
+        raise ConfigError("--served-model names a model of a running server. Give that with --url.")
+    if version == 0:
+        check_model(config.model)
+        return own_endpoint(config, None, adapter=False)
+    folder = RunFolder(config.output_dir)
+    if version not in folder.weights.versions():
+        kept = ", ".join(map(str, [0, *folder.weights.versions()]))
+        raise ConfigError(f"{folder.path} has no weights of step {version}. Choose from {kept}.")
+    return own_endpoint(config, folder.weights.folder(version), folder.weights.manifest(version).adapter)
 
 
 def given_endpoint(config: Config, urls: Sequence[str], model: str | None) -> Servers:

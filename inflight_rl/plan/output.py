@@ -1,22 +1,14 @@
-"""Plans what `rl plan` was asked for, and prints it."""
+"""A scenario's plan, as a row of JSON and as text."""
 
-import argparse
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
-
-from contracts.store.folder import RunFolder
-from inflight_common.errors import ConfigError
 from inflight_common.text import printable
-from inflight_rl.commands.reading import print_json
 from inflight_rl.plan.advice import TOLERANCE, Adviser, staleness_for
-from inflight_rl.plan.measured import Measured, measure
-from inflight_rl.plan.scenario import Scenario, check_length
+from inflight_rl.plan.measured import Measured
+from inflight_rl.plan.scenario import Scenario
 from inflight_rl.plan.trace import Outcome
-from inflight_rl.plan.workloads import read_workloads
 
 _LIMITS = {
     "slots": "the slots",
@@ -27,51 +19,12 @@ _LIMITS = {
 }
 
 
-def print_plans(arguments: argparse.Namespace, keys: dict[str, Any]) -> None:
-    """`keys` replace the source's."""
-    for scenario, measured in _scenarios(arguments, keys):
-        if arguments.json:
-            print_json(_row(scenario, measured, arguments.compare))
-        else:
-            for line in _report(scenario, measured):
-                print(line, flush=True)
-
-
-def _scenarios(arguments: argparse.Namespace, keys: dict[str, Any]) -> Iterator[tuple[Scenario, Measured | None]]:
-    source, steps = arguments.source, arguments.steps
-    if arguments.seed < 0 or (steps is not None and steps < 1):
-        raise ConfigError("--steps must be at least 1, and --seed at least 0.")
-    if source.is_dir():
-        if arguments.only:
-            raise ConfigError(f"--only picks a workload from a file, and {source} is a folder. Remove it.")
-        measured = measure(RunFolder.open(source), arguments.seed)
-        yield _overridden(measured.scenario, keys, steps), measured
-        return
-    workloads = read_workloads(source)
-    if arguments.only is not None and arguments.only not in workloads:
-        raise ConfigError(f"{source} has no workload {arguments.only!r}. It has {', '.join(map(repr, workloads))}.")
-    for name, workload in workloads.items():
-        if arguments.only in (None, name):
-            yield _overridden(workload.scenario(name, arguments.seed), keys, steps), None
-
-
-def _overridden(scenario: Scenario, keys: dict[str, Any], steps: int | None) -> Scenario:
-    try:
-        check_length(steps or scenario.steps, scenario.config.batch_size)
-        return replace(scenario.but(**keys), steps=steps or scenario.steps)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise ConfigError(f"--{problem['loc'][0]} {problem['msg'].removeprefix('Input ')}.") from None
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-
-
 def _figures(outcome: Outcome) -> dict[str, Any]:
     names = ("seconds_per_step", "wasted", "mix_error", "length_bias", "mean_staleness", "slot_use")
     return {name: round(getattr(outcome, name), 6) + 0.0 for name in names} | {"limit": outcome.limit}
 
 
-def _row(scenario: Scenario, measured: Measured | None, compare: bool) -> dict[str, Any]:
+def plan_row(scenario: Scenario, measured: Measured | None, compare: bool) -> dict[str, Any]:
     adviser = Adviser(scenario)
     row = {"name": scenario.name, **_figures(adviser.outcome())}
     if measured:
@@ -88,7 +41,7 @@ def _row(scenario: Scenario, measured: Measured | None, compare: bool) -> dict[s
     return row
 
 
-def _report(scenario: Scenario, measured: Measured | None) -> Iterator[str]:
+def plan_lines(scenario: Scenario, measured: Measured | None) -> Iterator[str]:
     config, adviser = scenario.config, Adviser(scenario)
     size = f"{config.batch_tokens} tokens" if config.batch_tokens else f"{config.batch_size} rollouts"
     limits = f"{config.slots} slots, max_staleness {config.max_staleness}"

@@ -1,1 +1,1 @@
-"""`rl new-env`, and the package that it writes."""
+"""Files to start from: the config of `rl init`, and the package of `rl new-env`."""

@@ -13,8 +13,8 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.runtime.process import python_command
+from inflight_rl.launch.launch_files import save_launch_file
 from inflight_rl.launch.local import local_parts
-from inflight_rl.launch.snapshot import Snapshot
 from inflight_rl.slurm.client import ask_slurm
 
 _REQUEUE_MARGIN_S = 60
@@ -67,12 +67,11 @@ def submit(folder: RunFolder, script: str) -> str:
             f"Wait for it, stop it with `scancel {queued[0]}`, or set another output_dir."
         )
     files.make_folder(folder.logs)  # Slurm fails a job in silence if it can't open the output file
-    snapshot = Snapshot(folder, script, ".sh")
-    snapshot.save()
+    path = save_launch_file(folder, script, ".sh")
     try:
-        return ask_slurm("sbatch", "--parsable", str(snapshot.path), outside_job=True).strip().partition(";")[0]
+        return ask_slurm("sbatch", "--parsable", str(path), outside_job=True).strip().partition(";")[0]
     except RunError as error:
-        raise ConfigError(f"{error}. Check [cluster.slurm]; the job's script is {snapshot.path}.") from None
+        raise ConfigError(f"{error}. Check [cluster.slurm]; the job's script is {path}.") from None
 
 
 def output_file(folder: RunFolder) -> Path:

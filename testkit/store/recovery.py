@@ -7,7 +7,7 @@ from unittest import mock
 
 from contracts.store import files
 from contracts.store.metrics import WRITERS
-from inflight_rl.commands.rewind import rewind
+from inflight_rl.lineage.rewind import rewind
 from testkit.store.crashes import Disk
 from testkit.store.damage_search import damaged_files
 from testkit.store.rehearsal import Rehearsal, examples_by_step, identity, rehearsal_config, weights_gap

@@ -1,6 +1,5 @@
 """Mistakes that newcomers make, each in a folder that `rl init questions.csv` has just set up."""
 
-import importlib
 import re
 import shlex
 import socket
@@ -11,7 +10,7 @@ import pytest
 
 from contracts.config import load_config
 from inflight_common.errors import ConfigError
-from inflight_rl.cli import COMMANDS
+from inflight_rl import cli
 from orchestrator.scheduling.preflight import warn_of_likely_mistakes
 from testkit.messages import names
 from testkit.runs import rl
@@ -73,11 +72,11 @@ MISTAKES = {
 
 def run(words):
     """The exit code and the message. In this process, where the command's own module gives them."""
-    if words[0] not in COMMANDS:
+    if words[0] not in cli.COMMANDS:
         done = rl(*words, check=False)
         return done.returncode, done.stderr
     try:
-        return importlib.import_module(COMMANDS[words[0]][0]).main(words[1:]), ""
+        return cli.run(words[0], words[1:]) or 0, ""
     except ConfigError as error:
         return error.exit_code, str(error)
 

@@ -52,7 +52,7 @@ def folder(tmp_path):
 @pytest.fixture
 def lines(folder, capsys):
     def read(command, *words):
-        assert command.main([str(folder.path), *words]) == 0
+        command.main([str(folder.path), *words])
         return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
     return read

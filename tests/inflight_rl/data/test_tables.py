@@ -34,7 +34,7 @@ def folder(tmp_path):
 
 
 def export(folder, out, *words):
-    assert rollouts.main([str(folder.path), "--output", str(out), *words]) == 0
+    rollouts.main([str(folder.path), "--output", str(out), *words])
     return out
 
 

@@ -21,7 +21,7 @@ env = [{ median_s = 6 }]
 def plan(tmp_path, capsys):
     def run(text, *flags):
         (tmp_path / "w.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        assert main([str(tmp_path / "w.toml"), *flags]) == 0
+        main([str(tmp_path / "w.toml"), *flags])
         return capsys.readouterr().out
 
     return run

@@ -240,7 +240,7 @@ def test_chosen_steps_narrow_the_groups(opened, run):
 
 
 def test_the_command_names_the_file_and_overwrites_only_pages(run, tmp_path, capsys):
-    assert report.main([str(run.path)]) == 0
+    report.main([str(run.path)])
     assert capsys.readouterr().out == f"The report is in {run.path / 'report.html'}\n"
     assert (run.path / "report.html").stat().st_size > 1e6
     with pytest.raises(ConfigError, match=r" \.html"):

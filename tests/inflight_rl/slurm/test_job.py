@@ -31,7 +31,7 @@ def config_file(tmp_path, monkeypatch):
 @pytest.fixture
 def dry_run(config_file, capsys):
     def dry_run(*overrides):
-        assert train.main([str(config_file), "--dry-run", *overrides]) == 0
+        train.main([str(config_file), "--dry-run", *overrides])
         return capsys.readouterr().out
 
     return dry_run

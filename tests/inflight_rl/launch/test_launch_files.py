@@ -2,7 +2,7 @@ import stat
 
 from contracts.config import load_config
 from contracts.store.folder import RunFolder
-from inflight_rl.launch.snapshot import ConfigSnapshot
+from inflight_rl.launch.launch_files import save_launch_file
 
 TEXT = """
 output_dir = "run"
@@ -21,12 +21,11 @@ def test_parts_load_an_equal_config_after_the_file_is_edited(tmp_path):
     path.write_text(TEXT)
     nulls = ["max_steps", "cluster.slurm", "orchestrator.env.0.sampling.max_tokens", "orchestrator.env.0.args.y"]
     config = load_config(path, ["--seed", "4", *(f"--{key}=null" for key in nulls)])
-    snapshot = ConfigSnapshot(RunFolder(tmp_path / "run"), config)
-    snapshot.save()
+    saved = save_launch_file(RunFolder(tmp_path / "run"), config.as_json(), ".json")
     path.write_text("edited")
 
-    loaded = load_config(snapshot.arguments)
+    loaded = load_config(saved)
     assert loaded == config
     assert loaded.as_written() == config.as_written()
     assert loaded.orchestrator.sampling_of(loaded.orchestrator.env[0]).max_tokens is None
-    assert stat.S_IMODE(snapshot.path.stat().st_mode) == 0o600
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o600

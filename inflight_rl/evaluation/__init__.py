@@ -1,0 +1,1 @@
+"""Evaluation with no trainer, for `rl eval` and `evaluate`."""

@@ -1,0 +1,118 @@
+"""Starts or resumes a run, here or as a Slurm job."""
+
+import math
+import shlex
+from collections.abc import Sequence
+
+from loguru import logger
+
+from contracts.config import Config
+from contracts.config.preflight import check_model, check_port
+from contracts.store.folder import RunFolder
+from contracts.store.processes import Listing
+from inference.choice import choose_backend
+from inflight_common.errors import ExitCode
+from inflight_common.host.gpus import visible_gpus
+from inflight_common.runtime.logs import log_to_file
+from inflight_rl.launch.download import download_model
+from inflight_rl.launch.launch_files import save_launch_file
+from inflight_rl.launch.local import local_parts
+from inflight_rl.launch.progress import is_finished
+from inflight_rl.slurm import allocation, job
+from inflight_rl.supervisor.child import Part
+from inflight_rl.supervisor.supervisor import Supervisor
+from orchestrator.scheduling.preflight import check_environments
+from orchestrator.scheduling.reporting.trackers.keeper import check_trackers
+
+
+def train(config: Config, in_job: bool = False) -> None:
+    """Returns once the run is finished, or its job is submitted. Raises `KeyboardInterrupt` if it was stopped."""
+    if in_job:
+        allocation.check_in_job(config)
+    _check_start(config)
+    folder = RunFolder.claim(config)
+    if in_job:
+        allocation.wait_for_earlier_attempt(folder)
+    with folder.processes.hold("supervisor") as listing:
+        step = folder.weights.newest()
+        # Where the data ended the run, only its environments can tell whether there is more by now.
+        if is_finished(config, folder) and (
+            step >= (config.max_steps or math.inf) or not _has_data_left(config, folder)
+        ):
+            _show_health(config, folder)
+            print(f"This run finished at step {step}. The model is in {folder.weights.folder(step)}")
+            return
+        roles = {"orchestrator", "trainer", *([] if config.inference.urls else ["inference"])}
+        folder.processes.await_vacancy(lambda process: process.role in roles)
+        # The parts read this copy, so they agree even if the user's file is edited.
+        arguments = [str(save_launch_file(folder, config.as_json(), ".json"))]
+        if in_job or not config.cluster.slurm:
+            _supervise(config, folder, listing, arguments)
+            return
+    # With the folder let go, since the job may start at once.
+    job_id = job.submit(folder, job.job_script(config, config.cluster.slurm, arguments))
+    print(f"Submitted Slurm job {job_id}. Its output goes to {job.output_file(folder)}")
+    print(f"Follow it with: rl status {shlex.quote(str(folder.path))} --watch")
+
+
+def dry_run(config: Config, arguments: Sequence[str]) -> str:
+    """The parts' commands or the job's script, in which `arguments` name the config. It also checks a resume."""
+    if resumed := RunFolder.check(config):
+        _check_start(config)
+        _has_data_left(config, resumed, dry_run=True)
+    if config.cluster.slurm:
+        return job.job_script(config, config.cluster.slurm, arguments)
+    lines = []
+    for part in _parts_here(config, arguments):
+        variables = [f"{name}={shlex.quote(value)}" for name, value in part.variables.items()]
+        lines.append(" ".join([*variables, shlex.join(part.command)]) + "\n")
+    return "".join(lines)
+
+
+def _check_start(config: Config) -> None:
+    check_environments(config)
+    check_trackers(config)
+    check_model(config.model)
+
+
+def _has_data_left(config: Config, folder: RunFolder, dry_run: bool = False) -> bool:
+    from orchestrator.scheduling.resuming import has_data_left
+
+    return has_data_left(config, folder, dry_run=dry_run)
+
+
+def _show_health(config: Config, folder: RunFolder) -> None:
+    from orchestrator.scheduling.reporting.progress import show_health
+
+    show_health(folder, config)
+
+
+def _supervise(config: Config, folder: RunFolder, listing: Listing, arguments: Sequence[str]) -> None:
+    from inflight_rl.view.terminal import live_view
+
+    slurm = config.cluster.slurm
+    if slurm and job.node_count(config, slurm) > 1:
+        parts = allocation.node_parts(config, slurm, arguments, allocation.allocated_nodes())
+    else:
+        parts = _parts_here(config, arguments)
+        if not config.inference.urls:
+            check_port(config.inference.host, config.inference.port)
+    log_to_file(folder.logs / "supervisor.log", config.log.json_lines)
+    logger.info("starting {}, in {}", ", ".join(map(_placed, parts)), folder.path)
+    with live_view(config, folder):
+        download_model(config.model.name)
+        supervisor = Supervisor(config, folder, listing)
+        code = allocation.supervise_job(supervisor, folder, parts) if slurm else supervisor.run(parts)
+    if code == ExitCode.INTERRUPTED:
+        _show_health(config, folder)
+        raise KeyboardInterrupt
+
+
+def _parts_here(config: Config, arguments: Sequence[str]) -> list[Part]:
+    embedded = not config.inference.urls and choose_backend(config).vllm is None
+    return local_parts(config, arguments, visible_gpus(), embedded)
+
+
+def _placed(part: Part) -> str:
+    gpus = part.variables.get("CUDA_VISIBLE_DEVICES")
+    return f"{part.name} on GPU {gpus}" if gpus else part.name
