@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from inflight_common.runtime.logs import log_to_file
+from inflight_rl.commands import status
 from inflight_rl.view.curve import Curve
 from inflight_rl.view.follower import Follower
 from inflight_rl.view.limit import find_limit
@@ -130,11 +131,11 @@ def test_a_part_whose_heartbeat_stands_is_shown_as_silent(tmp_path):
 @pytest.mark.parametrize(("constant_share", "limit"), [(0.5, "trainer"), (1.0, "no_signal")])
 def test_speed_is_advised_only_for_a_run_that_learns(tmp_path, constant_share, limit, capsys):
     _, folder = new_run(tmp_path, max_steps=40, orchestrator=envs("a"))
-    follower, status = Follower(folder), LiveStatus(1, 1, 0, None, False, [ServerStatus("url", 1, None, 0, None)])
+    follower, live = Follower(folder), LiveStatus(1, 1, 0, None, False, [ServerStatus("url", 1, None, 0, None)])
     with folder.processes.hold("supervisor"):
         for step in range(1, 6):
             add_step(folder, step, {"a": 0.0}, groups=4, constant_share=constant_share, truncated_share=1, filtered=1)
-            look = replace(follower.look(0), status=status)
+            look = replace(follower.look(0), status=live)
             assert step == 1 or find_limit(look).name == limit
     text, is_dead = "\n".join(drawn(look, 80, 23)), limit == "no_signal"
     assert ("\nwould help" not in text, "sampling.max_tokens" in text) == (is_dead, is_dead)
@@ -152,7 +153,7 @@ def test_an_outage_that_holds_the_run_up_is_its_limit_and_an_edit_is_shown(tmp_p
         listing.update(waiting={f'{OUTAGE_WAIT}"a" to end': 9.0})
         look = Follower(folder).look(0)
     statuses = [LiveStatus(sealed, 5, 0, None, False, [ServerStatus("url", 5, None, 0, None)]) for sealed in (5, 6)]
-    assert [find_limit(replace(look, status=status)).name for status in statuses] == ["outage", "trainer"]
+    assert [find_limit(replace(look, status=each)).name for each in statuses] == ["outage", "trainer"]
     assert [line.split()[:4] for line in drawn(look) if "mine" in line] == [["edited", "from", "step", "4:"]]
 
 
