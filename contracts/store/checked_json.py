@@ -6,7 +6,7 @@ it does when git converts line ends.
 
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ _ENDING_BYTES = 20
 T = TypeVar("T")
 
 
-class _Versioned(msgspec.Struct):
+class Versioned(msgspec.Struct):
     format: int
 
 
@@ -48,7 +48,7 @@ def decode(data: bytes, kind: type[T], where: object) -> T:
         if not (whole := _holds(data.rstrip())):
             whole = _holds(msgspec.json.format(data, indent=-1))
         if whole is not False:  # a later format may be checked in another way
-            check_format(where, msgspec.json.decode(data, type=_Versioned).format)
+            check_format(where, msgspec.json.decode(data, type=Versioned).format)
         if not whole:
             raise DamagedFileError(f"{where} is damaged: it fails its checksum")
         return msgspec.json.decode(data, type=kind)
@@ -65,15 +65,6 @@ def decode_line(data: bytes, path: Path, offset: int) -> dict[str, Any] | None:
         return None
     del fields["format"], fields["crc32"]
     return fields
-
-
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    offset = 0
-    with path.open("rb") as file:
-        for data in file:
-            if (fields := decode_line(data, path, offset)) is not None:
-                yield fields
-            offset += len(data)
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """`checksums.json`: the size and XXH3 hash of every file of published weights or of a checkpoint."""
 
+import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +12,6 @@ from contracts.store import checked_json, files
 from inflight_common.errors import DamagedFileError
 
 NAME = "checksums.json"
-_BLOCK_BYTES = 2**20  # stays in the processor's cache between the read and the hash
 
 
 class Checksum(msgspec.Struct):
@@ -64,8 +64,6 @@ def is_whole(folder: Path) -> bool:
 
 
 def _of(path: Path) -> Checksum:
-    digest, block = xxhash.xxh3_64(), memoryview(bytearray(_BLOCK_BYTES))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(block):
-            digest.update(block[:count])
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_64)
         return Checksum(file.tell(), digest.hexdigest())

@@ -1,10 +1,9 @@
-"""The run folder's layout, and whose it is."""
+"""The run folder as a config claims it: whose it is, its key, and the record of its starts."""
 
 import os
 import re
 import secrets
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -13,13 +12,10 @@ from loguru import logger
 from contracts.config import Config
 from contracts.config.changes import Change, changed_keys
 from contracts.store import files, rewinding
-from contracts.store.batches import Batches, read_position
-from contracts.store.lineages import Lineage, Lineages
-from contracts.store.metrics import Metrics
-from contracts.store.processes import Processes
+from contracts.store.layout import RunLayout
+from contracts.store.lineages import Lineage
 from contracts.store.quarantine import next_quarantine, quarantine
-from contracts.store.starts import LoadedEnv, Role, Starts
-from contracts.store.weights import Weights
+from contracts.store.starts import LoadedEnv, Role
 from inflight_common.errors import ConfigError, DamagedFileError
 from inflight_common.secrets import remember
 
@@ -29,22 +25,7 @@ _KEY_BYTES = 32
 _KEY = re.compile(rb"[\w-]{43}")
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        self.batches = Batches(self.path / "batches")
-        self.weights = Weights(self.path / "weights")
-        self.metrics = Metrics(self.path / "metrics")
-        self.processes = Processes(self.path / "processes")
-        self.lineages = Lineages(self.path)
-        self.starts = Starts(self.path / "config")
-        self.checkpoints = self.path / "checkpoints"  # the trainer's, as step_N
-        self.journal = self.path / "journal"  # the orchestrator's
-        self.examples = self.path / "examples"  # likewise
-        self.evals = self.path / "evals"
-        self.logs = self.path / "logs"
-        self.quarantine = self.path / "aside"
-
+class RunFolder(RunLayout):
     @classmethod
     def open(cls, path: Path) -> Self:
         """An existing run, to read."""
@@ -89,47 +70,9 @@ class RunFolder:
             return folder if folder._is_taken() else None
         return None
 
-    @cached_property
-    def lineage(self) -> str:
-        return self.lineages.newest().name
-
-    @cached_property
-    def origin(self) -> int:
-        """The version that the run began with: 0, unless it is a fork."""
-        return self.lineages.read(0).step
-
     def key(self, config: Config) -> str:
         """What a server asks for before it loads weights."""
         return remember(os.environ.get(config.inference.api_key_env) or (self.path / "key").read_text().strip())
-
-    def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step_{step}"
-
-    def trained_step(self) -> int:
-        """The newest step that has been trained. Its row of metrics is written before its weights."""
-        return max(self.weights.newest(), self.metrics.last_step("trainer"), self.origin)
-
-    def has_trained_on(self, env: str) -> bool:
-        """Whether a batch holds one of its groups. Where that can't be told, it is taken to."""
-        rows, sealed = self.metrics.read("orchestrator")[0], max(self.batches.newest(), self.trained_step())
-        for step in range(self.origin + 1, sealed + 1):
-            if step not in rows or rows[step].get("env", {}).get(env, {}).get("groups"):
-                return True
-        try:
-            return any(group.env == env for group in self.batches.summaries(sealed + 1))
-        except DamagedFileError:
-            return True
-
-    def position(self, step: int) -> bytes | None:
-        """The scheduler's state as a step was sealed. None where the run's data begins."""
-        if step == self.origin:
-            return None
-        try:
-            return read_position(self.batches.folder(step))
-        except DamagedFileError:
-            if not self.checkpoint(step).exists():
-                raise
-        return read_position(self.checkpoint(step))
 
     def saved_config(self) -> Config:
         """The config that the run last worked with."""

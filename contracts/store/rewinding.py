@@ -5,20 +5,17 @@ no part is left. Every move is safe to repeat, so a crash on the way only delays
 """
 
 import os
-from typing import TYPE_CHECKING
 
 import msgspec
 from loguru import logger
 
 from contracts.store import files
+from contracts.store.layout import RunLayout
 from contracts.store.lineages import Lineage
 from contracts.store.metrics import WRITERS
 from contracts.store.quarantine import next_quarantine
 from inflight_common.errors import CrashError, DamagedFileError
 from inflight_common.runtime.waiting import Wait
-
-if TYPE_CHECKING:
-    from contracts.store.folder import RunFolder
 
 _WRITING_ROLES = ("orchestrator", "trainer", "rank")
 RUN_ROLES = ("supervisor", *_WRITING_ROLES)  # a server only reads, so it may stay up through anything
@@ -31,12 +28,12 @@ class _Decision(msgspec.Struct):
     place: str  # in `aside/`
 
 
-def decide(folder: "RunFolder", step: int, cause: str) -> None:
+def decide(folder: RunLayout, step: int, cause: str) -> None:
     lineage = Lineage(number=folder.lineages.newest().number + 1, step=step, cause=cause)
     files.commit_record(folder.path / _DECISION, _Decision(lineage, next_quarantine(folder.path, "rewind").name))
 
 
-def abandon(folder: "RunFolder", step: int, damage: DamagedFileError) -> None:
+def abandon(folder: RunLayout, step: int, damage: DamagedFileError) -> None:
     """Decide to make a damaged step again, and all that came of it. Raises if there is nothing to make it from."""
     if not folder.starts.newest("orchestrator"):
         raise DamagedFileError(f"{damage}. Restore it from a copy.")
@@ -48,17 +45,17 @@ def abandon(folder: "RunFolder", step: int, damage: DamagedFileError) -> None:
     decide(folder, step - 1, str(damage).replace(f"{folder.path}{os.sep}", ""))
 
 
-def is_in_use(folder: "RunFolder", roles: tuple[str, ...] = RUN_ROLES) -> bool:
+def is_in_use(folder: RunLayout, roles: tuple[str, ...] = RUN_ROLES) -> bool:
     return any(process.role in roles for process in folder.processes.alive())
 
 
-def stop_if_rewound(folder: "RunFolder", *, starting: bool = False) -> None:
+def stop_if_rewound(folder: RunLayout, *, starting: bool = False) -> None:
     """For a part that holds its place: raises if a rewind waits for it to stop, or was made as it was `starting`."""
     if files.appeared(folder.path / _DECISION) or (starting and folder.lineages.newest().name != folder.lineage):
         raise CrashError("the run is going back to an earlier step. Started again, it goes on from there.")
 
 
-def recover(folder: "RunFolder") -> None:
+def recover(folder: RunLayout) -> None:
     """Finish a rewind. In a folder that nobody works in, also fall back from a damaged batch that is still needed."""
     finish(folder)
     if is_in_use(folder) or not folder.starts.newest("orchestrator"):
@@ -73,7 +70,7 @@ def recover(folder: "RunFolder") -> None:
             return
 
 
-def finish(folder: "RunFolder") -> None:
+def finish(folder: RunLayout) -> None:
     path = folder.path / _DECISION
     if not files.appeared(path):
         return
@@ -92,7 +89,7 @@ def finish(folder: "RunFolder") -> None:
     logger.info("went back to step {}. What came later is in {}", decision.lineage.step, place)
 
 
-def _quarantine_later_steps(folder: "RunFolder", decision: _Decision) -> None:
+def _quarantine_later_steps(folder: RunLayout, decision: _Decision) -> None:
     step, place = decision.lineage.step, folder.quarantine / decision.place
     stepwise = {folder.weights.path: "", folder.checkpoints: "", folder.batches.path: "", folder.evals: ".jsonl"}
     for parent, suffix in stepwise.items():

@@ -19,7 +19,7 @@ from orchestrator.protocol import env_ids
 from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.driver import Driver
-from orchestrator.scheduling.evaluation.evaluation import EvalRound
+from orchestrator.scheduling.evaluation.round import EvalRound
 from orchestrator.scheduling.loop import run_interruptibly
 from orchestrator.scheduling.policies import scheduling_policy
 from orchestrator.scheduling.reporting.bars import showing_progress

@@ -26,9 +26,10 @@ from inflight_common.runtime.logs import plain
 from inflight_common.runtime.process import child_environment, python_command
 from inflight_common.secrets import redact, remember
 from inflight_rl.launch.download import download_model
-from orchestrator.scheduling.servers.control import ADAPTER, Control, ServerError, control_client
+from orchestrator.scheduling.servers.backend import ADAPTER, ServerError
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.servers.sync import watch_for_outage
+from orchestrator.scheduling.servers.vllm import VllmBackend, control_client
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 _STOP_TIMEOUT_S = 30
@@ -140,7 +141,7 @@ async def _attend(
     server: Server, endpoint: Servers, version: int, fleet: Fleet, client: Connections, config: Config
 ) -> None:
     """Keeps a server in the routes for as long as it answers. It is never told to change its weights."""
-    control = Control(client, server.url, endpoint.key, config.inference)
+    control = VllmBackend(client, server.url, endpoint.key, config.inference)
     while True:
         try:
             if endpoint.adapter and not server.model:
@@ -157,14 +158,14 @@ async def _attend(
         await _wait_out(control)
 
 
-async def _only_model(control: Control, config: Config) -> str:
+async def _only_model(control: VllmBackend, config: Config) -> str:
     names = [model.id for model in await control.models() if model.parent is None]
     if len(names) != 1 and config.model.name not in names:
         raise ConfigError(f"{control.url} lists {len(names)} models. Name one with --served-model.")
     return names[0] if len(names) == 1 else config.model.name
 
 
-async def _wait_out(control: Control) -> None:
+async def _wait_out(control: VllmBackend) -> None:
     """Until it answers again. The fleet's deadline for an outage ends this wait."""
     while True:
         await anyio.sleep(_RETRY_S)

@@ -21,8 +21,7 @@ def assign_advantages(groups: Sequence[Group], config: Config) -> None:
     algorithm = config.trainer.algorithm
     function = advantage_function(config)
     for group in groups:
-        rewards = [rollout.reward - length_penalty(rollout, group.env, config) for rollout in group.rollouts]
-        for rollout, advantage in zip(group.rollouts, function(rewards, group), strict=True):
+        for rollout, advantage in zip(group.rollouts, function(_penalised(group, config), group), strict=True):
             rollout.advantage = advantage
             rollout.masked = algorithm.mask_truncated and rollout.truncated
     if algorithm.advantage == "gdpo":
@@ -31,6 +30,14 @@ def assign_advantages(groups: Sequence[Group], config: Config) -> None:
         spread = _spread([rollout.advantage for rollout in rollouts])
         for rollout in rollouts:
             rollout.advantage /= spread
+
+
+def teaches_despite_equal_rewards(group: Group, config: Config) -> bool:
+    """Through a teacher, a length penalty, or an advantage that looks further. Only dynamic sampling asks."""
+    env = next(env for env in config.orchestrator.env if env.label == group.env)
+    if not config.orchestrator.filters(env) or len({rollout.reward for rollout in group.rollouts}) > 1:
+        return False
+    return bool(group.distill_weight) or any(advantage_function(config)(_penalised(group, config), group))
 
 
 def advantage_function(config: Config) -> Advantage:
@@ -86,14 +93,18 @@ def _spread(deviations: Sequence[float]) -> float:
     return math.hypot(*deviations) / math.sqrt(max(len(deviations) - 1, 1)) + _EPSILON
 
 
+def _penalised(group: Group, config: Config) -> list[float]:
+    return [rollout.reward - length_penalty(rollout, group.env, config) for rollout in group.rollouts]
+
+
 def length_penalty(rollout: Rollout, env_name: str, config: Config) -> float:
     algorithm, orchestrator = config.trainer.algorithm, config.orchestrator
     penalty = algorithm.length_penalty * rollout.completion_tokens
     if algorithm.overlong_penalty and rollout.calls:
         env = next((env for env in orchestrator.env if env.label == env_name), None)
         sampling = orchestrator.sampling_of(env) if env else orchestrator.sampling
-        room = max(config.model.max_seq_len * rollout.calls - rollout.prompt_tokens, 1)
-        allowed = min(sampling.max_tokens * rollout.calls, room) if sampling.max_tokens else room
+        context_left = max(config.model.max_seq_len * rollout.calls - rollout.prompt_tokens, 1)
+        allowed = min(sampling.max_tokens * rollout.calls, context_left) if sampling.max_tokens else context_left
         unused = 1 - rollout.completion_tokens / allowed
         penalty += algorithm.overlong_penalty * min(max(1 - unused / algorithm.overlong_share, 0), 1)
     return penalty

@@ -1,13 +1,12 @@
 """How much disk a run will need, told at its start from the model's tensor shapes and from `[keep]`."""
 
-import json
 import math
 import shutil
-import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from loguru import logger
 
@@ -15,6 +14,7 @@ from contracts.config import Config
 from contracts.config.keep import Kept
 from contracts.config.trainer import LoraConfig
 from contracts.store.folder import RunFolder
+from contracts.store.saving import saved_bytes
 from inflight_common.errors import DiskFullError
 from inflight_common.host.gpus import visible_gpus
 
@@ -22,7 +22,6 @@ Shapes = Mapping[str, Sequence[int]]
 
 _CHECKPOINT_BYTES = 12  # a parameter: its float32 master, and AdamW's two moments
 _TOKEN_BYTES = 12  # a sampled token: its id, its log-probability, and about four bytes of transcript
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _HUB_TIMEOUT_S = 10
 
 
@@ -70,7 +69,7 @@ def check_disk_space(config: Config, folder: RunFolder) -> None:
         logger.debug("the need of disk is not estimated: {} has no safetensors to be read", config.model.name)
         return
     need, free = estimate(config, shapes), shutil.disk_usage(folder.path).free
-    available = free + _size(folder.weights.path) + _size(folder.checkpoints)  # new ones take the place of these
+    available = free + saved_bytes(folder.path, "*")  # new ones take the place of these
     parts = (
         f"{_many(need.weights, 'weight folder')} of {_shown(need.weights_each)}, "
         f"{_many(need.checkpoints, 'checkpoint')} of {_shown(need.checkpoint_each)} "
@@ -88,32 +87,20 @@ def check_disk_space(config: Config, folder: RunFolder) -> None:
 
 def tensor_shapes(model: str) -> Shapes:
     """From the heads of a model's safetensors files, here or on the hub. Empty if there are none to be had."""
-    with suppress(Exception):  # an estimate is worth no failure, and the hub's client raises many unrelated types
-        if Path(model).is_dir():
-            return _shapes_in(Path(model))
-        from huggingface_hub import try_to_load_from_cache
+    import huggingface_hub as hub
 
-        cached = try_to_load_from_cache(model, "config.json")
-        if isinstance(cached, str) and (shapes := _shapes_in(Path(cached).parent)):
-            return shapes
-        from huggingface_hub import get_safetensors_metadata
-
-        shards = get_safetensors_metadata(model, timeout=_HUB_TIMEOUT_S).files_metadata.values()
-        return {name: tensor.shape for shard in shards for name, tensor in shard.tensors.items()}
+    # An estimate is worth no failure, and the hub's client raises many unrelated types.
+    with suppress(Exception):
+        cached = None if Path(model).is_dir() else hub.try_to_load_from_cache(model, "config.json")
+        return _shapes(hub.get_local_safetensors_metadata(Path(cached).parent if isinstance(cached, str) else model))
+    if not Path(model).is_dir():  # not downloaded, or only in part
+        with suppress(Exception):
+            return _shapes(hub.get_safetensors_metadata(model, timeout=_HUB_TIMEOUT_S))
     return {}
 
 
-def _shapes_in(folder: Path) -> Shapes:
-    index = folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    if not all((folder / name).exists() for name in names):  # as while it is being downloaded
-        return {}
-    shapes: dict[str, Sequence[int]] = {}
-    for name in names:
-        with (folder / name).open("rb") as file:
-            header = json.loads(file.read(min(struct.unpack("<Q", file.read(8))[0], _MAX_HEADER_BYTES)))
-        shapes |= {tensor: facts["shape"] for tensor, facts in header.items() if tensor != "__metadata__"}
-    return shapes
+def _shapes(metadata: Any) -> Shapes:
+    return {name: tensor.shape for file in metadata.files_metadata.values() for name, tensor in file.tensors.items()}
 
 
 def _trained_parameters(shapes: Shapes, lora: LoraConfig | None) -> int:
@@ -141,15 +128,6 @@ def _count(kept: Kept) -> float:
 def _sure(kept: Kept, written: float) -> int:
     """A run that keeps all can go on for a while, and resume with a lower number."""
     return int(min(written, 2 if kept == "all" else kept + 1))
-
-
-def _size(folder: Path) -> int:
-    total = 0
-    with suppress(OSError):  # the trainer is at work in it
-        for path in folder.glob("*/*"):
-            with suppress(OSError):
-                total += path.stat().st_size
-    return total
 
 
 def _many(count: float, what: str) -> str:

@@ -15,11 +15,11 @@ from contracts.records import EncodedGroup, Group
 from inflight_common.errors import ConfigError
 from inflight_common.runtime import clock
 from orchestrator.protocol import messages
+from orchestrator.scheduling.advantages import teaches_despite_equal_rewards
 from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.scheduler import Scheduler
-from orchestrator.scheduling.evaluation.evaluation import EvalRound
+from orchestrator.scheduling.evaluation.round import EvalRound
 from orchestrator.scheduling.failures import FailurePolicy
-from orchestrator.scheduling.filtering import teaches_despite_equal_rewards
 from orchestrator.scheduling.log.write_ahead import Chunk, Closing, Transaction
 from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 from orchestrator.scheduling.servers.fleet import Fleet, Server

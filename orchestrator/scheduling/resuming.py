@@ -1,4 +1,4 @@
-"""From what the workers have loaded to what the scheduler and the run's record need to know of it."""
+"""Where a start goes on from: the scheduler for what the workers have loaded, and the weights to serve."""
 
 import shutil
 import tempfile
@@ -6,17 +6,21 @@ from array import array
 from hashlib import blake2b
 from pathlib import Path
 
+import anyio
 import msgspec
 from loguru import logger
 
 from contracts.config import Config
 from contracts.config.env import EnvConfig
+from contracts.store import rewinding
 from contracts.store.edits import of_the_environments
 from contracts.store.folder import RunFolder
 from contracts.store.starts import LoadedEnv
 from inflight_common.errors import ConfigError
+from inflight_common.runtime.waiting import Wait
 from inflight_common.secrets import without_references
 from orchestrator.protocol.fingerprints import Fingerprints, each_content
+from orchestrator.scheduling.core.journal import Entry
 from orchestrator.scheduling.core.lane import LaneSpec
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.log.recovery import last_state
@@ -26,20 +30,27 @@ from orchestrator.scheduling.policies import scheduling_policy
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 
-class Environments:
-    def __init__(self, config: Config, pool: WorkerPool) -> None:
-        self._config = config
+class LoadedEnvs:
+    def __init__(self, config: Config, folder: RunFolder, pool: WorkerPool) -> None:
+        self._config, self._folder = config, folder
         self._trained = {env.label: _fingerprints(pool, env, False) for env in config.orchestrator.env}
         self._evaluated = {env.label: _fingerprints(pool, env, True) for env in config.orchestrator.evaluated_envs}
-        self.rows = {name: each.rows for name, each in self._trained.items()}
-        self.held_out = {content for each in self._evaluated.values() for content in each_content(each.evaluated)}
-        self.lanes = [self._lane(env) for env in config.orchestrator.env]
 
-    def record(self, folder: RunFolder, first_batch: int) -> None:
+    def scheduler(self, stored: Entry, *, dry_run: bool = False) -> Scheduler:
+        """As the run left it, with the user's edits since."""
+        config, rows = self._config, {name: each.rows for name, each in self._trained.items()}
+        held_out = {content for each in self._evaluated.values() for content in each_content(each.evaluated)}
+        lanes = [self._lane(env) for env in config.orchestrator.env]
+        lanes = follow_edits(self._folder, config, stored, lanes, rows, held_out, dry_run=dry_run)
+        policy = scheduling_policy(config.orchestrator)
+        return Scheduler(policy, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored)
+
+    def record(self, first_batch: int) -> None:
         """Once the config has worked, and before any rollout."""
+        folder = self._folder
         loaded = {name: LoadedEnv(each.code) for name, each in (self._evaluated | self._trained).items()}
-        for name, rows in self.rows.items():
-            loaded[name].examples, loaded[name].contents = rows.count, _in_any_order(rows.contents)
+        for name, each in self._trained.items():
+            loaded[name].examples, loaded[name].contents = each.rows.count, _in_any_order(each.rows.contents)
         for name, each in self._evaluated.items():
             loaded[name].held_out = _in_any_order(each.evaluated)
         before = folder.starts.newest("orchestrator")
@@ -71,25 +82,37 @@ class Environments:
 def has_data_left(config: Config, folder: RunFolder, *, dry_run: bool = False) -> bool:
     """Loads the environments as a resume would, and raises what it would. A `dry_run` only reads the folder."""
     logs, left = Path(tempfile.mkdtemp(prefix="inflight-logs-")), False
-    orchestrator = config.orchestrator
 
     async def load() -> None:
         nonlocal left
-        envs = orchestrator.env, orchestrator.evaluated_envs
+        envs = config.orchestrator.env, config.orchestrator.evaluated_envs
         pool = WorkerPool(config, *envs, key="", lineage="", logs=logs, registry=None)
         async with pool.running():
-            loaded = Environments(config, pool)
-        stored = last_state(folder)
-        lanes = follow_edits(folder, config, stored, loaded.lanes, loaded.rows, loaded.held_out, trial=True)
-        left = not Scheduler(
-            scheduling_policy(orchestrator), lanes, seed=config.seed, max_steps=config.max_steps, stored=stored
-        ).finished
+            loaded = LoadedEnvs(config, folder, pool)
+        left = not loaded.scheduler(last_state(folder), dry_run=True).finished
         if not (left or dry_run):  # no orchestrator will start, and the run may have no record of its examples yet
-            follow_edits(folder, config, last_state(folder), loaded.lanes, loaded.rows, loaded.held_out)
+            loaded.scheduler(last_state(folder))
 
     run_interruptibly(load)
     shutil.rmtree(logs)  # after a failure they stay, since its message may name them
     return left
+
+
+async def newest_weights(config: Config, folder: RunFolder, served: int) -> int:
+    """The version to serve. If those `served` before were pruned or damaged, they come from the trainer again."""
+    weights, needed = folder.weights, min(served, config.max_steps or served)
+    await anyio.to_thread.run_sync(weights.newest_whole, abandon_on_cancel=True)
+    trained = folder.trained_step()
+    if weights.newest() < trained and not rewinding.is_in_use(folder, ("supervisor", "trainer", "rank")):
+        logger.warning("only the trainer can publish step {} again, and none is running. Start `trainer`.", trained)
+
+    def published() -> bool:
+        rewinding.stop_if_rewound(folder)
+        return weights.newest() >= needed
+
+    what = f"the trainer to publish step {needed} again"
+    await Wait(what, config.stall_timeout_s, "Is it running?", folder.processes.trainer_step).until(published)
+    return weights.newest()
 
 
 def _fingerprints(pool: WorkerPool, env: EnvConfig, evaluation: bool) -> Fingerprints:

@@ -1,9 +1,11 @@
 """A training run's orchestrator: its parts, wired together."""
 
 import gc
+from functools import partial
 from typing import Self
 
 import anyio
+from anyio.abc import TaskGroup
 from loguru import logger
 
 from contracts.config import Config
@@ -11,20 +13,22 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
 from inflight_common.runtime.waiting import Wait
+from orchestrator.scheduling.batching import write_batches
 from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.driver import Driver
 from orchestrator.scheduling.evaluation.schedule import EvalSchedule
-from orchestrator.scheduling.housekeeping import Housekeeping
 from orchestrator.scheduling.log.writer import LogWriter
+from orchestrator.scheduling.pruning import Pruner
 from orchestrator.scheduling.reporting.live_status import publish_live_status
-from orchestrator.scheduling.reporting.progress import ProgressLog
+from orchestrator.scheduling.reporting.progress import ProgressPrinter
 from orchestrator.scheduling.reporting.trackers.keeper import tracking
-from orchestrator.scheduling.resuming import Environments
-from orchestrator.scheduling.servers.control import Control, control_client
+from orchestrator.scheduling.resuming import LoadedEnvs, newest_weights
 from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage
 from orchestrator.scheduling.servers.teachers import check_teachers
+from orchestrator.scheduling.servers.transfer import SharedFolder
+from orchestrator.scheduling.servers.vllm import VllmBackend, control_client
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 
@@ -59,55 +63,52 @@ class Orchestrator:
         self._scheduler = scheduler
         self._fleet = Fleet(config.inference.server_urls, 0, pool.set_routes)
         self._driver = Driver(config, folder.lineage, self._scheduler, pool, self._fleet, self._writer.put)
-        self._progress = ProgressLog(folder, config)
+        self._printer = ProgressPrinter(folder, config)
 
     @classmethod
     async def restored(cls, config: Config, folder: RunFolder, pool: WorkerPool) -> Self:
-        writer = LogWriter(folder, config)
+        writer = LogWriter(folder, partial(write_batches, folder, config))
 
         def restore() -> Scheduler:  # off the loop, since an edit of millions of rows takes seconds
-            loaded = Environments(config, pool)
-            scheduler = writer.restore(loaded.lanes, loaded.rows, loaded.held_out)
-            loaded.record(folder, scheduler.sealed_step + 1)
+            loaded = LoadedEnvs(config, folder, pool)
+            scheduler = writer.restore(loaded.scheduler)
+            loaded.record(scheduler.sealed_step + 1)
             return scheduler
 
         return cls(config, folder, pool, writer, await anyio.to_thread.run_sync(restore))
 
     async def run(self) -> None:
-        config, fleet, driver = self._config, self._fleet, self._driver
-        fleet.publish(await self._writer.newest_weights())
+        config, folder, fleet, driver = self._config, self._folder, self._fleet, self._driver
+        fleet.publish(await newest_weights(config, folder, self._scheduler.served_version))
         if fleet.published:
             logger.info("resuming after step {}", fleet.published)
-        evals = self._schedule_evaluations()
-        housekeeping = Housekeeping(config, self._folder, fleet, evals)
+        evals, key = self._schedule_evaluations(), folder.key(config)
+        pruner, transfer = Pruner(config, folder, fleet, evals), SharedFolder(folder.weights, config.model.name)
         async with control_client() as client, anyio.create_task_group() as background:
+            start = background.start_soon
             for url, server in fleet.servers.items():
-                control = Control(client, url, self._folder.key(config), config.inference)
-                background.start_soon(ServerSync(server, control, fleet, config, self._folder).run)
-            background.start_soon(
-                watch_for_outage, fleet, config.inference, lambda: self._folder.processes.is_mending("inference")
-            )
-            background.start_soon(publish_live_status, self._scheduler, fleet, driver.metrics)
-            background.start_soon(self._progress.watch_health, driver.metrics)
-            await check_teachers(client, config, fleet, self._folder.key(config))
-            for task in (self._writer.run, driver.keep_time, driver.metrics.watch_loop, housekeeping.run):
-                background.start_soon(task)
-            background.start_soon(self._follow_servers, evals)
-            if evals:
-                background.start_soon(evals.run)
+                backend = VllmBackend(client, url, key, config.inference)
+                start(ServerSync(server, backend, transfer, fleet, config, folder.lineage).run)
+            start(watch_for_outage, fleet, config.inference, lambda: folder.processes.is_mending("inference"))
+            start(publish_live_status, self._scheduler, fleet, driver.metrics, lambda: evals and evals.running)
+            start(self._printer.monitor.watch, driver.metrics.collecting)
+            await check_teachers(client, config, fleet, key)
+            for task in (self._writer.run, driver.keep_time, driver.metrics.watch_loop, pruner.run):
+                start(task)
+            start(self._follow_servers, evals, background)
             await self._follow_trainer()
             if evals:
                 await evals.finish(config.stall_timeout_s)
             background.cancel_scope.cancel()
-        await housekeeping.tidy()
-        self._progress.show_summary(fleet.published)
+        await pruner.prune_all()
+        self._printer.show_summary(fleet.published)
 
     def _schedule_evaluations(self) -> EvalSchedule | None:
         orchestrator = self._config.orchestrator
         if not orchestrator.eval:
             return None
         envs = {env.label: self._pool.loaded(env.label, True) for env in orchestrator.evaluated_envs}
-        return EvalSchedule(orchestrator.eval, envs, self._folder, self._fleet, self._driver, self._last_step)
+        return EvalSchedule(orchestrator.eval, envs, self._folder, self._fleet, self._last_step)
 
     def _last_step(self) -> int | None:
         """None while unknown. A resume with a lower `max_steps` may leave steps sealed that are never trained."""
@@ -115,15 +116,16 @@ class Orchestrator:
         known = [end for end in ends if end is not None]
         return max(min(known), self._fleet.published) if known else None
 
-    async def _follow_servers(self, evals: EvalSchedule | None) -> None:
+    async def _follow_servers(self, evals: EvalSchedule | None, tasks: TaskGroup) -> None:
         # Groups never open below the version that the run had reached. While servers go back for the evaluations that
         # are owed, none opens: its rollouts would wait for a server, in the slots that those evaluations need.
         fleet, told = self._fleet, self._fleet.published - 1
         self._driver.handle(events.VersionPublished(fleet.published))
         while True:
+            if evals and (evaluation := evals.take_due()):  # first, so that it gets the slots first
+                self._driver.evaluate(evaluation)
+                tasks.start_soon(evals.record, evaluation)
             if (served := fleet.served()) is not None and served > told:
-                if evals:
-                    evals.start_if_due()  # first, so that it gets the slots first
                 told = served
                 self._driver.handle(events.VersionServed(told))
             await fleet.changed.wait()
@@ -139,7 +141,7 @@ class Orchestrator:
             await training.until(lambda: files.appeared(folder.weights.folder(step)))  # noqa: B023
             fleet.publish(step)
             self._driver.handle(events.VersionPublished(step))
-            await anyio.to_thread.run_sync(self._progress.show_step, step)
+            await anyio.to_thread.run_sync(self._printer.show_step, step)
 
     async def _collect(self, step: int) -> None:
         advice = "For slower ones, raise stall_timeout_s."

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -19,14 +20,20 @@ from contracts.records import Body, Call, EncodedGroup, Group, Rollout, pack_flo
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import CrashError
+from orchestrator.protocol.fingerprints import Rows
 from orchestrator.protocol.messages import Loaded
+from orchestrator.scheduling.batching import write_batches
 from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.lane import LaneSpec
-from orchestrator.scheduling.evaluation.evaluation import EvalRound
+from orchestrator.scheduling.core.scheduler import Scheduler
+from orchestrator.scheduling.evaluation.round import EvalRound
 from orchestrator.scheduling.evaluation.schedule import EvalSchedule
-from orchestrator.scheduling.log.pruning import expired_weights, prune
+from orchestrator.scheduling.log.rows import follow_edits
 from orchestrator.scheduling.log.write_ahead import Chunk, Closing, Transaction
 from orchestrator.scheduling.log.writer import LogWriter
+from orchestrator.scheduling.policies import scheduling_policy
+from orchestrator.scheduling.pruning import expired_weights, prune
+from orchestrator.scheduling.resuming import newest_weights
 from orchestrator.scheduling.servers.fleet import Fleet
 from testkit.runs import merged
 from testkit.tiny_model import _teach, build_tokenizer
@@ -104,6 +111,19 @@ def identity(group):
     return group.group_id, group.rollouts[0].started_at
 
 
+def restored(config, folder):
+    """The log's writer and the scheduler, for environments whose examples are known only by their positions."""
+
+    def build(stored):
+        lanes = [LaneSpec(env.label, EXAMPLES, env) for env in config.orchestrator.env]
+        lanes = follow_edits(folder, config, stored, lanes, {lane.name: Rows(EXAMPLES) for lane in lanes}, ())
+        policy = scheduling_policy(config.orchestrator)
+        return Scheduler(policy, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored)
+
+    writer = LogWriter(folder, partial(write_batches, folder, config))
+    return writer, writer.restore(build)
+
+
 class Rehearsal:
     """`run` is the same command, each time. Like a supervisor, it starts both parts again after a `CrashError`."""
 
@@ -157,13 +177,11 @@ class _Orchestrator:
         config, folder = self._config, self._folder
         with folder.processes.hold("orchestrator"):
             folder.record_config(config)
-            self._writer = LogWriter(folder, config)
-            lanes = [LaneSpec(env.label, EXAMPLES, env) for env in config.orchestrator.env]
-            self._scheduler = self._writer.restore(lanes)
+            self._writer, self._scheduler = restored(config, folder)
             files.clear_staging(folder.batches.path)
-            self._version = anyio.run(self._writer.newest_weights)
+            self._version = anyio.run(newest_weights, config, folder, self._scheduler.served_version)
             fleet = Fleet([], self._version, lambda routes: None)
-            self._evals = EvalSchedule(config.orchestrator.eval, _EVALUATED, folder, fleet, None, self._last_step)
+            self._evals = EvalSchedule(config.orchestrator.eval, _EVALUATED, folder, fleet, self._last_step)
             self._serve()
             while self._version < (self._last_step() or self._version + 1) and not self._rehearsal.failed.is_set():
                 self._turn()

@@ -53,14 +53,14 @@ def test_no_rollout_is_lost_or_served_by_stale_weights(tmp_path, echo_model, mon
         run.until(lambda: folder.weights.newest() >= 3)
         killed.stop()
         frozen.signal_all(signal.SIGSTOP)
-        run.until(lambda: f"{frozen.url} is taken out" in run.output and folder.weights.newest() >= 9)
+        run.until(lambda: f"{frozen.url} is unhealthy" in run.output and folder.weights.newest() >= 9)
         [trainer] = [process for process in folder.processes.alive() if process.role == "trainer"]
         with paused(trainer.pid):  # or the run would end before a new server has loaded torch
             frozen.signal_all(signal.SIGCONT)
             start(killed.port)
             run.until(lambda: all(f"{server.url} is back" in run.output for server in (killed, frozen)))
         output = run.finish()
-    assert f"{killed.url} is taken out" in output
+    assert f"{killed.url} is unhealthy" in output
 
     rollouts, metrics = rl_lines("rollouts", folder.path, "--tokens"), folder.metrics.merged()
     assert Counter(row["example_id"] for row in rollouts) == dict.fromkeys(range(4 * STEPS), 4)

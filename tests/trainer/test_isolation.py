@@ -7,7 +7,7 @@ from contracts.records import Group, Rollout
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
 from orchestrator.scheduling.advantages import assign_advantages
-from orchestrator.scheduling.servers.verify import ProbeCheck
+from orchestrator.scheduling.servers.probes import ProbeCheck
 from tests.trainer.support import TEXT, make_config, plain_logprobs, random_groups, write_step
 from trainer.layout.paths import Path
 from trainer.layout.tree import Tree

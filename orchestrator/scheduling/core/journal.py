@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from contracts.store.checked_json import FORMAT as FORMAT
-from contracts.store.checked_json import MALFORMED, check_format
+from contracts.store.checked_json import MALFORMED, Versioned, check_format
 from inflight_common.errors import DamagedFileError
 
 Pool = Literal["normal", "easy", "hard", "unusable", "failing"]
@@ -77,10 +77,6 @@ class Entry(Struct, omit_defaults=True):
     drawn: dict[str, bytes] = {}  # by lane, packed: what its epoch had drawn when the examples were edited
 
 
-class _Versioned(Struct):
-    format: int
-
-
 class Journal:
     """Collects what an event changes. It holds the live records, so later changes by the same event are included."""
 
@@ -127,7 +123,7 @@ def reopened(position: bytes | None, step: int) -> Entry:
 
 def _decode(data: bytes) -> Entry:
     try:
-        check_format("the scheduler's journal", msgspec.msgpack.decode(data, type=_Versioned).format)
+        check_format("the scheduler's journal", msgspec.msgpack.decode(data, type=Versioned).format)
         return msgspec.msgpack.decode(data, type=Entry)
     except MALFORMED as error:
         raise DamagedFileError(f"the scheduler's journal is damaged: {error}") from None

@@ -131,6 +131,11 @@ class Scheduler:
         return self._counters.sealed
 
     @property
+    def served_version(self) -> int:
+        """The newest that groups have opened at, in any start of the run."""
+        return self._counters.served
+
+    @property
     def inflight(self) -> int:
         return self._slots.inflight
 

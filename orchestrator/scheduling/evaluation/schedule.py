@@ -16,8 +16,7 @@ from contracts.store.retention import best_versions
 from inflight_common.errors import RunError
 from inflight_common.runtime.waiting import Wait
 from orchestrator.protocol.messages import Loaded
-from orchestrator.scheduling.driver import Driver
-from orchestrator.scheduling.evaluation.evaluation import EvalRound
+from orchestrator.scheduling.evaluation.round import EvalRound
 from orchestrator.scheduling.reporting.progress import describe_evaluation, say
 from orchestrator.scheduling.servers.fleet import Fleet
 
@@ -31,17 +30,15 @@ class EvalSchedule:
         envs: dict[str, Loaded],
         folder: RunFolder,
         fleet: Fleet,
-        driver: Driver,
         last_step: Callable[[], int | None],
     ) -> None:
         self._config = config
         self._envs = envs
         self._folder = folder
         self._fleet = fleet
-        self._driver = driver
         self._last_step = last_step
         self._origin = folder.origin  # 0, but in a fork
-        self._running: EvalRound | None = None
+        self.running: EvalRound | None = None
         rows = folder.metrics.read("eval")[0]
         if failed_envs(rows.get(fleet.published, {})):
             del rows[fleet.published]  # it runs again, and its new line counts
@@ -67,30 +64,25 @@ class EvalSchedule:
         kept = self._folder.weights.versions() if count else []
         return best_versions(count, {version: self._rewards.get(version, {}) for version in kept})
 
-    def start_if_due(self) -> EvalRound | None:
-        """The running evaluation. The next one starts as soon as a server can take its calls."""
+    def take_due(self) -> EvalRound | None:
+        """The next evaluation, once a server can take its calls. Ask whenever the fleet changes, and `record` it."""
         version = self._next()
-        if self._running is None and version is not None and version <= self._fleet.published:
-            most = version if self._config.hold_version else None
-            if any(route.serves(version, most) for route in self._fleet.routes):
-                self._running = EvalRound(version, self._config, self._envs)
-                self._driver.evaluate(self._running)
-        return self._running
+        if self.running or version is None or version > self._fleet.published:
+            return None
+        if any(route.serves(version, version if self._config.hold_version else None) for route in self._fleet.routes):
+            self.running = EvalRound(version, self._config, self._envs)
+        return self.running
 
-    async def run(self) -> None:
-        """Returns after the last step's evaluation."""
-        while self._next() is not None:
-            if evaluation := self.start_if_due():
-                await evaluation.wait()
-                row = await anyio.to_thread.run_sync(self._save, evaluation)
-                self._rewards[evaluation.version], self._failed = ranked_rewards(row), failed_envs(row)
-                self.done, self._running = evaluation.version, None
-                self._hold()
-            else:
-                await self._fleet.changed.wait()
+    async def record(self, evaluation: EvalRound) -> None:
+        """Waits for its end, and saves it."""
+        await evaluation.wait()
+        row = await anyio.to_thread.run_sync(self._save, evaluation)
+        self._rewards[evaluation.version], self._failed = ranked_rewards(row), failed_envs(row)
+        self.done, self.running = evaluation.version, None
+        self._hold()
 
     async def finish(self, timeout_s: float) -> None:
-        """Once training has ended: waits until `run` has done the evaluations that are left."""
+        """Once training has ended: waits for the evaluations that are left."""
         while (version := self._next()) is not None:
             advice = "For a longer one, raise stall_timeout_s."
             wait = Wait(f"the evaluation of step {version} from the servers and workers", timeout_s, advice)
@@ -117,9 +109,9 @@ class EvalSchedule:
         return self._folder.evals / f"step_{version}.jsonl"
 
     def _hold(self) -> None:
-        if self._config.hold_version:
-            version = self._next()
-            self._fleet.hold(version, None if version is None else self._after(version))
+        """This counts as a change of the fleet even where nothing is held, so the next evaluation is asked for."""
+        version = self._next() if self._config.hold_version else None
+        self._fleet.hold(version, None if version is None else self._after(version))
 
     def _next(self) -> int | None:
         return self._after(self.done)

@@ -1,1 +1,1 @@
-"""The orchestrator's writes to the run folder: the journal, the batches, and pruning."""
+"""What the scheduler is rebuilt from: the write-ahead log, and the record of its examples."""

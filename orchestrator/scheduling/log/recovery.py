@@ -1,4 +1,4 @@
-"""Where the orchestrator goes on from: the journal, or else the position that was stored with the last batch.
+"""Where the orchestrator goes on from: the write-ahead log, or else the position that was stored with the last batch.
 
 From a position no example is lost either, but the groups that were scored since run again.
 """
@@ -14,11 +14,11 @@ from orchestrator.scheduling.core.journal import Counters, Entry, merge, reopene
 from orchestrator.scheduling.log.write_ahead import Transaction, WriteAheadLog
 
 
-def recover(folder: RunFolder, journal: WriteAheadLog, redo: Callable[[Transaction], None]) -> Entry:
+def recover(folder: RunFolder, wal: WriteAheadLog, redo: Callable[[Transaction], None]) -> Entry:
     """The scheduler's state, with the batches on disk brought in line with it."""
     files.clear_staging(folder.journal)
     try:
-        stored = _from_journal(folder, journal, redo)
+        stored = _from_wal(folder, wal, redo)
     except DamagedFileError as error:
         return _from_position(folder, error)
     return stored or _from_position(folder, DamagedFileError(f"{folder.journal} is missing"))
@@ -37,8 +37,8 @@ def _last_position(folder: RunFolder) -> int:
     return max(folder.batches.newest(), folder.lineages.newest().step, *files.numbered(folder.checkpoints))
 
 
-def _from_journal(folder: RunFolder, journal: WriteAheadLog, redo: Callable[[Transaction], None]) -> Entry | None:
-    if not (found := journal.recover()):
+def _from_wal(folder: RunFolder, wal: WriteAheadLog, redo: Callable[[Transaction], None]) -> Entry | None:
+    if not (found := wal.recover()):
         return None
     stored = merge(found.entries)
     try:
@@ -47,12 +47,12 @@ def _from_journal(folder: RunFolder, journal: WriteAheadLog, redo: Callable[[Tra
         _check_batches(folder, stored.counters or Counters())
         for place in stored.places.values():
             if place and place.tokens is not None:
-                journal.read(place.group_id)
+                wal.read(place.group_id)
     except DamagedFileError as error:
         raise found.tear or error from None
     if found.tear:
         warning = f"{found.tear}. Resuming from the last whole state before it."
-        quarantine(folder.path, [journal.newest], warning, leave=True)
+        quarantine(folder.path, [wal.newest], warning, leave=True)
     return stored
 
 

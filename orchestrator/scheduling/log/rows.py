@@ -28,22 +28,21 @@ def follow_edits(
     loaded: Mapping[str, Rows],
     evaluated: Collection[bytes],
     *,
-    trial: bool = False,
+    dry_run: bool = False,
 ) -> list[LaneSpec]:
     """Moves the positions in `stored` to where their examples now are. Returns the lanes, with their rows' versions.
 
-    `evaluated` has the contents of the held-out examples. A `trial` writes nothing, and only raises.
+    `evaluated` has the contents of the held-out examples. A `dry_run` writes nothing, and only raises.
     """
     return [
-        replace(lane, rows=_Versions(folder, config, lane, trial).follow(stored, rows, evaluated))
+        replace(lane, rows=_Versions(folder, config, lane, dry_run).follow(stored, loaded[lane.name], evaluated))
         for lane in lanes
-        for rows in [loaded.get(lane.name) or Rows(lane.examples)]
     ]
 
 
 class _Versions:
-    def __init__(self, folder: RunFolder, config: Config, lane: LaneSpec, trial: bool) -> None:
-        self._folder, self._config, self._lane, self._trial = folder, config, lane, trial
+    def __init__(self, folder: RunFolder, config: Config, lane: LaneSpec, dry_run: bool) -> None:
+        self._folder, self._config, self._lane, self._dry_run = folder, config, lane, dry_run
         unique = blake2b(lane.name.encode(), digest_size=4).hexdigest()
         self._path = folder.examples / f"{re.sub(r'[^A-Za-z0-9_-]', '_', lane.name)[:64]}-{unique}"
 
@@ -116,7 +115,7 @@ class _Versions:
             with FrameReader(path) as reader:
                 return reader.decode(Rows)
         except DamagedFileError as error:
-            if not self._trial:
+            if not self._dry_run:
                 quarantine(self._folder.path, [path], f"{error}. An edit of the examples since then goes unnoticed.")
             return None
 
@@ -126,13 +125,13 @@ class _Versions:
             if self._read(newest) == rows:  # of a start that came to nothing
                 return newest
             version = newest + 1
-        if not self._trial:
+        if not self._dry_run:
             files.clear_staging(self._path)
             commit_frames(self._path / f"{version}.bin", [msgspec.msgpack.encode(rows)])
         return version
 
     def _say(self, level: str, message: str) -> None:
-        if not self._trial:
+        if not self._dry_run:
             logger.log(level, "{}: {}", self._lane.name, message)
 
 

@@ -64,7 +64,7 @@ class WriteAheadLog:
         return self._file(self._segment)
 
     def recover(self) -> Recovered | None:
-        """None if there is no journal. It only reads, and nothing may be appended before the next `rotate`."""
+        """None if there is no log. It only reads, and nothing may be appended before the next `rotate`."""
         if not self._segment:
             return None
         with FrameReader(self.newest, appended_to=True) as reader:

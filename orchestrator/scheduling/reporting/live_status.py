@@ -1,12 +1,14 @@
 """The orchestrator's state at this moment, for the live view. Metrics come only once a step."""
 
+from collections.abc import Callable
+
 import anyio
 import msgspec
 
 from inflight_common.runtime import doing
 from inflight_common.secrets import redact
 from orchestrator.scheduling.core.scheduler import Scheduler
-from orchestrator.scheduling.reporting.step_metrics import StepMetrics, held_back
+from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 from orchestrator.scheduling.servers.fleet import Fleet
 
 _INTERVAL_S = 0.5
@@ -30,18 +32,18 @@ class LiveStatus(msgspec.Struct):
     collecting: dict[str, dict[str, int]] = {}  # by environment, the counts of the step that is not yet sealed
 
 
-async def publish_live_status(scheduler: Scheduler, fleet: Fleet, metrics: StepMetrics | None = None) -> None:
+async def publish_live_status(
+    scheduler: Scheduler, fleet: Fleet, metrics: StepMetrics, is_evaluating: Callable[[], object]
+) -> None:
     while True:
         servers = [
             ServerStatus(s.url, s.version, s.loading, s.rollouts, None if s.route else redact(s.trouble))
             for s in fleet.servers.values()
         ]
         evaluating = None
-        if doing.current().what.startswith("evaluating"):
+        if is_evaluating():
             evaluating = scheduler.inflight - sum(env["rollouts_inflight"] for env in scheduler.gauges().values())
         steps = scheduler.sealed_step, fleet.published
-        status = LiveStatus(
-            *steps, scheduler.inflight, evaluating, held_back(fleet), servers, metrics.collecting() if metrics else {}
-        )
+        status = LiveStatus(*steps, scheduler.inflight, evaluating, fleet.held_back, servers, metrics.collecting())
         doing.show(msgspec.to_builtins(status))
         await anyio.sleep(_INTERVAL_S)

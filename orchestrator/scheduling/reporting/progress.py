@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from contracts.config import Config
 from contracts.store.edits import Edit, edits
@@ -18,11 +18,8 @@ from inflight_common.secrets import redact
 from inflight_common.text import counted, printable
 from orchestrator.scheduling.reporting.batch import shown_reward
 from orchestrator.scheduling.reporting.health import Problem
-from orchestrator.scheduling.reporting.health.monitor import Monitor
+from orchestrator.scheduling.reporting.health.monitor import HealthMonitor
 from orchestrator.scheduling.reporting.left_out import DROPPED, left_out_of_batches, left_out_of_evaluation, percent
-
-if TYPE_CHECKING:
-    from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 
 _FINISHED = "Finished after "
 _EVALUATION_COUNTS = {"failures": "failed", "timeouts": "timed out"}
@@ -36,10 +33,10 @@ def say(line: str, without_secrets: Callable[[str], str] = redact) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class ProgressLog:
+class ProgressPrinter:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder, self._config = folder, config
-        self._monitor = Monitor(folder, config)
+        self.monitor = HealthMonitor(folder, config)
         self._offsets: dict[Writer, int] = {}
         self._rows: dict[int, Row] = {}
         for writer in ("trainer", "orchestrator"):  # a resume reads no history
@@ -54,17 +51,14 @@ class ProgressLog:
                 self._rows.setdefault(each, {}).update(row)
         say(step_line(self._config, self._rows.get(step, {"step": step})))
         self._rows = {each: row for each, row in self._rows.items() if each > step}
-        self._monitor.log_changes()
-
-    async def watch_health(self, metrics: "StepMetrics") -> None:
-        await self._monitor.watch(metrics.collecting)
+        self.monitor.log_changes()
 
     def show_summary(self, step: int) -> None:
         evaluations = self._folder.metrics.read("eval")[0]
         say(f"\n{_FINISHED}{counted(step, 'step')}.")
         if len(evaluations) > 1:
             _show_held_out(evaluations[min(evaluations)], evaluations[max(evaluations)], edits(self._folder))
-        _show_problems(self._monitor.at_end())
+        _show_problems(self.monitor.at_end())
         rewards = {version: ranked_rewards(row) for version, row in evaluations.items()}
         for best in best_versions(self._config.keep.best_weights, rewards)[:1]:
             if best != step and self._folder.weights.folder(best).exists():
@@ -75,7 +69,7 @@ class ProgressLog:
 
 def show_health(folder: RunFolder, config: Config) -> None:
     """The last lines of a run that ends without a summary."""
-    _show_problems(Monitor(folder, config).at_end())
+    _show_problems(HealthMonitor(folder, config).at_end())
 
 
 def _show_problems(problems: list[Problem]) -> None:

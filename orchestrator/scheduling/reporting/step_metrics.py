@@ -106,7 +106,7 @@ class StepMetrics:
         while True:
             due = time.monotonic() + _LAG_INTERVAL_S
             await anyio.sleep(_LAG_INTERVAL_S)
-            self._held_back = held_back(self._fleet)
+            self._held_back = self._fleet.held_back
             if len(self._lags_s) < _MAX_LAG_SAMPLES:
                 self._lags_s.append(max(0.0, time.monotonic() - due))
 
@@ -118,11 +118,6 @@ class StepMetrics:
         self._server_s: dict[str, float] = defaultdict(float)
         self._rollout_s: dict[str, float] = defaultdict(float)
         self._lags_s: list[float] = []
-
-
-def held_back(fleet: Fleet) -> bool:
-    """Whether an evaluation keeps every server from the newest weights."""
-    return all(fleet.target(server) < fleet.published for server in fleet.servers.values())
 
 
 def _share(part: float, whole: float) -> float | None:

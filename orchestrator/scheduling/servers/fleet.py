@@ -56,6 +56,11 @@ class Fleet:
         limit = self._held if server in self._holders(server) else self._ceiling
         return self.published if limit is None else min(self.published, limit)
 
+    @property
+    def held_back(self) -> bool:
+        """Whether an evaluation keeps every server from the newest weights."""
+        return all(self.target(server) < self.published for server in self.servers.values())
+
     def served(self) -> int | None:
         """The version that new groups open at: the newest that every server which is not held back has reached."""
         working = [server for server in self.servers.values() if server.version is not None]

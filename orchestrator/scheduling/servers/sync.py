@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import anyio
 from loguru import logger
@@ -11,13 +10,13 @@ from loguru import logger
 from contracts.config import Config
 from contracts.config.inference import InferenceConfig
 from contracts.records import weights_label
-from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError, leaf_errors
 from inflight_common.runtime.waiting import Wait
+from orchestrator.scheduling.servers.backend import ADAPTER, ServerBackend, ServerError
 from orchestrator.scheduling.servers.checksums import LiveWeightsCheck
-from orchestrator.scheduling.servers.control import ADAPTER, BASE_LABEL, Control, ServerError
 from orchestrator.scheduling.servers.fleet import Fleet, Server
-from orchestrator.scheduling.servers.verify import ProbeCheck
+from orchestrator.scheduling.servers.probes import ProbeCheck
+from orchestrator.scheduling.servers.transfer import WeightTransfer
 
 _CHECK_INTERVAL_S = 1.0
 _FIRST_BACKOFF_S = 0.1
@@ -25,12 +24,17 @@ _MAX_BACKOFF_S = 2.0
 
 
 class ServerSync:
-    def __init__(self, server: Server, control: Control, fleet: Fleet, config: Config, folder: RunFolder) -> None:
-        self._server = server
-        self._control = control
-        self._fleet = fleet
-        self._config = config
-        self._folder = folder
+    def __init__(
+        self,
+        server: Server,
+        backend: ServerBackend,
+        transfer: WeightTransfer,
+        fleet: Fleet,
+        config: Config,
+        lineage: str,
+    ) -> None:
+        self._server, self._backend, self._transfer = server, backend, transfer
+        self._fleet, self._config, self._lineage = fleet, config, lineage
         self._probes = ProbeCheck(server.url)
         self._live_weights = LiveWeightsCheck(server.url, config.inference.weight_check_share)
         self._base_model = ""
@@ -42,17 +46,17 @@ class ServerSync:
             try:
                 await self._join()
                 while True:
-                    await self._tend()
+                    await self._check_and_update()
             except* ServerError as errors:
-                self._take_out(str(leaf_errors(errors)[0]))
+                self._mark_unhealthy(str(leaf_errors(errors)[0]))
             await self._back_off()
 
     async def _join(self) -> None:
-        model = await self._control.model()
+        model = await self._backend.model()
         self._base_model, self._server.max_model_len = model.id, model.max_model_len
         # Weights that we did not see it load are not trusted, whatever their label: a crash may have cut a load short.
-        untouched = await self._control.label() == BASE_LABEL
-        self._server.copies = await self._control.copies()
+        untouched = await self._backend.has_base_weights()
+        self._server.copies = await self._backend.copies()
         self._probes = ProbeCheck(self._server.url)
         self._live_weights.forget()
         await self._load(self._fleet.target(self._server), untouched)
@@ -65,14 +69,14 @@ class ServerSync:
                 "{} has a context of {} tokens, and model.max_seq_len is {}. Start it with --max-model-len to match.",
                 *(self._server.url, model.max_model_len, self._config.model.max_seq_len),
             )
-        if await self._control.controls_are_open():
+        if await self._backend.controls_are_open():
             logger.warning(
                 "anyone who can reach {} can replace its weights: its reload routes ask for no key. "
                 "Start it with `inference CONFIG`, which guards them.",
                 self._server.url,
             )
 
-    async def _tend(self) -> None:
+    async def _check_and_update(self) -> None:
         server = self._server
         with anyio.move_on_after(_CHECK_INTERVAL_S):
             await server.wakeup.until(lambda: server.complaint or self._fleet.target(server) != server.version)
@@ -82,7 +86,7 @@ class ServerSync:
         elif not server.complaint:
             self._backoff_s = _FIRST_BACKOFF_S
         if server.complaint or self._fleet.target(server) == server.version:
-            if (label := await self._control.label()) != weights_label(self._folder.lineage, server.version):
+            if (label := await self._backend.label()) != weights_label(self._lineage, server.version):
                 raise ServerError(f'its weights changed to "{label}": it was restarted, or another run is using it')
             if complaint := server.complaint:
                 logger.debug("{} was out for a moment, since {}", server.url, complaint.reason)
@@ -101,50 +105,40 @@ class ServerSync:
             if self._server.version is not None:  # it runs again, perhaps on half of each version
                 self._server.version, self._server.trouble = None, "a reload failed"
                 self._fleet.announce(lost=self._server)
-            if version:  # the files may be at fault, and not the server
-                await anyio.to_thread.run_sync(self._folder.weights.check, version, abandon_on_cancel=True)
+            await self._transfer.check(version)
             raise
 
     async def _swap_weights(self, version: int, untouched: bool) -> None:
         server, started = self._server, time.monotonic()
         server.loading = version
         self._fleet.announce()
-        manifest = self._folder.weights.manifest(version) if version else None
-        path = str(self._folder.weights.folder(version))
-        label = weights_label(self._folder.lineage, version)
-        model = ADAPTER if manifest and manifest.adapter else self._base_model
+        path, manifest, published = await self._transfer.stage(version)
+        is_adapter = bool(manifest and manifest.adapter)
+        model = ADAPTER if is_adapter else self._base_model
+        weights = None if is_adapter or (untouched and not version) else path
+        check = partial(self._live_weights.check, version, published, partial(self._backend.checksums, is_adapter))
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._watch_health)  # a frozen server should not cost the whole reload timeout
-            if manifest is None:
-                await self._control.load(label, weights=None if untouched else self._base_weights())
-            else:
-                published = self._folder.weights.tensor_checksums(version)
-                ask = partial(self._control.checksums, manifest.adapter)
-                weights, adapter = (None, path) if manifest.adapter else (path, None)
-                await self._control.load(
-                    label, weights, adapter, partial(self._live_weights.check, version, published, ask)
-                )
+            await self._backend.load(
+                weights_label(self._lineage, version), weights, path if is_adapter else None, check
+            )
             if manifest and manifest.probe:
-                server.probe_gap = self._probes.check(manifest, await self._control.score(model, manifest.probe.ids))
+                server.probe_gap = self._probes.check(manifest, await self._backend.score(model, manifest.probe.ids))
             tasks.cancel_scope.cancel()
         server.model, server.version, server.loading = model, version, None
         server.reload_s = time.monotonic() - started
         logger.debug("{} serves version {} after {:.2f} s", server.url, version, server.reload_s)
         self._fleet.announce()
 
-    def _base_weights(self) -> str:
-        folder = Path(self._config.model.name)
-        return str(folder.absolute()) if folder.is_dir() else self._config.model.name
-
     async def _watch_health(self) -> None:
         while True:
             await anyio.sleep(_CHECK_INTERVAL_S)
-            await self._control.check_health()
+            await self._backend.check_health()
 
-    def _take_out(self, reason: str) -> None:
+    def _mark_unhealthy(self, reason: str) -> None:
         server = self._server
         if server.version is not None or (server.loading is not None and reason != server.trouble):
-            logger.warning("{} is taken out: {}", server.url, reason)
+            logger.warning("{} is unhealthy, and gets no calls: {}", server.url, reason)
         server.version = server.loading = server.complaint = None
         server.trouble = reason
         self._fleet.announce(lost=server)

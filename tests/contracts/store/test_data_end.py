@@ -7,9 +7,7 @@ import msgspec
 
 from contracts.store import checked_json
 from inflight_rl.launch.progress import trainer_has_work
-from orchestrator.scheduling.core.lane import LaneSpec
-from orchestrator.scheduling.log.writer import LogWriter
-from testkit.store.rehearsal import EXAMPLES, Rehearsal, rehearsal_config
+from testkit.store.rehearsal import EXAMPLES, Rehearsal, rehearsal_config, restored
 from trainer.saving.replay import Replay
 from trainer.world import World
 
@@ -30,7 +28,7 @@ def test_max_epochs_may_be_raised_and_lowered_and_an_environment_added(tmp_path,
     assert train(1).weights.newest() == 4
 
     added = configured(1, envs="ab")
-    LogWriter(folder, added).restore([LaneSpec(env.label, EXAMPLES, env) for env in added.orchestrator.env])
+    restored(added, folder)
     assert trainer_has_work(added, folder)
     train(1, None, "ab")
     groups = [group for step in folder.batches.steps() for group in folder.batches.summaries(step)]

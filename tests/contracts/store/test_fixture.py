@@ -67,7 +67,8 @@ def test_every_reader_opens_it(fixture, expected, tmp_path):
     assert holds(rl_lines("metrics", run), expected["metrics"])
     assert holds(rl_lines("rollouts", run, "--tokens"), expected["rollouts"])
     assert rl_lines("status", run, "--json")[0]["step"] == 5
-    assert len(list(checked_json.read_lines(folder.evals / "step_2.jsonl"))) == 4
+    lines = (folder.evals / "step_2.jsonl").read_bytes().splitlines()
+    assert [checked_json.decode(line, dict, "a line")["step"] for line in lines] == [2] * 4
     assert [lineage.step for lineage in folder.lineages.all()] == [0, 2]
     assert folder.saved_config().max_steps == 7
     rl("report", run)

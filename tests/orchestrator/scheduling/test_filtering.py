@@ -2,7 +2,7 @@ import pytest
 
 from contracts.config import Config
 from contracts.records import Group, Rollout
-from orchestrator.scheduling.filtering import teaches_despite_equal_rewards
+from orchestrator.scheduling.advantages import teaches_despite_equal_rewards
 
 
 @pytest.mark.parametrize(

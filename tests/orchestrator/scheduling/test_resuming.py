@@ -9,7 +9,7 @@ import pytest
 from contracts.config import load_config
 from contracts.store.edits import edits
 from contracts.store.folder import RunFolder
-from orchestrator.scheduling.log.left_out import left_out
+from orchestrator.scheduling.log.recovery import last_state
 from orchestrator.scheduling.resuming import has_data_left
 from testkit.messages import names
 from testkit.runs import Part, rl
@@ -50,6 +50,11 @@ def run(config, code=0):
 
 def groups(folder):
     return [(step, each) for step in folder.batches.steps() for each in folder.batches.read_step(step)]
+
+
+def excluded(folder):
+    pools = last_state(folder).pools.values()
+    return [(position, pool) for own in pools for position, pool in own.items() if pool != "normal"]
 
 
 def prompts(folder):
@@ -97,10 +102,10 @@ def test_a_start_that_failed_leaves_no_trace_and_a_dry_run_foresees_it(configure
 def test_an_edited_reward_holds_from_one_step_and_a_raised_limit_brings_examples_back(configure, tmp_path):
     own = [{"id": "own", "args": {"padding": 2**20}}]
     folder, _ = run(configure(own, max_steps=2, limits={"row_mib": 0.5}))
-    assert {(each.position % 2, each.reason) for each in left_out(folder)} == {(1, "unusable")}
+    assert {(position % 2, pool) for position, pool in excluded(folder)} == {(1, "unusable")}
     (tmp_path / "own.py").write_text(OWN.format(reward="1.0"))
     _, output = run(configure(own))
     assert "hold from step 3" in output
     assert [(edit.step, edit.env, edit.kind) for edit in edits(folder)] == [(3, "own", "code")]
     assert all(each.group.rollouts[0].reward == (step >= 3) for step, each in groups(folder))
-    assert (prompts(folder), left_out(folder)) == ({f"own {number}": 1 for number in range(40)}, [])
+    assert (prompts(folder), excluded(folder)) == ({f"own {number}": 1 for number in range(40)}, [])

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contracts.config import Config
 from contracts.store.edits import Edit
 from contracts.store.metrics import Metrics, Row
-from orchestrator.scheduling.reporting.health.dropped import Dropped
-from orchestrator.scheduling.reporting.health.learning import LEAST_STEPS, Learning
+from orchestrator.scheduling.reporting.health.dropped import DroppedCheck
+from orchestrator.scheduling.reporting.health.learning import LEAST_STEPS, LearningCheck
 from orchestrator.scheduling.reporting.health.problem import Problem, steps_text
 from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation, percent
 
@@ -18,8 +18,8 @@ class Health:
 
     def __init__(self, config: Config, edits: Sequence[Edit] = ()) -> None:
         self._edits = edits
-        self._learning = {env.label: Learning(config, env) for env in config.orchestrator.env}
-        self._dropped = {env.label: Dropped(config, env) for env in config.orchestrator.env}
+        self._learning = {env.label: LearningCheck(config, env) for env in config.orchestrator.env}
+        self._dropped = {env.label: DroppedCheck(config, env) for env in config.orchestrator.env}
         self._steps = self._step = 0
         self._no_gradient = range(0)  # the latest steps that had a learning signal, while none had a gradient
         self._no_gradient_steps = 0

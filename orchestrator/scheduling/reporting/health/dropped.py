@@ -9,7 +9,7 @@ from contracts.config import Config
 from contracts.config.env import EnvConfig
 from contracts.store.metrics import Row
 from inflight_common.text import counted
-from orchestrator.scheduling.reporting.health.learning import LEAST_STEPS, more_room
+from orchestrator.scheduling.reporting.health.learning import LEAST_STEPS, truncation_advice
 from orchestrator.scheduling.reporting.health.problem import Problem, steps_text
 from orchestrator.scheduling.reporting.left_out import percent
 
@@ -22,7 +22,7 @@ _POOLS = ("pool_failing", "pool_unusable")
 _FAILURES = "logs/failures.jsonl"
 
 
-class Dropped:
+class DroppedCheck:
     def __init__(self, config: Config, env: EnvConfig) -> None:
         self.set_aside: Problem | None = None  # the latest, which may be over
         self._config, self._env = config, env
@@ -162,7 +162,7 @@ class Dropped:
             f'"{self._env.label}" trains on few of its rollouts: {percent(share)} of those in '
             f"{steps_text(first, last)} are truncated, and mask_truncated leaves those out."
         )
-        return Problem("masked", self._env.label, first, cause, more_room(self._config, self._env), masked)
+        return Problem("masked", self._env.label, first, cause, truncation_advice(self._config, self._env), masked)
 
     def _lately(self, key: str) -> int:
         return sum(own.get(key, 0) for _, own in self._recent)

@@ -74,7 +74,7 @@ class _Stretch:
         return sum(each.groups for each in self.recent)
 
 
-class Learning:
+class LearningCheck:
     def __init__(self, config: Config, env: EnvConfig) -> None:
         self.groups = self.taught = 0
         self.problem: Problem | None = None  # the latest, which may be over
@@ -174,7 +174,7 @@ class Learning:
             return dead, "A group of one rollout has no advantage.", "Set rollouts_per_example to 2 or more."
         if algorithm.mask_truncated and truncated >= _MOSTLY:
             why = f"{percent(truncated)} of its rollouts are truncated, and mask_truncated leaves those out."
-            return dead, why, more_room(self._config, self._env)
+            return dead, why, truncation_advice(self._config, self._env)
         if stretch.lately("constant_share") < _MOSTLY or not self._learns_from_differences:
             return dead, "Every advantage is 0.", f'Check trainer.algorithm.advantage, now "{algorithm.advantage}".'
         top = max(self._top_reward, orchestrator.eval.pass_reward if orchestrator.eval else 1.0)
@@ -184,7 +184,7 @@ class Learning:
             return "solved", alike, "Read some replies in `rl report`. If they are right, give it harder examples."
         if truncated >= _MOSTLY:
             why = f"{alike} {percent(truncated)} of its rollouts are truncated."
-            return dead, why, more_room(self._config, self._env)
+            return dead, why, truncation_advice(self._config, self._env)
         if self._lead < _LIVELY_LEAD:
             return dead, alike, f"{_READ} {_EASIER}"
         advice = (
@@ -194,7 +194,7 @@ class Learning:
         return "collapsed", alike, advice
 
 
-def more_room(config: Config, env: EnvConfig) -> str:
+def truncation_advice(config: Config, env: EnvConfig) -> str:
     """What to do about truncated rollouts."""
     max_tokens = config.orchestrator.sampling_of(env).max_tokens
     limits = {"sampling.max_tokens": max_tokens, "model.max_seq_len": config.model.max_seq_len}

@@ -19,7 +19,7 @@ _INTERVAL_S = 2.0
 _GROWTH = 10  # a problem is logged again once it has cost this many times as much
 
 
-class Monitor:
+class HealthMonitor:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
         self._reader, self._health = MetricsReader(folder), Health(config, edits(folder))

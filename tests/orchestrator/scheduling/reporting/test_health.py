@@ -12,7 +12,7 @@ from contracts.store.edits import Edit
 from orchestrator.scheduling.advantages import assign_advantages
 from orchestrator.scheduling.reporting.batch import batch_metrics
 from orchestrator.scheduling.reporting.health import Health
-from orchestrator.scheduling.reporting.progress import ProgressLog, step_line
+from orchestrator.scheduling.reporting.progress import ProgressPrinter, step_line
 from testkit.runs import merged
 from testkit.watched import add_evaluation, edit_code, new_run
 
@@ -244,9 +244,9 @@ def test_the_log_says_it_once_and_a_resume_remembers_it_for_the_last_lines(tmp_p
     config, folder = new_run(tmp_path, max_steps=40, **settings())
     history = list(rows(config, {"a": lambda step: 0.5 * (step > 30)}, 40))
     logged.clear()
-    train(folder, ProgressLog(folder, config), history[:28])
+    train(folder, ProgressPrinter(folder, config), history[:28])
     assert logged == ["WARNING"]
-    train(folder, resumed := ProgressLog(folder, config), history[28:30])
+    train(folder, resumed := ProgressPrinter(folder, config), history[28:30])
     resumed.show_summary(30)
     assert "120 groups in steps 1 to 30" in capsys.readouterr().out.partition("Finished")[2]
     train(folder, resumed, history[30:])
@@ -265,12 +265,12 @@ def test_a_resume_after_an_edit_warns_only_of_what_its_own_steps_show(tmp_path, 
 
     config, folder = new_run(tmp_path, max_steps=40, **settings())
     history = list(rows(config, {"a": lambda step: 0.5 * (not is_broken(step))}, 24, counts=counts))
-    train(folder, ProgressLog(folder, config), history[:20])
+    train(folder, ProgressPrinter(folder, config), history[:20])
     for step in (21, 22):  # made before the stop, and trained after it
         folder.batches.write_seal(Seal(step=step, chunks=0, groups=0))
     edit_code(folder, "a", 23)
     logged.clear()
-    train(folder, resumed := ProgressLog(folder, config), history[20:22])
+    train(folder, resumed := ProgressPrinter(folder, config), history[20:22])
     assert logged == []
     train(folder, resumed, history[22:])
     assert logged == ["WARNING"] * warnings
@@ -287,7 +287,7 @@ def test_a_reward_that_was_scaled_down_is_not_held_to_its_old_best():
 
 def test_the_last_lines_name_a_short_dead_run_and_what_its_evaluations_leave_out(tmp_path, capsys):
     config, folder = new_run(tmp_path, **settings())
-    train(folder, progress := ProgressLog(folder, config), rows(config, {"a": always(0)}, 2))
+    train(folder, progress := ProgressPrinter(folder, config), rows(config, {"a": always(0)}, 2))
     half = {"examples": 4, "failures": 4, "reward": 1.0}
     folder.metrics.append("eval", 0, {"eval": {"a": 1.0}, "eval_env": {"a": half}})
     folder.metrics.append("eval", 2, {"eval": {}, "eval_env": {"a": {"examples": 0, "failures": 8, "reward": None}}})
@@ -308,7 +308,7 @@ def test_the_last_lines_say_which_held_out_rewards_lie_across_an_edit(tmp_path, 
     edit_code(folder, "a", 3)
     for step in (0, 5):
         add_evaluation(folder, step, {"a": step, "b": step})
-    ProgressLog(folder, config).show_summary(5)
+    ProgressPrinter(folder, config).show_summary(5)
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "edit at step 3" in line] == ["a"]
 
 

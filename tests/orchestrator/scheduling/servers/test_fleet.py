@@ -3,7 +3,7 @@ import pytest
 from contracts.store.weights import Manifest, Probe
 from inflight_common.errors import RunError
 from orchestrator.scheduling.servers.fleet import Fleet
-from orchestrator.scheduling.servers.verify import ProbeCheck
+from orchestrator.scheduling.servers.probes import ProbeCheck
 
 
 def fleet_at(*versions, published):

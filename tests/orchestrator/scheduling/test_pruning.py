@@ -7,7 +7,7 @@ from contracts.store import files
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from contracts.store.retention import best_versions, expired_checkpoints
-from orchestrator.scheduling.log.pruning import expired_weights, prune, trim_logs
+from orchestrator.scheduling.pruning import expired_weights, prune, trim_logs
 from testkit.runs import Part
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer

@@ -1,4 +1,4 @@
-"""One server's control routes, as vLLM defines them and the embedded server repeats them."""
+"""The `ServerBackend` for vLLM's routes, which the embedded server has too."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -12,31 +12,21 @@ from contracts.config.inference import InferenceConfig
 from inflight_common.errors import ConfigError
 from inflight_common.http import Connections, TransportError
 from orchestrator.protocol.replies import Completion, error_message
+from orchestrator.scheduling.servers.backend import ADAPTER, ServedModel, ServerError
 
-ADAPTER = "policy"
-BASE_LABEL = "default"  # what a server calls the weights it started with
+_BASE_LABEL = "default"  # what a server calls the weights it started with
 _INCOMPLETE_LABEL = "incomplete"
 _LAST_WORDS_S = 1.0  # a busy engine gets to a request later, though we have hung up
 
 T = TypeVar("T")
 
 
-class ServerError(Exception):
-    """The server is not fit to serve now. It may be later."""
-
-
 class _NoRouteError(ConfigError):
     pass
 
 
-class Model(msgspec.Struct):
-    id: str
-    max_model_len: int | None = None
-    parent: str | None = None  # set on adapters
-
-
 class _Models(msgspec.Struct):
-    data: list[Model]
+    data: list[ServedModel]
 
 
 class _Tokens(msgspec.Struct):
@@ -56,7 +46,7 @@ def control_client() -> Connections:
     return Connections()
 
 
-class Control:
+class VllmBackend:
     def __init__(self, client: Connections, url: str, key: str, config: InferenceConfig) -> None:
         self.url = url
         self._root = url.removesuffix("/v1")
@@ -68,10 +58,10 @@ class Control:
     async def check_health(self) -> None:
         await self._request("GET", "/health")
 
-    async def models(self) -> list[Model]:
+    async def models(self) -> list[ServedModel]:
         return self._decode(await self._request("GET", f"{self._api}/models"), _Models).data
 
-    async def model(self) -> Model:
+    async def model(self) -> ServedModel:
         if base := next((model for model in await self.models() if model.parent is None), None):
             return base
         raise ServerError("it lists no model")
@@ -81,8 +71,10 @@ class Control:
         return self._decode(await self._request("POST", "/tokenize", request), _Tokens).tokens
 
     async def label(self) -> str:
-        """Asks the engine itself, so this also tells whether the engine is alive."""
         return self._decode(await self._request("GET", "/weight_info"), _WeightInfo).weight_version
+
+    async def has_base_weights(self) -> bool:
+        return await self.label() == _BASE_LABEL
 
     async def controls_are_open(self) -> bool:
         with anyio.move_on_after(5), suppress(TransportError):
@@ -90,14 +82,13 @@ class Control:
         return False
 
     async def copies(self) -> int:
-        """Of the model, under data parallelism. Its metrics list those that this address reaches."""
+        """Its metrics list those that this address reaches."""
         with suppress(ConfigError):
             metrics = await self._request("GET", "/metrics")
             return len(set(re.findall(rb'^vllm:num_requests_running\{.*engine="(\d+)"', metrics, re.MULTILINE))) or 1
         return 1
 
     async def checksums(self, adapter: bool) -> dict[str, str] | None:
-        """Of its live tensors, if it can tell."""
         route = "/adapter_checksums" if adapter else "/weight_checker"
         with suppress(_NoRouteError):
             content = await self._request("POST", route, {"action": "checksum"}, self._config.reload_timeout_s)
@@ -111,7 +102,6 @@ class Control:
         adapter: str | None = None,
         check: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Swap weights under the running requests, which wait and then go on. `check` runs before they do."""
         slow_s = self._config.reload_timeout_s
         clear_cache = str(self._config.recompute_on_update).lower()
         if folder := weights or adapter:
@@ -144,7 +134,6 @@ class Control:
                 await self._request("POST", "/resume", timeout_s=_LAST_WORDS_S)
 
     async def score(self, model: str, ids: list[int]) -> list[float]:
-        """The log-probabilities of `ids[1:]`."""
         request = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
         request["priority"] = -1  # ahead of the rollouts that wait
         content = await self._request("POST", "/v1/completions", request, self._config.reload_timeout_s)

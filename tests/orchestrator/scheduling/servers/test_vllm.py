@@ -8,9 +8,11 @@ import pytest
 from contracts.config import Config
 from contracts.config.inference import InferenceConfig
 from inflight_common.errors import RunError
-from orchestrator.scheduling.servers.control import Control, ServerError, control_client
+from orchestrator.scheduling.servers.backend import ServerError
 from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage
+from orchestrator.scheduling.servers.transfer import SharedFolder
+from orchestrator.scheduling.servers.vllm import VllmBackend, control_client
 from testkit.sleeping_server import sleeping_servers
 
 
@@ -24,7 +26,7 @@ def server():
 async def control(server):
     server.state(faults={}, label="default", paused=False, routes=[])
     async with control_client() as client:
-        yield Control(client, server.url, "", InferenceConfig())
+        yield VllmBackend(client, server.url, "", InferenceConfig())
 
 
 @pytest.mark.anyio
@@ -63,12 +65,12 @@ async def test_after_a_failed_update_no_call_is_routed_while_the_files_are_check
     fleet, routes = Fleet([server.url], 1, lambda routes: None), []
     [known] = fleet.servers.values()
     known.version = 1
-    folder = Mock(lineage="a")
-    folder.weights.check = lambda version: routes.append(known.route)
+    weights = Mock()
+    weights.check = lambda version: routes.append(known.route)
     config = Config.model_validate({"output_dir": "run", "model": {"name": "any"}})
     server.state(faults={"/collective_rpc": 500})
     with pytest.RaisesGroup(ServerError):
-        await ServerSync(known, control, fleet, config, folder)._load(2)
+        await ServerSync(known, control, SharedFolder(weights, "any"), fleet, config, "a")._load(2)
     assert routes == [None]
 
 
