@@ -22,7 +22,7 @@ def _orchestrate() -> None:
     about = "Run rollouts against the inference servers, and write batches for the trainer."
     config, _ = parse_config_arguments(argparse.ArgumentParser(prog="orchestrator", description=about))
 
-    from orchestrator.scheduling.reporting.trackers.keeper import check_trackers
+    from orchestrator.scheduling.reporting.trackers.running import check_trackers
     from orchestrator.scheduling.run import orchestrate
 
     stop.grace_s = config.cluster.stop_timeout_s

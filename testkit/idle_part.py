@@ -15,7 +15,7 @@ from inflight_common import errors
 from inflight_common.runtime.process import python_command, run_main, supervision
 from inflight_common.runtime.stopping import stop
 from inflight_common.runtime.vitals import vitals
-from inflight_rl.supervisor.child import Part
+from inflight_rl.supervisor.part import Part
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import tomli_w
 
-from inflight_common.runtime.process import child_environment
 from inflight_common.runtime.waiting import Wait
+from testkit.processes import ending_with_us
 from testkit.servers import free_port
 
 SCRIPTS = Path(sys.executable).parent
@@ -67,7 +67,7 @@ class Part:
                 command(name, *([] if name != "rl" else ["train"]), config_path, *overrides),
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=child_environment(),
+                preexec_fn=ending_with_us(),
                 start_new_session=True,
             )
 

@@ -1,6 +1,7 @@
 """Real server processes, of either backend, for tests and benchmarks."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -13,8 +14,9 @@ import httpx
 import psutil
 
 from inflight_common.host.network import free_port
-from inflight_common.runtime.process import child_environment, python_command
+from inflight_common.runtime.process import python_command
 from inflight_common.runtime.waiting import Wait
+from testkit.processes import ending_with_us
 
 ROOT = Path(__file__).parents[1]
 KEY = "key-of-the-tests"
@@ -108,7 +110,8 @@ def start_server(model, folder, backend="embedded", port=None, settings=None, ke
     with output.open("ab") as file:
         process = subprocess.Popen(
             python_command("inference", str(config)),
-            env=child_environment(INFLIGHT_API_KEY=key),
+            env={**os.environ, "INFLIGHT_API_KEY": key},
+            preexec_fn=ending_with_us(),
             stdout=file,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -13,8 +13,9 @@ import msgspec
 import uvicorn
 
 from inflight_common.host.network import free_port
-from inflight_common.runtime.process import child_environment, end_with_parent, python_command
+from inflight_common.runtime.process import python_command
 from inflight_common.runtime.waiting import Wait
+from testkit.processes import ending_with_us
 
 
 class App:
@@ -91,7 +92,7 @@ class SleepingServer:
 
     def start(self):
         command = python_command("testkit.sleeping_server", str(self.port))
-        self.process = subprocess.Popen(command, env=child_environment(), start_new_session=True)
+        self.process = subprocess.Popen(command, preexec_fn=ending_with_us(), start_new_session=True)
 
     def state(self, **changes):
         def answered():
@@ -121,5 +122,4 @@ def sleeping_servers(count=1, **state):
 
 
 if __name__ == "__main__":
-    end_with_parent()
     uvicorn.run(App(), port=int(sys.argv[1]), lifespan="off", log_level="error", backlog=8192, interface="asgi3")

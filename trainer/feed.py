@@ -7,6 +7,7 @@ from contracts.records import EncodedGroup
 from contracts.store.batches import Batches
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.stopping import stop
+from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
 from trainer.world import World
 
@@ -31,6 +32,7 @@ class Feed:
     ) -> None:
         self._batches, self._step, self._timeout_s, self._meanwhile = batches, step, timeout_s, meanwhile
         self._world = world
+        vitals.step = step
         self.waited_s = 0.0
 
     def chunks(self, verb: str) -> Iterator[list[EncodedGroup]]:

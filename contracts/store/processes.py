@@ -6,7 +6,6 @@ heartbeat. That is a count, so a reader needs only its own clock. Nothing here o
 
 import fcntl
 import os
-import re
 import socket
 import threading
 import time
@@ -39,6 +38,7 @@ class Process(msgspec.Struct):
     waiting: dict[str, float] = {}  # what it waits for, and for how many seconds so far
     doing: Doing = msgspec.field(default_factory=Doing)
     beat: int = 0
+    step: int | None = None  # the one that a rank is at
     life: str = ""  # a supervisor's name for this start of one of its parts
     parts: list["Process"] = []  # a supervisor's, as it sees them
 
@@ -68,7 +68,8 @@ class Listing:
             own, before = 0, vitals.beats
             while not ended.wait(_BEAT_S):
                 own += vitals.beats == before  # until a main loop takes over
-                self.update(state=vitals.state, waiting=vitals.waiting(), doing=current(), beat=own + vitals.beats)
+                now = {"state": vitals.state, "step": vitals.step, "waiting": vitals.waiting(), "doing": current()}
+                self.update(**now, beat=own + vitals.beats)
 
         thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
         self.update(doing=current())
@@ -133,8 +134,7 @@ class Processes:
     def trainer_step(self) -> int | None:
         """The step that the trainer is at. In a replay it publishes nothing, so only this shows that it gets on."""
         rank = self.last("rank-0")
-        found = re.search(r"step (\d+)$", rank.doing.what) if rank else None
-        return int(found[1]) if found else None
+        return rank.step if rank else None
 
     def await_vacancy(self, unwelcome: Callable[[Process], bool]) -> None:
         """For a supervisor. The parts of the one before it are on their way out, since it has the lock."""

@@ -4,12 +4,9 @@ import json
 import os
 import shlex
 import shutil
-import signal
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,7 +22,7 @@ from inflight_common.errors import CrashError
 from inflight_common.runtime import clock
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.logs import output_to
-from inflight_common.runtime.process import python_command
+from inflight_common.runtime.managed import ManagedProcess
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
 
@@ -35,7 +32,8 @@ _ANSWER_S = 5.0
 
 def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
     """Serve until interrupted. vLLM ending by itself is an error."""
-    with _kept_group() as (group, scratch):
+    with tempfile.TemporaryDirectory(prefix="inflight-") as folder:
+        scratch = Path(folder)
         for module, source in EXTENSIONS.items():
             shutil.copy(source, scratch / f"{module}.py")
         words = command.words
@@ -54,54 +52,28 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
         logger.debug("running {}", shlex.join(words))
         logger.info("vLLM's output goes to {}", log)
         start = log.stat().st_size if log.exists() else 0
-        with output_to(log, json_lines=False) as output:
-            process = subprocess.Popen(
-                words,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output.writer,
-                stderr=subprocess.STDOUT,
-                process_group=group,
-            )
-        try:
+        output = output_to(log, json_lines=False)
+        with ManagedProcess(
+            words, env=environment, on_output=output, grace_s=_STOP_GRACE_S, scratch=scratch
+        ) as process:
             has_served = _wait_for_start(process, config, log)
             _watch_engine(process, config, key, busy)
-            output.last_words()  # waits for them to reach the log
-            error = explain_exit(process.returncode, log, start)
-            raise CrashError(str(error)) if has_served or process.returncode < 0 else error
-        finally:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_GRACE_S)
+        error = explain_exit(code := process.wait().code, log, start)
+        raise CrashError(str(error)) if has_served or code < 0 else error
 
 
-@contextmanager
-def _kept_group() -> Iterator[tuple[int, Path]]:
-    """A process group and a private folder that end with the block, or with this process."""
-    scratch = tempfile.mkdtemp(prefix="inflight-")
-    command = python_command("inference.vllm.keeper", scratch)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as keeper:
-        try:
-            yield keeper.pid, Path(scratch)
-        finally:
-            if keeper.poll() is not None:  # someone killed it
-                shutil.rmtree(scratch, ignore_errors=True)
-                with suppress(ProcessLookupError):
-                    os.killpg(keeper.pid, signal.SIGKILL)
-
-
-def _wait_for_start(process: subprocess.Popen[bytes], config: Config, log: Path) -> bool:
+def _wait_for_start(process: ManagedProcess, config: Config, log: Path) -> bool:
     url = config.inference.own_url
 
     def settled() -> bool:
         with suppress(httpx.TransportError):
-            return process.poll() is not None or client.get(f"{url.removesuffix('/v1')}/health").is_success
+            return process.exit is not None or client.get(f"{url.removesuffix('/v1')}/health").is_success
         return False
 
     advice = f"See {log}, or raise inference.start_timeout_s."
     with httpx.Client(trust_env=False) as client:
         Wait("vLLM to start", config.inference.start_timeout_s, advice).block_until(settled, poll_s=0.5)
-    if process.poll() is not None:
+    if process.exit is not None:
         return False
     logger.info("serving {} at {}", config.model.name, url)
     vitals.running()
@@ -109,7 +81,7 @@ def _wait_for_start(process: subprocess.Popen[bytes], config: Config, log: Path)
     return True
 
 
-def _watch_engine(process: subprocess.Popen[bytes], config: Config, key: str, busy: Path) -> None:
+def _watch_engine(process: ManagedProcess, config: Config, key: str, busy: Path) -> None:
     """Until vLLM ends, beat whenever its engine answers, which /health does not ask. A frozen one ends the beat.
 
     An engine that takes an update answers nothing, and has `inference.reload_timeout_s` for it.
@@ -117,7 +89,7 @@ def _watch_engine(process: subprocess.Popen[bytes], config: Config, key: str, bu
     url = f"{config.inference.own_url.removesuffix('/v1')}/weight_info"
     answered, timeout_s = clock.now(), min(_ANSWER_S, config.cluster.heartbeat_timeout_s / 2)
     with httpx.Client(trust_env=False, headers={"Authorization": f"Bearer {key}"}, timeout=timeout_s) as client:
-        while process.poll() is None:
+        while process.exit is None:
             try:
                 client.get(url)
                 answered = clock.now()

@@ -8,10 +8,9 @@ import logging
 import os
 import re
 import sys
-import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,8 +28,6 @@ _COLOURS = {"WARNING": "\x1b[33m", "ERROR": "\x1b[31m", "CRITICAL": "\x1b[31m"}
 _TEXT_LINE = re.compile(r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3}) ([A-Z]+) +(?:\[([\w.]+)\] )?(.*)")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_ENTRY_CHARACTERS = 2**16
-_LAST_WORDS_CHARACTERS = 4000
-_DRAIN_S = 2.0
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -74,36 +71,13 @@ def log_to_file(path: Path, json_lines: bool = False, *, libraries: bool = True)
     return logger.add(keep, level="DEBUG", backtrace=False, diagnose=False)
 
 
-class Output:
-    """A pipe for a child's standard output and error. What comes through is logged, a line at a time."""
-
-    def __init__(self, path: Path, json_lines: bool) -> None:
-        # Pass `reader` on as well to a child that should still be able to print once we are gone.
-        self.reader, self.writer = os.pipe()
-        self._path, self._json_lines = path, json_lines
-        self._tail = ""
-        self._thread = threading.Thread(target=self._copy, name=f"output to {path.name}", daemon=True)
-        self._thread.start()
-
-    def last_words(self) -> str:
-        """The end of what was printed. Waits a moment for the pipe to close, which it does when the child is dead."""
-        self._thread.join(_DRAIN_S)
-        return redact(self._tail)[-_LAST_WORDS_CHARACTERS:]
-
-    def _copy(self) -> None:
-        for text in whole_lines(self.reader):
-            self._tail = f"{self._tail}{text}\n"[-2 * _LAST_WORDS_CHARACTERS :]
-            _append(self._path, self._json_lines, Entry(_now(), "OUTPUT", text))
+def output_to(path: Path, json_lines: bool) -> Callable[[str], None]:
+    """Logs what a child prints."""
+    return lambda text: _append(path, json_lines, Entry(_now(), "OUTPUT", text))
 
 
-@contextmanager
-def output_to(path: Path, json_lines: bool) -> Iterator[Output]:
-    """Start the child inside the block. The copying goes on for as long as the child lives."""
-    output = Output(path, json_lines)
-    try:
-        yield output
-    finally:
-        os.close(output.writer)
+def output_to_terminal(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def whole_lines(pipe: int) -> Iterator[str]:

@@ -13,6 +13,7 @@ class Vitals:
     def __init__(self) -> None:
         self.state: State = "starting"
         self.beats = 0
+        self.step: int | None = None  # the one that a rank is at
         self._waits: dict[str, tuple[float, float]] = {}  # when each began, and was last looked at
 
     def running(self) -> None:

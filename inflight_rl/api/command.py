@@ -4,7 +4,6 @@ import codecs
 import os
 import pickle
 import selectors
-import signal
 import subprocess
 import sys
 import threading
@@ -13,13 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from inflight_common.errors import RunError, error_of, leaf_errors
-from inflight_common.runtime.process import child_environment, python_command, run_main
-from inflight_common.secrets import redact
+from inflight_common.errors import error_of
+from inflight_common.runtime.managed import ManagedProcess
+from inflight_common.runtime.process import python_command, run_main
 from orchestrator.worker.envs.handed_over import FOLDER_VARIABLE
 
 _POLL_S = 0.1
-_CALL, _RESULT, _CAUSE = "call.pickle", "result.pickle", "cause.txt"  # in the scratch folder, which is private
+_CALL, _RESULT = "call.pickle", "result.pickle"  # in the scratch folder, which is private
 
 T = TypeVar("T")
 
@@ -27,15 +26,9 @@ T = TypeVar("T")
 def run_in_child(call: Callable[[], T], scratch: Path, stop: threading.Event, grace_s: float) -> T:
     """Ctrl-C and `stop` end it as Ctrl-C ends a command; either way, it is gone on return."""
     (scratch / _CALL).write_bytes(pickle.dumps(call))
+    variables = {FOLDER_VARIABLE: str(scratch), "PYTHONIOENCODING": "utf-8"}
     with (
-        subprocess.Popen(
-            python_command(__name__),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=child_environment(**{FOLDER_VARIABLE: str(scratch), "PYTHONIOENCODING": "utf-8"}),
-            start_new_session=True,
-        ) as child,
+        ManagedProcess(python_command(__name__), variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child,
         selectors.DefaultSelector() as pipes,
     ):
         for pipe, sink in ((child.stdout, sys.stdout.write), (child.stderr, sys.stderr.write)):
@@ -45,23 +38,21 @@ def run_in_child(call: Callable[[], T], scratch: Path, stop: threading.Event, gr
             _relay(child, pipes, stop.is_set)  # the command's own waits have deadlines
         finally:
             try:
-                child.send_signal(signal.SIGTERM)
+                child.end_within(grace_s)
                 kill_at = time.monotonic() + grace_s
                 _relay(child, pipes, lambda: time.monotonic() > kill_at)
             finally:
-                child.kill()  # its own children follow it
-    if child.returncode:
-        cause = scratch / _CAUSE
-        ended = f"the call's process ended with code {child.returncode}. Its output is above."
-        raise error_of(child.returncode, cause.read_text(encoding="utf-8") if cause.exists() else ended)
+                child.end_within(0)
+    if (exit := child.wait()).code:
+        raise error_of(exit.code, exit.failure or f"the call's process {exit}. Its output is above.")
     result: T = pickle.loads((scratch / _RESULT).read_bytes())
     return result
 
 
-def _relay(child: subprocess.Popen[bytes], pipes: selectors.BaseSelector, enough: Callable[[], bool]) -> None:
+def _relay(child: ManagedProcess, pipes: selectors.BaseSelector, enough: Callable[[], bool]) -> None:
     """Through Python's streams, since a notebook does not show what is written to the process's own."""
     while not enough():
-        ended = child.poll() is not None
+        ended = child.exit is not None
         ready = pipes.select(0 if ended else _POLL_S)
         if ended and not ready:
             return
@@ -75,13 +66,8 @@ def _relay(child: subprocess.Popen[bytes], pipes: selectors.BaseSelector, enough
 
 def _in_child() -> None:
     scratch = Path(os.environ[FOLDER_VARIABLE])
-    try:
-        call = pickle.loads((scratch / _CALL).read_bytes())
-        (scratch / _RESULT).write_bytes(pickle.dumps(call()))
-    except BaseException as error:
-        if known := [leaf for leaf in leaf_errors(error) if isinstance(leaf, RunError)]:
-            (scratch / _CAUSE).write_text(redact(str(known[0])), encoding="utf-8")
-        raise
+    call = pickle.loads((scratch / _CALL).read_bytes())
+    (scratch / _RESULT).write_bytes(pickle.dumps(call()))
 
 
 if __name__ == "__main__":

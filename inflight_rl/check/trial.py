@@ -79,7 +79,7 @@ class Trials:
 
     def on_restart(self, worker: WorkerHandle, death: Death) -> None:
         lost = [group for group in self._open.values() if group.worker is worker]
-        self._fail(lost, f"its worker had to be restarted, since {death.cause}.\n{death.last_words}".rstrip())
+        self._fail(lost, f"its worker had to be restarted, since {death.cause}.\n{death.output}".rstrip())
 
     def _fail(self, groups: list[_Open], cause: str) -> None:
         for group in groups:

@@ -4,7 +4,7 @@ from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
 from orchestrator.scheduling.loop import run_interruptibly
-from orchestrator.scheduling.reporting.trackers.keeper import catch_up, check_trackers
+from orchestrator.scheduling.reporting.trackers.running import catch_up, check_trackers
 
 
 def send_to_trackers(config: Config, folder: RunFolder) -> None:

@@ -1,13 +1,12 @@
 """Each training example, as its environment reads it."""
 
-import subprocess
-
 import anyio
 import msgspec
 
 from contracts.config import Config
 from inflight_common.errors import RunError
-from inflight_common.runtime.process import child_environment, python_command
+from inflight_common.runtime.managed import ManagedProcess
+from inflight_common.runtime.process import python_command
 from orchestrator.scheduling.preflight import check_environments
 from orchestrator.scheduling.workers import venvs
 
@@ -17,17 +16,15 @@ def print_examples(config: Config) -> int:
     check_environments(config)
     for env in config.orchestrator.env:
         python = anyio.run(venvs.interpreter, env.venv, env.label)
+        command = python_command("orchestrator.worker.listing", python=str(python.path))
+        asked = msgspec.msgpack.encode([env.label, env.id, env.args, config.orchestrator.holds_out(env)])
         try:
-            code = subprocess.run(
-                python_command("orchestrator.worker.listing", python=str(python.path)),
-                input=msgspec.msgpack.encode([env.label, env.id, env.args, config.orchestrator.holds_out(env)]),
-                env=child_environment(**python.variables),
-                timeout=config.stall_timeout_s,
-            ).returncode
-        except subprocess.TimeoutExpired:
+            with ManagedProcess(command, python.variables, grace_s=0, input=asked) as process:
+                exit = process.wait(config.stall_timeout_s)
+        except TimeoutError:
             raise RunError(f'the environment "{env.label}" did not list its examples within stall_timeout_s.') from None
-        if code < 0:
-            raise RunError(f'the environment "{env.label}" died of signal {-code} while it loaded.')
-        if code:
-            return code
+        if exit.code < 0:
+            raise RunError(f'the environment "{env.label}" {exit} while it loaded.')
+        if exit.code:
+            return exit.code
     return 0

@@ -10,7 +10,8 @@ import msgspec
 from contracts.config import Config
 from contracts.sizes import Answer, Question, Sizes
 from inflight_common.errors import ConfigError, RunError
-from inflight_common.runtime.process import child_environment, python_command
+from inflight_common.runtime.managed import ManagedProcess
+from inflight_common.runtime.process import python_command
 
 Sizer = Callable[[Config, bool], Sizes]  # the flag asks for a trace
 
@@ -20,13 +21,8 @@ _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"
 
 @contextmanager
 def sizer() -> Iterator[Sizer]:
-    process = subprocess.Popen(
-        python_command("trainer.fit"),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={**child_environment(), **_QUIET},
-        start_new_session=True,
-    )
+    command = python_command("trainer.fit")
+    process = ManagedProcess(command, _QUIET, grace_s=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def ask(config: Config, trace: bool) -> Sizes:
         assert process.stdin is not None
@@ -37,14 +33,11 @@ def sizer() -> Iterator[Sizer]:
         if not select.select([process.stdout], [], [], _TIMEOUT_S)[0]:
             raise RunError(f"the trace of the trainer's step took over {_TIMEOUT_S} s.")
         if not (line := process.stdout.readline()):
-            raise RunError(f"the process that traces the trainer's step ended with code {process.wait()}.")
+            raise RunError(f"the process that traces the trainer's step {process.wait()}.")
         answer = msgspec.json.decode(line, type=Answer)
         if answer.sizes is None:
             raise ConfigError(answer.refusal)
         return answer.sizes
 
     with process:
-        try:
-            yield ask
-        finally:
-            process.kill()
+        yield ask

@@ -11,8 +11,10 @@ from typing import Any
 
 from loguru import logger
 
+from inflight_common.errors import RunError
 from inflight_common.runtime.doing import doing
-from inflight_common.runtime.process import child_environment, end_with_parent, python_command
+from inflight_common.runtime.managed import ManagedProcess
+from inflight_common.runtime.process import python_command, run_main
 
 _WANTED = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
 
@@ -21,28 +23,19 @@ def download_model(name: str) -> None:
     """A failure is left for the loaders to meet, who know what they can do without."""
     if Path(name).exists() or _is_cached(name):
         return
-    what, said = f"downloading {name}", ""
+    what = f"downloading {name}"
     logger.info("{}", what)
     doing(what)
     # In a process of its own, since the hub's threads would hold up Ctrl-C until their files are whole.
-    with subprocess.Popen(
-        python_command("inflight_rl.launch.download", name),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=child_environment(),
-        start_new_session=True,
-        errors="replace",
-    ) as process:
+    command = python_command("inflight_rl.launch.download", name)
+    with ManagedProcess(command, grace_s=0, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             for line in process.stdout or ():
-                if progress := re.fullmatch(r"(\d+) (\d+)\n", line):
+                if progress := re.fullmatch(rb"(\d+) (\d+)\n", line):
                     doing(what, int(progress[1]), int(progress[2]) or None, "B")
-                else:
-                    said = line.strip() or said
-            if process.wait():
-                logger.warning("the download of {} failed: {}", name, said)
+            if (exit := process.wait()).code:
+                logger.warning("the download of {} {}", name, exit)
         finally:
-            process.kill()
             doing("")
 
 
@@ -67,7 +60,7 @@ def _download(name: str) -> None:
     try:
         snapshot_download(name, allow_patterns=_WANTED, ignore_patterns=["*/*"], tqdm_class=Printed)
     except Exception as error:  # the hub's client raises many unrelated types
-        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
+        raise RunError(" ".join(f"{type(error).__name__}: {error}".split())) from None
 
 
 def _is_cached(name: str) -> bool:
@@ -84,5 +77,4 @@ def _is_cached(name: str) -> bool:
 
 
 if __name__ == "__main__":
-    end_with_parent()
-    _download(sys.argv[1])
+    run_main("download", lambda: _download(sys.argv[1]))

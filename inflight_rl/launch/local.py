@@ -8,7 +8,7 @@ from contracts.config import Config
 from inflight_common.errors import ConfigError
 from inflight_common.host.gpus import gpu_memory_gib
 from inflight_rl.launch.server_memory import sharing_arguments
-from inflight_rl.supervisor.child import Part
+from inflight_rl.supervisor.part import Part
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,6 @@
 import json
 import os
 import secrets
-import subprocess
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
@@ -12,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
-from anyio.abc import Process
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from contracts.config import Config
 from contracts.config.preflight import check_model
@@ -22,9 +18,10 @@ from inflight_common.errors import ConfigError, RunError
 from inflight_common.host.network import free_port
 from inflight_common.http import Connections
 from inflight_common.runtime.doing import doing
-from inflight_common.runtime.logs import plain
-from inflight_common.runtime.process import child_environment, python_command
-from inflight_common.secrets import redact, remember
+from inflight_common.runtime.logs import output_to_terminal, plain
+from inflight_common.runtime.managed import ManagedProcess
+from inflight_common.runtime.process import python_command
+from inflight_common.secrets import remember
 from inflight_rl.launch.download import download_model
 from orchestrator.scheduling.servers.backend import ADAPTER, ServerError
 from orchestrator.scheduling.servers.fleet import Fleet, Server
@@ -32,9 +29,7 @@ from orchestrator.scheduling.servers.sync import watch_for_outage
 from orchestrator.scheduling.servers.vllm import VllmBackend, control_client
 from orchestrator.scheduling.workers.pool import WorkerPool
 
-_STOP_TIMEOUT_S = 30
 _RETRY_S = 0.2
-_LONGEST_LINE_BYTES = 2**16
 _FIRST_ANSWER_S = 15  # of a server that should be up already
 
 
@@ -85,38 +80,21 @@ async def own_endpoint(config: Config, weights: Path | None, adapter: bool) -> A
         values["model"]["name"] = str(weights) if weights and not adapter else config.model.name
         values["inference"] = {**values.get("inference", {}), "host": "127.0.0.1", "port": port, "urls": []}
         await anyio.Path(scratch, "config.json").write_text(json.dumps(values))
-        process = await anyio.open_process(
-            python_command("inference", f"{scratch}/config.json"),
-            stderr=subprocess.STDOUT,
-            env=child_environment(**{config.inference.api_key_env: key}),
-            start_new_session=True,
-        )
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(_fail_on_exit, process)
-                yield Servers([f"http://127.0.0.1:{port}/v1"], key, adapter=weights if adapter else None)
-                tasks.cancel_scope.cancel()
-        finally:
-            with anyio.move_on_after(_STOP_TIMEOUT_S, shield=True), suppress(ProcessLookupError):
-                process.terminate()
-                await process.wait()
-            with suppress(ProcessLookupError):
-                process.kill()
+        async with (
+            ManagedProcess(
+                python_command("inference", f"{scratch}/config.json"),
+                {config.inference.api_key_env: key},
+                on_output=lambda text: output_to_terminal(plain(text)),  # through us, or it would garble a progress bar
+            ) as process,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(_fail_on_exit, process)
+            yield Servers([f"http://127.0.0.1:{port}/v1"], key, adapter=weights if adapter else None)
+            tasks.cancel_scope.cancel()
 
 
-async def _fail_on_exit(process: Process) -> None:
-    """Its output passes through here, or it would garble a progress bar."""
-    assert process.stdout
-    lines = BufferedByteReceiveStream(process.stdout)
-    while True:
-        try:
-            line = await lines.receive_until(b"\n", _LONGEST_LINE_BYTES)
-        except anyio.DelimiterNotFound:
-            line = await lines.receive(_LONGEST_LINE_BYTES)
-        except anyio.IncompleteRead:
-            break
-        print(plain(redact(line.decode(errors="replace"))), file=sys.stderr)
-    raise RunError(f"the inference server ended with exit code {await process.wait()}. Its error is above.")
+async def _fail_on_exit(process: ManagedProcess) -> None:
+    raise RunError(f"the inference server {await process.ended()}")
 
 
 @asynccontextmanager

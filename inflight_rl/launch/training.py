@@ -19,10 +19,10 @@ from inflight_rl.launch.launch_files import save_launch_file
 from inflight_rl.launch.local import local_parts
 from inflight_rl.launch.progress import is_finished
 from inflight_rl.slurm import allocation, job
-from inflight_rl.supervisor.child import Part
+from inflight_rl.supervisor.part import Part
 from inflight_rl.supervisor.supervisor import Supervisor
 from orchestrator.scheduling.preflight import check_environments
-from orchestrator.scheduling.reporting.trackers.keeper import check_trackers
+from orchestrator.scheduling.reporting.trackers.running import check_trackers
 
 
 def train(config: Config, in_job: bool = False) -> None:

@@ -17,7 +17,7 @@ from inflight_common.errors import ConfigError, ExitCode, RunError
 from inflight_common.runtime.waiting import Wait
 from inflight_rl.slurm.client import ask_slurm
 from inflight_rl.slurm.job import longest_stop_s, node_count
-from inflight_rl.supervisor.child import Part
+from inflight_rl.supervisor.part import Part
 from inflight_rl.supervisor.supervisor import Supervisor
 
 _TIME_IS_UP = signal.SIGUSR1  # the job's script asks Slurm for it

@@ -15,12 +15,13 @@ from contracts.store.processes import Listing, Process
 from contracts.store.saving import unfinished_bytes
 from inflight_common.errors import ExitCode
 from inflight_common.runtime import clock
+from inflight_common.runtime.managed import KILL_PATIENCE_S
 from inflight_common.runtime.stopping import Grace, stop_signals
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
 from inflight_rl.launch.progress import trainer_has_work
-from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
-from inflight_rl.supervisor.team import Team
+from inflight_rl.supervisor.group import RestartGroup
+from inflight_rl.supervisor.part import Child, Part
 
 _POLL_S = 0.05
 _LOOK_S = 0.25
@@ -29,7 +30,7 @@ _LOOK_S = 0.25
 class Supervisor:
     def __init__(self, config: Config, folder: RunFolder, listing: Listing) -> None:
         self.config, self._folder, self._listing = config, folder, listing
-        self._teams: list[Team] = []
+        self._groups: list[RestartGroup] = []
         self.signals: list[int] = []  # those received, in order
         self._stop_by = math.inf  # however far a save has got
 
@@ -48,9 +49,9 @@ class Supervisor:
 
         with _handled([*stop_signals(), *warnings], on_signal):
             try:
-                for team in _in_teams(parts):
-                    self._teams.append(Team(team, self.config, self._folder, may_restart))
-                    self._teams[-1].start()
+                for group in _in_groups(parts):
+                    self._groups.append(RestartGroup(group, self.config, self._folder, may_restart))
+                    self._groups[-1].start()
                 vitals.running()
                 finished = self._watch()
             finally:
@@ -67,18 +68,18 @@ class Supervisor:
         while not self.signals:
             if clock.now() >= look_at:
                 look_at, listed = clock.now() + _LOOK_S, self._folder.processes.alive()
-                for team in self._teams:
-                    if team.role == "trainer" and team.finished and trainer_has_work(self.config, self._folder):
-                        team.recall()
+                for group in self._groups:
+                    if group.role == "trainer" and group.finished and trainer_has_work(self.config, self._folder):
+                        group.recall()
                         last_wait = None
-            for team in self._teams:
-                team.tend(listed)
-            if (parts := [part for team in self._teams for part in team.as_listed()]) != shown:
+            for group in self._groups:
+                group.tend(listed)
+            if (parts := [part for group in self._groups for part in group.as_listed()]) != shown:
                 self._listing.update(parts=(shown := parts))
-            working = [team for team in self._teams if not team.finished and team.role != "inference"]
+            working = [group for group in self._groups if not group.finished and group.role != "inference"]
             if not working:
                 return True
-            if not last_wait and any(team.finished for team in self._teams):
+            if not last_wait and any(group.finished for group in self._groups):
                 advice = f"Its log is in {self._folder.logs}. For a longer last evaluation, raise stall_timeout_s."
                 what = f"the {working[0].role} to finish"
                 last_wait = Wait(what, self.config.stall_timeout_s, advice, self._folder.processes.trainer_step)
@@ -91,7 +92,7 @@ class Supervisor:
     def _stop(self) -> None:
         vitals.state = "stopping"
         self._listing.update(parts=[])
-        everyone = [child for team in self._teams for child in team.children]
+        everyone = [child for group in self._groups for child in group.children]
         servers = [child for child in everyone if child.part.role == "inference"]
         grace_s = self.config.cluster.stop_timeout_s
         with closing(Grace(grace_s, partial(unfinished_bytes, self._folder.path))) as grace:
@@ -99,13 +100,12 @@ class Supervisor:
             self._end([child for child in everyone if child not in servers], grace)
             self._end(servers, grace)
         for child in everyone:
-            if child.code is None:
+            if child.exit is None:
                 logger.warning("{} does not end. Look for its processes by hand.", child.part.name)
-            child.close()
 
     def _end(self, children: Sequence[Child], grace: Grace) -> None:
         ordered, usual_end = math.inf, grace.ends_at
-        while any(child.code is None for child in children) and clock.now() < ordered + KILL_PATIENCE_S:
+        while any(child.exit is None for child in children) and clock.now() < ordered + KILL_PATIENCE_S:
             if (kill_at := min(grace.ends_at, self._stop_by)) != ordered:
                 for child in children:
                     child.end_within(max(0.0, kill_at - clock.now()))
@@ -116,11 +116,11 @@ class Supervisor:
             time.sleep(_POLL_S)
 
 
-def _in_teams(parts: Sequence[Part]) -> list[list[Part]]:
-    teams: dict[object, list[Part]] = {}
+def _in_groups(parts: Sequence[Part]) -> list[list[Part]]:
+    groups: dict[object, list[Part]] = {}
     for index, part in enumerate(parts):
-        teams.setdefault("trainer" if part.role == "trainer" else index, []).append(part)
-    return list(teams.values())
+        groups.setdefault("trainer" if part.role == "trainer" else index, []).append(part)
+    return list(groups.values())
 
 
 @contextmanager

@@ -179,11 +179,11 @@ class FailurePolicy:
             indices=indices,
             kind="timeout" if death.kind == "blocked" else "error",
             summary=f"the example at position {ticket.example}: it stopped its worker: {death.cause}",
-            traceback=death.last_words,
+            traceback=death.output,
         )
         where = {"position": ticket.example, "group_id": ticket.group_id}
         for index in indices:
-            what = {"kind": death.kind, "cause": redact(death.cause), "traceback": redact(death.last_words)}
+            what = {"kind": death.kind, "cause": redact(death.cause), "traceback": redact(death.output)}
             archive.keep(self._archive, ticket.env, **where, index=index, **what)
         self._note(ticket, failure)
         return failure

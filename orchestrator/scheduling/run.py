@@ -22,7 +22,7 @@ from orchestrator.scheduling.log.writer import LogWriter
 from orchestrator.scheduling.pruning import Pruner
 from orchestrator.scheduling.reporting.live_status import publish_live_status
 from orchestrator.scheduling.reporting.progress import ProgressPrinter
-from orchestrator.scheduling.reporting.trackers.keeper import tracking
+from orchestrator.scheduling.reporting.trackers.running import tracking
 from orchestrator.scheduling.resuming import LoadedEnvs, newest_weights
 from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage

@@ -20,10 +20,10 @@ import uvloop
 from loguru import logger
 
 from contracts import limits
+from inflight_common.errors import ExitCode
 from inflight_common.host.open_files import raise_open_file_limit
 from inflight_common.runtime.event_loop import EventLoop
 from inflight_common.runtime.logs import log_to_file
-from inflight_common.runtime.process import end_with_parent
 from inflight_common.secrets import redact, remember
 from orchestrator.protocol import channel
 from orchestrator.protocol.activity import BOARD_BYTES
@@ -60,7 +60,6 @@ class _Ready:
 
 
 def main() -> None:
-    end_with_parent()
     raise_open_file_limit()
     gc.set_threshold(_YOUNG_OBJECTS)
     faulthandler.enable(all_threads=False)
@@ -142,9 +141,8 @@ async def _serve(
             await outbox.flush(stream)
     except BaseException:
         traceback.print_exc()
-    # A plain exit would wait for stuck threads, and leave behind the processes that the environment started.
     sys.stdout.flush()
-    os.killpg(0, signal.SIGKILL)
+    os._exit(ExitCode.FAILED)  # a plain exit would wait for stuck threads
 
 
 async def _start(ready: _Ready, outbox: channel.Outbox[Report]) -> bool:

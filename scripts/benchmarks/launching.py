@@ -15,7 +15,6 @@ import tomli_w
 from contracts.records import Rollout
 from contracts.store.folder import RunFolder
 from inflight_common.host.network import free_port
-from inflight_common.runtime.process import child_environment
 from inflight_common.runtime.waiting import Wait
 from testkit.servers import wait_until_gone
 
@@ -24,7 +23,7 @@ ROOT = Path(__file__).absolute().parents[2]
 
 def environment(**variables: str) -> dict[str, str]:
     """For us and for peers: the model is cached, so the hub's latency is left out, and bytecode is cached too."""
-    variables = child_environment(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", **variables)
+    variables = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", **variables}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     return variables
 
@@ -45,7 +44,7 @@ class Training:
         """Kills the run, since a stop would write a checkpoint."""
         if self._process.poll() is None:
             supervisor = psutil.Process(self._process.pid)
-            processes = [supervisor, *supervisor.children(recursive=True)]
+            processes = [supervisor, *supervisor.partren(recursive=True)]
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()

@@ -6,9 +6,9 @@ from testkit.chaos.project import EDITS
 
 # For each action, its targets in a deck of 100 faults. "freeze" is for good, and "pause" is thawed after a moment.
 DECK = {
-    "kill": "env " * 12 + "orchestrator " * 18 + "rank trainer inference supervisor all " * 3 + "keeper",
+    "kill": "env " * 12 + "orchestrator " * 18 + "rank trainer inference supervisor all " * 3 + "reaper",
     "term": "env orchestrator " * 5 + "rank trainer inference supervisor all",
-    "freeze": "env orchestrator " * 3 + "rank rank trainer inference keeper",
+    "freeze": "env orchestrator " * 3 + "rank rank trainer inference reaper",
     "pause": "env orchestrator rank inference supervisor all " * 2 + "all all",
     "ctrl-c": "supervisor",
     "ctrl-c-twice": "supervisor",

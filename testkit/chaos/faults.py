@@ -223,7 +223,7 @@ class Chaos:
         elif action == "pause":  # of all, it is a machine's sleep, and outlasts the patience with a stopped process
             self._sleep(3 if role == "all" else self.rng.uniform(0.1, 1))
             _send(targets, signal.SIGCONT)
-        elif action == "freeze" and role != "keeper":  # a frozen keeper does no harm until it is needed
+        elif action == "freeze" and role != "reaper":  # a frozen reaper does no harm until it is needed
             self._frozen += targets
         if ends_command(action, role):
             self._await_exit(action, step if when == "steady training" and action in ("term", "ctrl-c") else None)

@@ -1,5 +1,6 @@
 """One start of `rl train`, and all its processes."""
 
+import os
 import subprocess
 import time
 import uuid
@@ -7,11 +8,12 @@ from contextlib import suppress
 
 import psutil
 
-from inflight_common.runtime.process import child_environment
+from inflight_common.runtime import reaper
+from testkit.processes import ending_with_us
 from testkit.runs import command
 
 _MARK = "TEST_LAUNCH"
-_ROLES = {"inflight_rl.supervisor.keeper": "keeper", "orchestrator.worker": "env"}
+_ROLES = {"orchestrator.worker": "env"}
 
 
 class Launch:
@@ -25,9 +27,9 @@ class Launch:
                 command("rl", "train", config_file, *overrides),
                 stdout=file,
                 stderr=file,
-                env=child_environment(**(variables or {}), **{_MARK: self._mark}),
+                env={**os.environ, **(variables or {}), _MARK: self._mark},
                 start_new_session=True,
-                **options,
+                **{"preexec_fn": ending_with_us(), **options},
             )
 
     @property
@@ -47,7 +49,7 @@ class Launch:
         found = {}
         with suppress(psutil.Error):
             found["supervisor"] = [supervisor := psutil.Process(self.process.pid)]
-            for process in supervisor.children(recursive=True):
+            for process in supervisor.partren(recursive=True):
                 with suppress(psutil.Error, ValueError, AttributeError):
                     role = _role(process)
                     role = "rank" if role == "trainer" and process.parent().cmdline() == process.cmdline() else role
@@ -64,5 +66,7 @@ class Launch:
 
 def _role(process):
     words = process.cmdline()
+    if reaper.__file__ in words:
+        return "reaper"
     module = words[words.index("-m") + 1]
     return _ROLES.get(module, module)

@@ -5,8 +5,8 @@ import pytest
 from contracts.store import processes as listings
 from contracts.store.processes import Processes
 from inflight_common.errors import ConfigError, RunError
-from inflight_common.runtime.pulse import Pulse
 from inflight_common.runtime.waiting import Wait
+from inflight_common.runtime.watchdog import Watchdog
 
 
 @pytest.fixture
@@ -43,10 +43,10 @@ def test_a_holder_that_is_frozen_is_named(processes, monkeypatch):
 def test_time_in_which_the_observer_stood_still_too_is_no_silence(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("inflight_common.runtime.clock.now", lambda: clock[0])
-    pulse = Pulse(10, lambda: False)
+    watchdog = Watchdog(10, lambda: False)
     for seconds, frozen in [(0, False), (3600, False), *[(1, False)] * 8, (1, True)]:
         clock[0] += seconds
-        pulse.look(beat=1)
-        assert pulse.frozen == frozen
-    pulse.look(beat=2)
-    assert not pulse.frozen
+        watchdog.look(beat=1)
+        assert watchdog.frozen == frozen
+    watchdog.look(beat=2)
+    assert not watchdog.frozen

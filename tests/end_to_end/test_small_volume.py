@@ -13,8 +13,8 @@ import pytest
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ExitCode
-from inflight_common.runtime.process import child_environment
 from inflight_common.runtime.waiting import Wait
+from testkit.processes import ending_with_us
 from testkit.runs import command, write_config
 
 VOLUME_BYTES = 10 * 2**20  # a step writes about 2 MiB
@@ -72,7 +72,9 @@ def volume(tmp_path):
 def training(volume, config, *overrides):
     with config.with_name("output").open("wb") as output:
         words = [*volume.prefix, *command("rl", "train", config, *overrides)]
-        process = subprocess.Popen(words, stdout=output, stderr=output, env=child_environment(), start_new_session=True)
+        process = subprocess.Popen(
+            words, stdout=output, stderr=output, preexec_fn=ending_with_us(), start_new_session=True
+        )
     try:
         yield process
     finally:

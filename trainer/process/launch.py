@@ -19,10 +19,10 @@ from contracts.store.folder import RunFolder
 from contracts.store.processes import Processes
 from inflight_common.errors import ConfigError, CrashError, ExitCode, RunError
 from inflight_common.host.cuda_driver import check_driver
-from inflight_common.runtime.pulse import Pulse, is_stopped
 from inflight_common.runtime.stopping import stop, stop_signals
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
+from inflight_common.runtime.watchdog import Watchdog, is_stopped
 from trainer.model.resources import LESS_MEMORY
 from trainer.process.failures import Report, reported_failure
 from trainer.process.rank import listed_name, run_rank
@@ -57,7 +57,7 @@ class _Rank:
         self.process = context.Process(target=run_rank, args=(config, variables, os.getpid(), theirs))
         with theirs:
             self.process.start()
-        self.pulse = Pulse(config.cluster.heartbeat_timeout_s, lambda: is_stopped(self.process.pid))
+        self.watchdog = Watchdog(config.cluster.heartbeat_timeout_s, lambda: is_stopped(self.process.pid))
         self.running = False
 
     @property
@@ -68,7 +68,7 @@ class _Rank:
     def look(self, processes: Processes) -> None:
         listed = processes.last(listed_name(self.number))
         own = listed if listed and listed.pid == self.process.pid else None
-        self.pulse.look(own and own.beat)
+        self.watchdog.look(own and own.beat)
         self.running = self.running or (own is not None and own.state != "starting")
 
     def send(self, number: int) -> None:
@@ -92,8 +92,8 @@ def _watch(ranks: list[_Rank], processes: Processes) -> None:
             break
         for rank in working:
             rank.look(processes)
-            if rank.pulse.frozen:
-                raise CrashError(f"rank {rank.number} {rank.pulse.verdict}.")
+            if rank.watchdog.frozen:
+                raise CrashError(f"rank {rank.number} {rank.watchdog.verdict}.")
             if stopping and not told:
                 rank.send(signal.SIGTERM)
                 rank.send(signal.SIGCONT)

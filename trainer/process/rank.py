@@ -14,7 +14,8 @@ from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ExitCode
 from inflight_common.runtime.logs import log_to_file, log_to_terminal
-from inflight_common.runtime.process import PARENT_VARIABLE, end_with_parent, signal_on_parents_death, supervision
+from inflight_common.runtime.process import supervision
+from inflight_common.runtime.reaper import signal_on_parents_death
 from inflight_common.runtime.stopping import stop, stop_signals
 from inflight_common.runtime.vitals import vitals
 from trainer.process.failures import describe
@@ -73,6 +74,6 @@ def _end_with(launcher: int) -> None:
     if stop.requested:  # the launcher's handler took it, just before or after the fork
         signal.raise_signal(signal.SIGTERM)
     stop.grace_s = None  # the launcher keeps the time
-    os.environ[PARENT_VARIABLE] = str(launcher)
-    end_with_parent()
     signal_on_parents_death(signal.SIGKILL)
+    if os.getppid() != launcher:
+        signal.raise_signal(signal.SIGKILL)

@@ -5,8 +5,6 @@ import hashlib
 import os
 import re
 import shutil
-import signal
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +15,7 @@ from loguru import logger
 
 from contracts.config.venv import VenvConfig
 from inflight_common.errors import ConfigError, RunError
-from inflight_common.runtime.process import signal_group
+from inflight_common.runtime.managed import ManagedProcess
 from inflight_common.secrets import redact, resolve
 
 # All that a worker and its adapters import. The bounds are loose, so that the environment's own pins decide.
@@ -119,22 +117,16 @@ class _Build:
         if uv is None:
             raise ConfigError("uv is not installed. Run `pip install uv`.")
         start = self.log.stat().st_size
-        process = await anyio.open_process(
+        async with ManagedProcess(
             [uv, "--color=never", *arguments],
-            stdin=subprocess.DEVNULL,
+            {"GIT_TERMINAL_PROMPT": "0", **self._variables},
+            grace_s=0,
             stdout=log,
             stderr=log,
             cwd=self.folder.parent,  # away from the user's project, whose [tool.uv] settings are not meant for this
-            env={**os.environ, "GIT_TERMINAL_PROMPT": "0", **self._variables},
-            start_new_session=True,
-        )
-        try:
-            await process.wait()
-        finally:
-            signal_group(process.pid, signal.SIGKILL)
-            with anyio.CancelScope(shield=True):
-                await process.wait()
-        if process.returncode:
+        ) as process:
+            exit = await process.ended()
+        if exit.code:
             said = self.log.read_bytes()[start:].decode(errors="replace").splitlines()[-_QUOTED_LINES:]
             quoted = redact(" ".join(" ".join(said).split()))
             raise ConfigError(f"correct venv.install, venv.index or venv.python. uv says: {quoted} (see {self.log})")

@@ -15,9 +15,10 @@ from typing import Any
 import httpx
 
 from contracts.store.folder import RunFolder
-from inflight_common.runtime.process import child_environment, python_command
+from inflight_common.runtime.process import python_command
 from scripts.benchmarks.orchestration.server import PROMPT_TOKENS
 from scripts.benchmarks.peers import peer_python
+from testkit.processes import ending_with_us
 from testkit.runs import write_config
 from testkit.sleeping_trainer import sleeping_trainer
 
@@ -75,7 +76,7 @@ class _Process:
         self._log = log
         with log.open("wb") as errors:
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-            self._process = subprocess.Popen(command, env=child_environment(), start_new_session=True, **pipes)
+            self._process = subprocess.Popen(command, preexec_fn=ending_with_us(), start_new_session=True, **pipes)
         stack.enter_context(self._process)
         stack.callback(self._process.terminate)
 

@@ -14,7 +14,6 @@ import httptools
 import msgspec
 import uvloop
 
-from inflight_common.runtime.process import end_with_parent
 from orchestrator.worker.__main__ import raise_open_file_limit
 from testkit.sleeping_server import App
 
@@ -114,6 +113,5 @@ async def serve(count: int, tokens: int) -> None:
 
 
 if __name__ == "__main__":
-    end_with_parent()
     raise_open_file_limit()
     uvloop.run(serve(*map(int, sys.argv[1:])))

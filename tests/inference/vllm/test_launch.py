@@ -93,7 +93,7 @@ def test_a_killed_vllm_is_reported_and_its_children_go_too(start, other_environm
     server = start(other_environment("0.35.0+cpu", STUBBORN))
     server.wait_until_healthy()
     processes = server.processes()
-    next(process for process in processes if "serve" in process.cmdline()).kill()
+    next(process for process in processes if process.name() == "sleep").parent().kill()
     code, output = ending(server)
     assert code == 75
     assert "vLLM was killed" in output
@@ -142,8 +142,11 @@ def test_a_silent_engine_has_a_heartbeat_only_within_an_update(
     config = configure(port=free_port(), reload_timeout_s=reload_timeout_s)  # nothing answers there
     exits, before = iter([None, 0]), vitals.beats
 
+    class Vllm:
+        exit = property(lambda _: time.sleep(0.02) or next(exits))
+
     async def engine(scope, receive, send):
-        _watch_engine(SimpleNamespace(poll=lambda: time.sleep(0.02) or next(exits)), config, "key", busy)
+        _watch_engine(Vllm(), config, "key", busy)
 
     scope = {"type": "http", "method": "POST", "path": route, "app": SimpleNamespace(state=Mock())}
     anyio.run(Routes(engine), scope, None, None)

@@ -55,12 +55,12 @@ print("saved", flush=True)
 time.sleep(1000)
 """
 PULSE = f"""
-from inflight_common.runtime.pulse import Pulse
-pulse = Pulse({DEADLINE_S} * 9, is_stopped=lambda: True)
-pulse.look("a beat")
+from inflight_common.runtime.watchdog import Watchdog
+watchdog = Watchdog({DEADLINE_S} * 9, is_stopped=lambda: True)
+watchdog.look("a beat")
 input("waiting\\n")
-pulse.look("a beat")
-print(pulse.frozen)
+watchdog.look("a beat")
+print(watchdog.frozen)
 """
 COMPUTING = """
 import time

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from inflight_common.runtime.logs import output_to, parse_line
+from inflight_common.runtime.managed import ManagedProcess
 
 SECRET = "correct-horse-battery"
 PROGRAM = """
@@ -52,14 +53,12 @@ def test_every_sink_gets_text_without_secrets(tmp_path, json_lines):
 def test_what_a_child_prints_is_redacted_even_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", SECRET)
     script = f"printf {SECRET[:9]}; sleep 0.1; echo {SECRET[9:]}; printf 'bad \\377, no end'"
-    with output_to(tmp_path / "child.log", json_lines=True) as output:
-        subprocess.run(["sh", "-c", script], stdout=output.writer, check=True)
-    assert output.last_words() == "${JUDGE_API_KEY}\nbad \ufffd, no end\n"
+    child = ManagedProcess(["sh", "-c", script], on_output=output_to(tmp_path / "child.log", json_lines=True))
+    assert child.wait(60).output == "${JUDGE_API_KEY}\nbad \ufffd, no end\n"
     lines = [json.loads(line)["message"] for line in (tmp_path / "child.log").read_text().splitlines()]
     assert lines == ["${JUDGE_API_KEY}", "bad \ufffd, no end"]
 
 
 def test_a_log_that_cannot_be_written_blocks_no_child(tmp_path):
-    with output_to(tmp_path / "missing/child.log", json_lines=False) as output:
-        subprocess.run(["seq", "100000"], stdout=output.writer, check=True, timeout=60)
-    assert output.last_words().endswith("100000\n")
+    child = ManagedProcess(["seq", "100000"], on_output=output_to(tmp_path / "missing/child.log", json_lines=False))
+    assert child.wait(60).output.endswith("100000\n")

@@ -6,7 +6,6 @@ import pytest
 from contracts.store.processes import Processes
 from inflight_common.errors import RunError
 from inflight_common.runtime import waiting
-from inflight_common.runtime.doing import Doing
 
 
 def test_a_replay_may_outlast_the_deadline_as_long_as_each_of_its_steps_keeps_it(tmp_path, monkeypatch):
@@ -15,15 +14,15 @@ def test_a_replay_may_outlast_the_deadline_as_long_as_each_of_its_steps_keeps_it
     wait = waiting.Wait("the trainer to publish step 20", 100, "", processes.trainer_step)
     with processes.hold_for(os.getpid(), "rank", "rank-0") as listing:
 
-        def spend(seconds, what):
-            listing.update(doing=Doing(what))
+        def spend(seconds, step):
+            listing.update(step=step)
             for _ in range(seconds):
                 clock.now += 1
                 wait.check()
 
         for step in range(11, 20):
-            spend(70, f"replaying step {step}")
-        spend(60, "training step 20")
-        spend(20, "loading the model")  # a restart that gets no further is no progress
+            spend(70, step)
+        spend(60, 20)
+        spend(20, None)  # a restart that gets no further is no progress
         with pytest.raises(RunError, match="gave up after 101 s"):
-            spend(30, "training step 20")
+            spend(30, 20)

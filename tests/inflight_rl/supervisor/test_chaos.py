@@ -22,7 +22,7 @@ BURSTS = [
     burst("outage grader"),
     burst("kill orchestrator", "kill orchestrator"),
     burst("freeze env", "freeze orchestrator"),
-    burst("kill all", "kill keeper", edits=["shuffle", "add-rows", "remove-rows", "reward", "max_seq_len"]),
+    burst("kill all", "kill reaper", edits=["shuffle", "add-rows", "remove-rows", "reward", "max_seq_len"]),
     burst("freeze rank", "freeze inference", "pause supervisor"),
     burst("kill supervisor", edits=["typo"]),
 ]

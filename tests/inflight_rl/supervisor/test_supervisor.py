@@ -1,4 +1,4 @@
-"""Restarts, with real keepers and parts that do no work."""
+"""Restarts, with real reapers and parts that do no work."""
 
 import os
 import re

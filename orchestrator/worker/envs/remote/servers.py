@@ -1,7 +1,6 @@
 """HTTP servers that an adapter depends on: its own, or someone else's."""
 
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,8 +11,8 @@ import anyio
 import httpx
 
 from inflight_common.errors import ConfigError
+from inflight_common.runtime.managed import ManagedProcess
 from inflight_common.runtime.waiting import Wait
-from orchestrator.worker.envs.agents.harness import tied_process
 
 _START_TIMEOUT_S = 600
 ATTACH_TIMEOUT_S = 30  # a server that someone else runs should be up already
@@ -43,34 +42,34 @@ class LocalServers:
     """
 
     def __init__(self) -> None:
-        self._ties = ExitStack()
-        self._processes: list[tuple[str, str, subprocess.Popen[bytes]]] = []
+        self._running = ExitStack()
+        self._processes: list[tuple[str, str, ManagedProcess]] = []
         self._closing = False
 
     def spawn(self, name: str, url: str, argv: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
-        process = self._ties.enter_context(tied_process(argv, cwd=folder, env={**os.environ, **variables}))
+        process = self._running.enter_context(ManagedProcess(argv, variables, grace_s=0, cwd=folder))
         self._processes.append((name, url, process))
 
     async def await_all(self) -> None:
         for name, url, process in self._processes:
             wait = Wait(f"the server {name} to listen", _START_TIMEOUT_S, _SEE_LOG)
             while not await _answers(url):
-                if process.poll() is not None:
-                    raise ConfigError(f"the server {name} ended with exit code {process.returncode}. {_SEE_LOG}")
+                if process.exit:
+                    raise ConfigError(f"the server {name} {process.wait()}. {_SEE_LOG}")
                 wait.check()
                 await anyio.sleep(0.1)
         for name, _, process in self._processes:
             threading.Thread(target=self._watch, args=(name, process), name="server-watch", daemon=True).start()
 
-    def _watch(self, name: str, process: subprocess.Popen[bytes]) -> None:
-        code = process.wait()
+    def _watch(self, name: str, process: ManagedProcess) -> None:
+        exit = process.wait()
         if not self._closing:
-            print(f"The server {name} ended with exit code {code}.", file=sys.stderr, flush=True)
+            print(f"The server {name} {exit}.", file=sys.stderr, flush=True)
             os._exit(1)
 
     def close(self) -> None:
         self._closing = True
-        self._ties.close()
+        self._running.close()
 
 
 async def _answers(url: str) -> bool:

@@ -12,7 +12,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from inflight_common.errors import ConfigError
 from inflight_common.runtime.waiting import Wait
-from orchestrator.scheduling.reporting.trackers.keeper import check_trackers
+from orchestrator.scheduling.reporting.trackers.running import check_trackers
 from testkit.messages import names
 from testkit.runs import Part, rl
 from testkit.sleeping_server import sleeping_servers
@@ -136,7 +136,7 @@ def test_training_outlasts_every_outage_and_the_trackers_catch_up(config_for, se
                 until(lambda: len(tensorboard_curve(folder, "reward")) == 4)
             with sleeping_trainer(config):
                 output = orchestrator.finish()
-    assert "the tracker tensorboard failed" in output
+    assert names(output, "tensorboard", "hung")
     assert names(output, "wandb", "behind", f"rl track {folder.path}")
     assert not folder.processes.alive()
     server.up.set()

@@ -1,5 +1,4 @@
 import asyncio
-import subprocess
 import sys
 from contextlib import suppress
 
@@ -44,14 +43,8 @@ async def test_a_command_and_its_children_are_killed_with_the_rollout(table, tmp
     await asyncio.to_thread(assert_gone, (tmp_path / "pids").read_text().split())
 
 
-def test_they_are_killed_with_the_worker_too(tmp_path):
-    worker = f"""
-import os, pathlib, time
-from orchestrator.worker.envs.agents.harness import tied_process
-with tied_process({WITH_A_CHILD}):
-    while not (pathlib.Path("pids").exists() and pathlib.Path("pids").read_text()):
-        time.sleep(0.01)
-    os.kill(os.getpid(), 9)
-"""
-    assert subprocess.run([sys.executable, "-c", worker], cwd=tmp_path).returncode == -9
-    assert_gone((tmp_path / "pids").read_text().split())
+async def test_a_command_that_is_not_installed_fails_the_rollout(table):
+    env = Env(["hi"], rollout=lambda example, policy: policy.run(["no-such-agent"]), rewards=lambda: 1)
+    summary = (await table(env).failure()).summary
+    assert "FileNotFoundError" in summary
+    assert "no-such-agent" in summary

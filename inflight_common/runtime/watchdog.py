@@ -11,8 +11,8 @@ _STOPPED_SHARE = 0.1  # a library may hold up every thread for minutes, but a st
 _LONGEST_LOOK_S = 2.0
 
 
-class Pulse:
-    """Another process's heartbeat, to be looked at about once a second or more often."""
+class Watchdog:
+    """Follows another process's heartbeat, which has to be looked at about once a second or more often."""
 
     def __init__(self, timeout_s: float, is_stopped: Callable[[], bool]) -> None:
         self.silent_s = 0.0

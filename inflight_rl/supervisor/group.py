@@ -9,19 +9,19 @@ from contracts.store.folder import RunFolder
 from contracts.store.processes import Process
 from inflight_common.errors import ExitCode, RunError, error_of
 from inflight_common.runtime import clock
+from inflight_common.runtime.managed import KILL_PATIENCE_S
+from inflight_common.runtime.restarts import RestartPolicy
 from inflight_common.runtime.vitals import State
-from inflight_rl.supervisor.child import KILL_PATIENCE_S, Child, Part
-
-_LONGEST_BACKOFF_S = 60.0
+from inflight_rl.supervisor.part import Child, Part
 
 
-class Team:
+class RestartGroup:
     def __init__(self, parts: Sequence[Part], config: Config, folder: RunFolder, may_restart: Callable[[], bool]):
         self.role = parts[0].role
         self.children: list[Child] = []
         self._parts, self._config, self._folder, self._may_restart = parts, config.cluster, folder, may_restart
+        self._policy = RestartPolicy(config.cluster.max_restarts, config.cluster.restart_backoff_s)
         self._restarts = 0
-        self._in_a_row = 0  # restarts since a step was last published
         self._published = folder.weights.newest()
         self._restart_at: float | None = None
         self._recalled = False
@@ -29,12 +29,10 @@ class Team:
     @property
     def finished(self) -> bool:
         """A server has no work of its own to finish."""
-        ended_well = all(child.code == ExitCode.FINISHED for child in self.children)
+        ended_well = all(child.finished for child in self.children)
         return self.role != "inference" and self._restart_at is None and ended_well
 
     def start(self) -> None:
-        for child in self.children:
-            child.close()
         self.children, self._restart_at = [], None
         for part in self._parts:
             self.children.append(Child(part, self._restarts, self._config.heartbeat_timeout_s))
@@ -67,36 +65,35 @@ class Team:
         ]
 
     def _trouble_with(self, child: Child, listed: Sequence[Process]) -> str | None:
-        if (code := child.code) is None:
+        if (exit := child.exit) is None:
             child.look(listed)
-            return f"{child.part.name} {child.pulse.verdict}" if child.pulse.frozen else None
-        if code == ExitCode.FINISHED and self.role != "inference":
-            return None
-        if not child.crashed:
-            raise self._failure(child.fate(), code)
-        return child.fate()
+            return f"{child.part.name} {child.watchdog.verdict}" if child.watchdog.frozen else None
+        if child.finished:
+            return f"{child.part.name} exited before the run was finished" if self.role == "inference" else None
+        if not exit.crashed:
+            raise self._failure(f"{child.part.name} {exit}", exit.code)
+        return f"{child.part.name} {exit}"
 
     def _plan_restart(self, cause: str) -> None:
         for child in self.children:
             child.end_within(0)  # a rank can't checkpoint without the others
         if (published := self._folder.weights.newest()) != self._published:
-            self._published, self._in_a_row = published, 0
+            self._published = published
+            self._policy.progressed()
         cause, most = cause.removesuffix("."), self._config.max_restarts
-        if self._in_a_row >= most:
+        if (pause_s := self._policy.failed()) is None:
             spent = f". It has had its {most} restarts (cluster.max_restarts) since the last step" if most else ""
             raise self._failure(cause + spent)
         if not self._may_restart():
             raise self._failure(cause)
-        pause_s = min(self._config.restart_backoff_s * 2 ** min(self._in_a_row, 32), _LONGEST_BACKOFF_S)
         self._restarts += 1
-        self._in_a_row += 1
         self._restart_at = clock.now() + pause_s
-        logger.warning("{}. Restarting it in {:g} s ({} of {}).", cause, pause_s, self._in_a_row, most)
+        logger.warning("{}. Restarting it in {:g} s ({} of {}).", cause, pause_s, self._policy.in_a_row, most)
 
     def _restart_when_clear(self, restart_at: float, listed: Sequence[Process]) -> None:
         """What is left of its last life may hold a port, a lock or a GPU."""
         lives, overdue_s = {each.life for each in listed}, clock.now() - restart_at
-        left = any(child.code is None or child.life in lives for child in self.children)
+        left = any(child.exit is None or child.life in lives for child in self.children)
         if overdue_s >= (KILL_PATIENCE_S if left else 0):
             self.start()
 

@@ -1,0 +1,57 @@
+"""A part of a run, and one start of it."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from contracts.store.processes import Process
+from inflight_common.errors import ExitCode
+from inflight_common.runtime.logs import output_to_terminal
+from inflight_common.runtime.managed import ManagedProcess
+from inflight_common.runtime.process import LIFE_VARIABLE, RESTARTS_VARIABLE, python_command
+from inflight_common.runtime.vitals import State
+from inflight_common.runtime.watchdog import Watchdog, is_stopped
+
+
+@dataclass(frozen=True)
+class Part:
+    role: str  # "orchestrator", "trainer" or "inference"
+    arguments: Sequence[str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    host: str | None = None
+    launcher: Sequence[str] = ()  # runs a command on that host, passing on its input and output
+
+    @property
+    def name(self) -> str:
+        name = "the inference server" if self.role == "inference" else f"the {self.role}"
+        return f"{name} on {self.host}" if self.host else name
+
+    @property
+    def command(self) -> list[str]:
+        return python_command(self.role, *self.arguments)
+
+
+class Child(ManagedProcess):
+    def __init__(self, part: Part, restarts: int, heartbeat_timeout_s: float) -> None:
+        self.part, self.life = part, uuid.uuid4().hex[:12]
+        variables = {**part.variables, LIFE_VARIABLE: self.life, RESTARTS_VARIABLE: str(restarts)}
+        super().__init__(part.command, variables, launcher=part.launcher, on_output=output_to_terminal, stdout=None)
+        self.watchdog = Watchdog(heartbeat_timeout_s, lambda: is_stopped(self.root_pid, descendants=True))
+        self._listed: Process | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.exit is not None and self.exit.code == ExitCode.FINISHED
+
+    @property
+    def state(self) -> State:
+        if self.finished:
+            return "finished"
+        if self._listed is None:
+            return "starting"
+        return "silent" if self.watchdog.doubtful else self._listed.state
+
+    def look(self, listed: Sequence[Process]) -> None:
+        own = (each for each in listed if each.life == self.life and each.role == self.part.role)
+        self._listed = next(own, self._listed)
+        self.watchdog.look(self._listed and self._listed.beat)
