@@ -21,7 +21,7 @@ class Limits:
     def depth_excess(self, value: object) -> str | None:
         return self._excess(value, math.inf)
 
-    def _excess(self, value: object, room: float) -> str | None:
+    def _excess(self, value: object, bytes_left: float) -> str | None:
         """Goes level by level and stops at the first limit, so that neither depth nor a cycle can hold it up."""
         level = [value]
         for _ in range(self.nesting + 1):
@@ -29,12 +29,12 @@ class Limits:
             nests = False
             for item in level:
                 if isinstance(item, str | bytes):
-                    room -= len(item)
+                    bytes_left -= len(item)
                 elif isinstance(item, list | tuple | Mapping):
                     nests = True
-                    room -= _ITEM_BYTES * len(item)
+                    bytes_left -= _ITEM_BYTES * len(item)
                     below += item.values() if isinstance(item, Mapping) else item
-                if room < 0:
+                if bytes_left < 0:
                     return too_large("row_mib", self.row_mib)
             if not nests:
                 return None

@@ -96,8 +96,8 @@ class RunFolder(RunLayout):
         self.starts.add(role, config, self.lineages.newest(), self.trained_step() + 1, first_batch, environments)
 
     def mend_records(self) -> None:
-        self.starts.mend()
-        self.lineages.mend(start.lineage for start in self.starts.all())
+        self.starts.repair()
+        self.lineages.repair(start.lineage for start in self.starts.all())
 
     def _make_key(self) -> None:
         path, key = self.path / "key", secrets.token_urlsafe(_KEY_BYTES).encode()

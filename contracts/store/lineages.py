@@ -40,7 +40,7 @@ class Lineages:
     def newest(self) -> Lineage:
         return self.read(self._numbers()[-1])
 
-    def mend(self, copies: Iterable[Lineage]) -> None:
+    def repair(self, copies: Iterable[Lineage]) -> None:
         """Replace each damaged record by its copy. Without one, a new name does no harm."""
         known = {each.number: each for each in copies}
         for number in self._numbers():

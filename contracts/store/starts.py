@@ -106,7 +106,7 @@ class Starts:
         while not files.commit_record(self.path / f"{number}.json", start):
             number += 1  # another part is starting too
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         for path in self._files():
             try:
                 files.read_record(path, Start)

@@ -22,12 +22,12 @@ def write_batches(
             groups = [read_group(group_id) for group_id in chunk.group_ids]
             assign_advantages([each.group for each in groups], config)
             batches.write_chunk(chunk.step, chunk.index, groups)
-    for closing in transaction.closings:
-        if not batches.is_sealed(step := closing.step):
+    for end in transaction.closings:
+        if not batches.is_sealed(step := end.step):
             summaries = list(batches.summaries(step))
             if metrics.last_step("orchestrator") < step:
-                metrics.append("orchestrator", step, batch_metrics(step, summaries, closing.metrics))
-            write_position(batches.folder(step), closing.position)
-            seal = Seal(step=step, chunks=closing.chunks, groups=len(summaries), ends_epochs=closing.ends_epochs)
+                metrics.append("orchestrator", step, batch_metrics(step, summaries, end.metrics))
+            write_position(batches.folder(step), end.position)
+            seal = Seal(step=step, chunks=end.chunks, groups=len(summaries), ends_epochs=end.ends_epochs)
             batches.write_seal(seal)
         files.clear_staging(batches.folder(step))

@@ -20,7 +20,7 @@ from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.evaluation.round import EvalRound
 from orchestrator.scheduling.failures import FailurePolicy
-from orchestrator.scheduling.log.write_ahead import Chunk, Closing, Transaction
+from orchestrator.scheduling.log.write_ahead import Chunk, StepEnd, Transaction
 from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.workers.handle import Death, WorkerHandle
@@ -143,7 +143,7 @@ class Driver:
                 transaction.chunks.append(Chunk(step, index, group_ids))
             case events.SealStep(step, chunks, ends_data, position):
                 ends_epochs = self._config.orchestrator.max_epochs if ends_data else None
-                transaction.closings.append(Closing(step, chunks, ends_epochs, self.metrics.close_step(), position))
+                transaction.closings.append(StepEnd(step, chunks, ends_epochs, self.metrics.close_step(), position))
             case events.WakeAt(time_s):
                 self._alarm.deadline = anyio.current_time() + time_s - now_s
             case events.Warn(message):

@@ -71,7 +71,7 @@ class FailurePolicy:
 
     def decide(self, ticket: Ticket, failure: Failed) -> Verdict:
         try:
-            verdict = self.outage(ticket).judge(ticket, failure, clock.now())
+            verdict = self.outage(ticket).classify(ticket, failure, clock.now())
         except OutageTooLongError as error:
             self._note(ticket, failure)
             if ticket.evaluation is not None:

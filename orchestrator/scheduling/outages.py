@@ -46,20 +46,20 @@ class _Waiting:
 class Outage:
     """Of one environment's training groups, or of its evaluation's. It has no clock of its own."""
 
-    def __init__(self, env: str, timeout_s: float, convincing: int) -> None:
-        """When `convincing` examples fail at once, the fault is not theirs."""
+    def __init__(self, env: str, timeout_s: float, enough_examples: int) -> None:
+        """When `enough_examples` examples fail at once, the fault is not theirs."""
         self.timeout_s = timeout_s
         self.scored = 0
         self.suspected = False  # so many groups have failed that any error counts as an outage, until one is scored
         self._env = env
-        self._convincing = convincing
+        self._enough_examples = enough_examples
         self._waiting: dict[int, _Waiting] = {}
         self._given_up: set[int] = set()  # examples that waited in vain, since a group was last scored
         self._recovered_s = -math.inf  # when a group that had waited last got through
         self._began_s: float | None = None
         self._notice_s = 0.0
 
-    def judge(self, ticket: Ticket, failure: Failed, now_s: float) -> Literal["wait", "give_up"] | None:
+    def classify(self, ticket: Ticket, failure: Failed, now_s: float) -> Literal["wait", "give_up"] | None:
         """None if the failure is not put down to an outage. After "wait", `due` gives it back in a while."""
         if not self.timeout_s or failure.kind not in ("error", "timeout", "scoring_retry"):
             return None
@@ -72,7 +72,7 @@ class Outage:
         in_doubt = self._is_in_doubt(ticket)
         left_s = max(group.since_s, self._recovered_s) + timeout_s * (_DOUBTFUL_SHARE if in_doubt else 1) - now_s
         if left_s <= 0:
-            if not in_doubt and (self.suspected or self._struck(2)):
+            if not in_doubt and (self.suspected or self._has_hit(2)):
                 raise OutageTooLongError(f"{self._env} has been failing for {timeout_s:g} s")
             if not ticket.retried:
                 self._given_up.add(ticket.example)
@@ -119,10 +119,10 @@ class Outage:
         if ticket.evaluation is not None or self.suspected:
             return False
         if ticket.retried:
-            return not self._struck(1)
-        return not (self._given_up or self._struck(self._convincing))
+            return not self._has_hit(1)
+        return not (self._given_up or self._has_hit(self._enough_examples))
 
-    def _struck(self, least: int) -> bool:
+    def _has_hit(self, least: int) -> bool:
         """Whether so many examples have met the outage. Those that failed before while others worked don't count."""
         examples = set(self._given_up)
         for group in self._waiting.values():

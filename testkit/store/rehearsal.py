@@ -29,7 +29,7 @@ from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.evaluation.round import EvalRound
 from orchestrator.scheduling.evaluation.schedule import EvalSchedule
 from orchestrator.scheduling.log.rows import follow_edits
-from orchestrator.scheduling.log.write_ahead import Chunk, Closing, Transaction
+from orchestrator.scheduling.log.write_ahead import Chunk, StepEnd, Transaction
 from orchestrator.scheduling.log.writer import LogWriter
 from orchestrator.scheduling.policies import scheduling_policy
 from orchestrator.scheduling.pruning import expired_weights, prune
@@ -232,7 +232,7 @@ class _Orchestrator:
                     transaction.chunks.append(Chunk(step, index, group_ids))
                 case events.SealStep(step, chunks, ends_data, position):
                     ends_epochs = self._config.orchestrator.max_epochs if ends_data else None
-                    transaction.closings.append(Closing(step, chunks, ends_epochs, {"env": {}}, position))
+                    transaction.closings.append(StepEnd(step, chunks, ends_epochs, {"env": {}}, position))
         if transaction.entries or transaction.chunks or transaction.closings:
             self._writer.put(transaction, self._scheduler)
             self._writer.flush()

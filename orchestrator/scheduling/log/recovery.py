@@ -49,9 +49,9 @@ def _from_wal(folder: RunFolder, wal: WriteAheadLog, redo: Callable[[Transaction
             if place and place.tokens is not None:
                 wal.read(place.group_id)
     except DamagedFileError as error:
-        raise found.tear or error from None
-    if found.tear:
-        warning = f"{found.tear}. Resuming from the last whole state before it."
+        raise found.torn_end or error from None
+    if found.torn_end:
+        warning = f"{found.torn_end}. Resuming from the last whole state before it."
         quarantine(folder.path, [wal.newest], warning, leave=True)
     return stored
 

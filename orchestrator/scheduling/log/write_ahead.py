@@ -24,7 +24,7 @@ class Chunk(msgspec.Struct):
     group_ids: Sequence[int]
 
 
-class Closing(msgspec.Struct):
+class StepEnd(msgspec.Struct):
     step: int
     chunks: int
     ends_epochs: int | None
@@ -36,7 +36,7 @@ class Transaction(msgspec.Struct, omit_defaults=True):
     group: EncodedGroup | None = None
     entries: list[bytes] = []  # the scheduler's
     chunks: list[Chunk] = []
-    closings: list[Closing] = []
+    closings: list[StepEnd] = []
 
 
 class SegmentHead(msgspec.Struct):
@@ -48,7 +48,7 @@ class SegmentHead(msgspec.Struct):
 class Recovered:
     entries: list[bytes]  # the scheduler's snapshot, and what it recorded since
     tail: list[Transaction] = field(default_factory=list)  # without their groups
-    tear: DamagedFileError | None = None  # what ended the reading early
+    torn_end: DamagedFileError | None = None  # what ended the reading early
 
 
 class WriteAheadLog:
@@ -78,7 +78,7 @@ class WriteAheadLog:
                     found.tail.append(transaction)
                     found.entries += transaction.entries
             except DamagedFileError as error:
-                found.tear = error
+                found.torn_end = error
         return found
 
     def append(self, transactions: Sequence[Transaction]) -> None:

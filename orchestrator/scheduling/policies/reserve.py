@@ -11,10 +11,10 @@ class Reserve(SchedulingPolicy):
 
         Opening a group keeps it too, since a new group is legal in every frozen step.
         """
-        room = -1
+        free_places = -1
         expiring = lane.sealed_step - self.config.max_staleness  # legal in no step after this one
         for older, quota in zip(range(expiring, place.version or 0), lane.state.quotas, strict=False):
-            room += quota - lane.opened_at[older]
-            if room < 0:
+            free_places += quota - lane.opened_at[older]
+            if free_places < 0:
                 return False
         return True

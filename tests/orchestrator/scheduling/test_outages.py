@@ -62,7 +62,7 @@ class Groups:
     """Groups that fail whenever they are tried."""
 
     def __init__(self, timeout_s=300):
-        self.outage, self.now_s = Outage("env", timeout_s, convincing=8), 0
+        self.outage, self.now_s = Outage("env", timeout_s, enough_examples=8), 0
         self.tickets, self.tried_at, self.left = {}, {}, {}
 
     def open(self, *examples, unreachable=True, **ticket):
@@ -75,7 +75,7 @@ class Groups:
     def fail(self, failure):
         ticket = self.tickets[failure.group_id]
         self.tried_at.setdefault(ticket.example, []).append(self.now_s)
-        if (verdict := self.outage.judge(ticket, failure, self.now_s)) != "wait":
+        if (verdict := self.outage.classify(ticket, failure, self.now_s)) != "wait":
             self.left[ticket.example] = verdict
             self.outage.closed(ticket.group_id, False, self.now_s)
 
