@@ -72,7 +72,7 @@ def main() -> int:
     python = Path(sys.executable)
     if not python.with_name("rl").exists():
         if not (wheels := sorted(ROOT.glob(".whl/*.whl"))):
-            sys.exit("inflight-rl is not installed, and .whl/ has no wheels. See docs/gpu-checks.md.")
+            sys.exit("inflight-rl is not installed, and .whl/ has no wheels. See docs/gpus.md.")
         python = install(wheels, ROOT / ".venv-gpu-checks")
 
     commands, lines, failed = parts("cpu" if arguments.rehearse else "cuda"), [], False

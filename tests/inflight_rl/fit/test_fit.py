@@ -98,7 +98,7 @@ def test_the_smallest_change_is_found_and_fits(placed, name, model, settings, mo
 
 @pytest.mark.parametrize(("column", "name"), [(0, "1gpu"), (1, "8gpu"), (2, "4nodes")])
 def test_the_manuals_table_is_up_to_date(placed, column, name):
-    page = (ROOT / "docs" / "clusters.md").read_text()
+    page = (ROOT / "docs" / "gpus.md").read_text()
 
     def row(label):
         cell = re.search(rf"^\| {label}[^|]*\|(.*)", page, re.MULTILINE)[1].split("|")[column]
