@@ -63,7 +63,7 @@ def test_config_examples_load(name, block, tmp_path, monkeypatch):
         monkeypatch.setenv(variable, "set-by-the-reader")
     path = tmp_path / "example.toml"
     path.write_text(block)
-    if name == "planner.md":
+    if "train_step_s" in block:  # a file of workloads
         assert [line["name"] for line in rl_lines("plan", path, "--json")] == list(tomllib.loads(block))
     else:
         assert load_config([AROUND, path]).as_written() != load_config(AROUND).as_written()
