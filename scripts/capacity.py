@@ -38,7 +38,7 @@ class Cost:
 
 def rollout_s(name: str, workload: Workload) -> float:
     """Slot-seconds for each trained rollout, as `rl plan` simulates them."""
-    outcome = Adviser(workload.scenario(name, seed=0)).outcome()
+    outcome = Adviser(workload.scenario(name, seed=0)).predict()
     return outcome.slot_use * workload.slots * outcome.seconds_per_step / workload.batch_size
 
 

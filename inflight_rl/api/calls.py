@@ -15,7 +15,7 @@ from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
 from inflight_rl.api.arguments import Envs, Layers, build_config
 from inflight_rl.api.command import run_in_child
-from inflight_rl.api.results import Run
+from inflight_rl.api.run import Run
 from inflight_rl.evaluation.result import Evaluation
 
 _EXIT_S = 10.0  # for the child itself, once its parts have had their time

@@ -11,7 +11,7 @@ from inflight_common.errors import RunError
 from inflight_common.secrets import redact_shared
 from inflight_rl.check.display import describe
 from inflight_rl.check.mistakes import likely_mistakes
-from inflight_rl.check.trial import Trial, Trials
+from inflight_rl.check.trial import Trial, TrialRunner
 from inflight_rl.launch.servers import Servers, attending, choose_servers
 from orchestrator.scheduling.loop import run_interruptibly
 from orchestrator.scheduling.preflight import check_environments
@@ -45,7 +45,7 @@ async def _try_out(config: Config, endpoint: Servers, groups: int, logs: Path) -
     trained, evaluated = config.orchestrator.env, config.orchestrator.evaluated_envs
     pool = WorkerPool(config, trained, evaluated, key=endpoint.key, lineage=None, logs=logs, registry=None)
     async with attending(config, endpoint, 0, pool):
-        runner = Trials(config, pool)
+        runner = TrialRunner(config, pool)
         envs = [*trained, *(env for env in evaluated if env not in trained)]
         trials = [Trial(env, env in trained, pool.loaded(env.label, env not in trained)) for env in envs]
         async with anyio.create_task_group() as running:

@@ -5,7 +5,8 @@ from statistics import fmean
 
 from contracts.records import Message
 from inflight_common.secrets import redact
-from inflight_rl.check.trial import Played, Trial
+from inflight_rl.check.trial import Trial, TrialGroup
+from inflight_rl.data.messages import content_text, tool_calls
 
 _MOST_CHARACTERS = 600
 
@@ -21,7 +22,7 @@ def describe(trial: Trial, full: bool) -> Iterator[str]:
         yield from _labelled("FAILED", redact(failure))
 
 
-def _group(group: Played, full: bool) -> Iterator[str]:
+def _group(group: TrialGroup, full: bool) -> Iterator[str]:
     rollouts, first = group.rollouts, group.transcripts[0]
     yield f"\nexample {group.example_id!r}"
     differing = (at for at, message in enumerate(first) if any(t[at : at + 1] != [message] for t in group.transcripts))
@@ -43,11 +44,11 @@ def _group(group: Played, full: bool) -> Iterator[str]:
 
 
 def _message(message: Message, full: bool) -> Iterator[str]:
-    functions = [call.get("function", call) for call in message.get("tool_calls") or []]
+    functions = tool_calls(message.get("tool_calls"))
     parts = [
         ("reasoning", message.get("reasoning") or message.get("reasoning_content")),
-        (message.get("role"), message.get("content") or (None if functions else "(empty)")),
-        *(("calls", f"{function.get('name')}({function.get('arguments')})") for function in functions),
+        (message.get("role"), content_text(message.get("content")) or (None if functions else "(empty)")),
+        *(("calls", f"{name}({arguments})") for name, arguments in functions),
     ]
     for label, content in parts:
         if content:

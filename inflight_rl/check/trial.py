@@ -17,7 +17,7 @@ from orchestrator.scheduling.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
-class Played:
+class TrialGroup:
     example_id: int | str
     rollouts: list[Rollout]
     transcripts: list[list[Message]]
@@ -31,23 +31,23 @@ class Trial:
     env: EnvConfig
     trained: bool  # otherwise it is only evaluated
     loaded: messages.Loaded
-    groups: list[Played] = field(default_factory=list)
+    groups: list[TrialGroup] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
 
 @dataclass
-class _Open:
+class _RunningGroup:
     worker: WorkerHandle
     ended: int = 0
     outcome: messages.ScoredGroup | str | None = None
 
 
-class Trials:
+class TrialRunner:
     def __init__(self, config: Config, pool: WorkerPool) -> None:
         self._config = config
         self._pool = pool
         self._ids = count()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _RunningGroup] = {}
         self._wakeup = Wakeup()
         pool.report_to(self)
 
@@ -57,13 +57,13 @@ class Trials:
         if not examples:
             trial.failures.append("it has no examples.")
         for example in Random(self._config.seed).sample(range(examples), min(groups, examples)):
-            outcome = await self._play(trial, example)
+            outcome = await self._run_group(trial, example)
             if isinstance(outcome, str):
                 trial.failures.append(outcome)
             else:
                 body = msgspec.msgpack.decode(outcome.body, type=Body)
                 transcripts = [body.messages(index) for index in range(len(outcome.rollouts))]
-                trial.groups.append(Played(outcome.example_id, outcome.rollouts, transcripts, outcome.answer))
+                trial.groups.append(TrialGroup(outcome.example_id, outcome.rollouts, transcripts, outcome.answer))
 
     def on_report(self, report: messages.Report) -> None:
         match report:
@@ -81,15 +81,15 @@ class Trials:
         lost = [group for group in self._open.values() if group.worker is worker]
         self._fail(lost, f"its worker had to be restarted, since {death.cause}.\n{death.output}".rstrip())
 
-    def _fail(self, groups: list[_Open], cause: str) -> None:
+    def _fail(self, groups: list[_RunningGroup], cause: str) -> None:
         for group in groups:
             group.outcome = group.outcome or cause
         self._wakeup.notify()
 
-    async def _play(self, trial: Trial, example: int) -> messages.ScoredGroup | str:
+    async def _run_group(self, trial: Trial, example: int) -> messages.ScoredGroup | str:
         settings, env, group_id = self._config.orchestrator, trial.env, next(self._ids)
         size = settings.eval.rollouts_per_example if settings.eval and not trial.trained else settings.group_size(env)
-        group = self._open[group_id] = _Open(self._pool.least_busy(env.label, not trial.trained))
+        group = self._open[group_id] = _RunningGroup(self._pool.least_busy(env.label, not trial.trained))
         for index in range(size):
             await self._until_ended(group, index + 1 - (env.max_inflight_rollouts or settings.slots))
             if group.outcome:
@@ -116,5 +116,5 @@ class Trials:
         assert group.outcome is not None
         return group.outcome
 
-    async def _until_ended(self, group: _Open, rollouts: int) -> None:
+    async def _until_ended(self, group: _RunningGroup, rollouts: int) -> None:
         await self._wakeup.until(lambda: group.outcome or group.ended >= rollouts)

@@ -23,10 +23,10 @@ def main(argv: list[str]) -> None:
         raise ConfigError("a column belongs to a file. Name it, as in: rl init questions.csv")
 
     from inflight_rl.scaffold.config import write_config
-    from inflight_rl.scaffold.questions import fit_questions
+    from inflight_rl.scaffold.questions import choose_settings
 
-    if questions := source and fit_questions(source, *columns):
-        print(questions.summary)
-    output_dir = write_config(out, questions)
+    if qa := source and choose_settings(source, *columns):
+        print(qa.summary)
+    output_dir = write_config(out, qa)
     print(f"Wrote {out}. Train, then see how it went:\n")
     print(f"  rl train {shlex.quote(str(out))}\n  rl report {shlex.quote(output_dir)}")

@@ -6,17 +6,17 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.config.preflight import check_model
-from inflight_rl.fit.changes import Change, smallest_change
 from inflight_rl.fit.figures import Figures, figures_of
 from inflight_rl.fit.placement import place
 from inflight_rl.fit.sizer import sizer
+from inflight_rl.fit.suggestions import Suggestion, smallest_change
 
 
 @dataclass(frozen=True)
 class Assessment:
     figures: Figures
     traced: bool  # otherwise the trainer's peak is only a formula's
-    changes: list[Change]  # the smallest that fits and, if that takes more GPUs, the smallest that takes none
+    changes: list[Suggestion]  # the smallest that fits and, if that takes more GPUs, the smallest that takes none
 
 
 def assess(config: Config, host_gpus: int | None, gpu_gib: float) -> Assessment:
@@ -27,7 +27,7 @@ def assess(config: Config, host_gpus: int | None, gpu_gib: float) -> Assessment:
         sizes = ask(placement.config, True)
         if sizes.untraced:
             logger.warning("this model can't be traced ({}), so its peak is only a formula's", sizes.untraced)
-        figures, changes = figures_of(placement, sizes, gpu_gib), list[Change]()
+        figures, changes = figures_of(placement, sizes, gpu_gib), list[Suggestion]()
         if figures.problems:
             logger.info("looking for the smallest change that fits")
             for more_gpus in (True, False):

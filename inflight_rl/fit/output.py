@@ -7,8 +7,8 @@ from typing import Any
 from contracts.config import Config
 from inflight_common.text import counted, printable
 from inflight_rl.fit.assessment import Assessment
-from inflight_rl.fit.changes import Change
 from inflight_rl.fit.figures import Figures
+from inflight_rl.fit.suggestions import Suggestion
 
 
 def as_json(assessment: Assessment) -> str:
@@ -54,7 +54,7 @@ def _described(config: Config, figures: Figures) -> list[str]:
     ]
 
 
-def _verdict(config: Config, figures: Figures, changes: list[Change]) -> list[str]:
+def _verdict(config: Config, figures: Figures, changes: list[Suggestion]) -> list[str]:
     if not figures.problems:
         server, longest = figures.server, config.model.max_seq_len
         if not server or server.kv_tokens_per_rollout >= longest:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from contracts.config import Config
+from contracts.config import Config, load_config
 from inflight_common.errors import ConfigError
 from inflight_rl.launch.local import split_gpus
 
@@ -24,15 +24,7 @@ class Placement:
 
     def with_settings(self, settings: dict[str, Any]) -> Self:
         """The keys are dotted."""
-        values = self.config.as_written()
-        for key, value in settings.items():
-            *tables, name = key.split(".")
-            table = values
-            for each in tables:
-                table[each] = table.get(each) or {}
-                table = table[each]
-            table[name] = value
-        return replace(self, config=Config.model_validate(values))
+        return replace(self, config=load_config([self.config.as_written(), settings]))
 
 
 def place(config: Config, host_gpus: int | None) -> Placement:

@@ -15,8 +15,8 @@ def is_finished(config: Config, folder: RunFolder) -> bool:
     evaluated = folder.metrics.last("eval") or {}
     if config.orchestrator.eval and (evaluated.get("step") != step or failed_envs(evaluated)):
         return False
-    is_last = (config.max_steps is not None and step >= config.max_steps) or _data_ends_at(step, config, folder)
-    return is_last and checksums.is_whole(folder.weights.folder(step)) and checksums.is_whole(folder.checkpoint(step))
+    saved = (folder.weights.folder(step), folder.checkpoint(step))
+    return is_last_step(step, config, folder) and all(map(checksums.is_whole, saved))
 
 
 def trainer_has_work(config: Config, folder: RunFolder) -> bool:
@@ -25,7 +25,10 @@ def trainer_has_work(config: Config, folder: RunFolder) -> bool:
     return folder.weights.newest() < min(wanted, config.max_steps or wanted)
 
 
-def _data_ends_at(step: int, config: Config, folder: RunFolder) -> bool:
+def is_last_step(step: int, config: Config, folder: RunFolder) -> bool:
+    """By `max_steps`, or because the data ends there."""
+    if config.max_steps is not None and step >= config.max_steps:
+        return True
     sealed, max_epochs = folder.batches.newest(), config.orchestrator.max_epochs
     if not sealed or max_epochs is None:
         return False

@@ -8,7 +8,7 @@ from typing import Any
 from contracts.config.scheduling import MOST_STALENESS
 from inflight_rl.plan.scenario import Scenario
 from inflight_rl.plan.simulation import simulate
-from inflight_rl.plan.trace import Outcome, staleness_limit_s, sum_up
+from inflight_rl.plan.trace import Prediction, staleness_limit_s, summarize
 from orchestrator.scheduling.policies import policy_names
 
 TOLERANCE = 0.05
@@ -19,28 +19,28 @@ _SLOT_STRIDE = 1.15
 class Recommendation:
     max_inflight_rollouts: int
     max_staleness: int
-    outcome: Outcome
+    prediction: Prediction
 
 
 class Adviser:
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
-        self._known: dict[str, Outcome] = {}
+        self._known: dict[str, Prediction] = {}
 
-    def outcome(self, **keys: Any) -> Outcome:
-        scenario = self._scenario.but(**keys)
+    def predict(self, **keys: Any) -> Prediction:
+        scenario = self._scenario.with_keys(**keys)
         config = scenario.config.model_dump_json()
         if config not in self._known:
-            self._known[config] = sum_up(scenario, simulate(scenario))
+            self._known[config] = summarize(scenario, simulate(scenario))
         return self._known[config]
 
-    def policies(self) -> dict[str, Outcome]:
-        outcomes = {policy: self.outcome(policy=policy) for policy in policy_names()}
-        return outcomes | {"synchronous": self.outcome(policy="reserve", max_staleness=0)}
+    def policies(self) -> dict[str, Prediction]:
+        predictions = {policy: self.predict(policy=policy) for policy in policy_names()}
+        return predictions | {"synchronous": self.predict(policy="reserve", max_staleness=0)}
 
     def recommend(self) -> Recommendation:
         """Within `TOLERANCE` of what a generous bound gives: the least staleness, and with that the fewest slots."""
-        scenario, now = self._scenario, self.outcome()
+        scenario, now = self._scenario, self.predict()
         # Only a model of the servers can tell what more slots cost. At 4 times its knee they are 80% busy.
         slots = scenario.config.slots
         most_slots = max(slots, min(2 * slots, math.ceil(4 * (scenario.saturates_at or 0))))
@@ -48,8 +48,8 @@ class Adviser:
         guess = staleness_for(now, floor_s * (1 + TOLERANCE))
         generous = min(math.ceil(max(now.cycles_s) / floor_s) + 2, MOST_STALENESS, scenario.steps - 1)
 
-        def at(slots: int, staleness: int) -> Outcome:
-            return self.outcome(max_inflight_rollouts=slots, max_staleness=staleness)
+        def at(slots: int, staleness: int) -> Prediction:
+            return self.predict(max_inflight_rollouts=slots, max_staleness=staleness)
 
         goal_s = at(most_slots, generous).seconds_per_step * (1 + TOLERANCE)
         bound = _least(range(generous + 1), guess, lambda each: at(most_slots, each).seconds_per_step <= goal_s)
@@ -62,14 +62,14 @@ class Adviser:
         return Recommendation(slots, bound, at(slots, bound))
 
 
-def _is_fresher(first: Outcome, second: Outcome) -> bool:
+def _is_fresher(first: Prediction, second: Prediction) -> bool:
     return first.mean_staleness < second.mean_staleness * (1 - TOLERANCE)
 
 
-def staleness_for(outcome: Outcome, step_s: float) -> int:
+def staleness_for(prediction: Prediction, step_s: float) -> int:
     """The least bound that, taken alone, allows steps of `step_s`."""
-    bounds = range(min(MOST_STALENESS, len(outcome.cycles_s) - 1) + 1)
-    return next((each for each in bounds if staleness_limit_s(outcome.cycles_s, each) <= step_s), bounds[-1])
+    bounds = range(min(MOST_STALENESS, len(prediction.cycles_s) - 1) + 1)
+    return next((each for each in bounds if staleness_limit_s(prediction.cycles_s, each) <= step_s), bounds[-1])
 
 
 def _slot_choices(most: int, group_size: int) -> list[int]:

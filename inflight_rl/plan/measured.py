@@ -18,7 +18,7 @@ from contracts.records import Group
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from inflight_common.errors import ConfigError
-from inflight_rl.plan.scenario import Cores, Environment, Evaluations, Sample, Scenario, rollout_speed
+from inflight_rl.plan.scenario import Cores, GroupCost, Scenario, SimulatedEnv, SimulatedEvals, rollout_speed
 
 Floats = NDArray[np.float64]
 
@@ -29,7 +29,7 @@ _LEFT_OUT = {"max_epochs", "dynamic_sampling", "max_replacements", "pools"}
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredRun:
     scenario: Scenario
     seconds_per_step: float  # of the run itself, any pauses included
     omits_discarded_work: bool
@@ -61,7 +61,7 @@ class _Timeline:
         return changes.cumsum()[:-1]
 
 
-def measure(folder: RunFolder, seed: int) -> Measured:
+def measure(folder: RunFolder, seed: int) -> MeasuredRun:
     config, all_rows = folder.saved_config(), folder.metrics.merged()
     rows = [row for row in all_rows if "train_s" in row and folder.batches.is_sealed(row["step"])][-_NEWEST_STEPS:]
     batches = [list(folder.batches.summaries(row["step"])) for row in rows]
@@ -100,7 +100,7 @@ def measure(folder: RunFolder, seed: int) -> Measured:
         evaluations=_evaluations(config, evaluated, eval_work_s, len(envs), len(rows)),
     )
     discarded = any(row.get(key) for row in rows for key in ("filtered", "failures", "evictions"))
-    return Measured(scenario, float(writing[-1, 1] - began_s) / len(rows), discarded)
+    return MeasuredRun(scenario, float(writing[-1, 1] - began_s) / len(rows), discarded)
 
 
 def _trainer_spans(rows: list[Row]) -> list[Floats]:
@@ -138,19 +138,19 @@ def _scatter(groups: list[Group], work_s: Floats) -> float:
 
 def _environments(
     config: Config, batches: list[list[Group]], generation_s: Floats, train_s: Floats
-) -> list[Environment]:
-    samples = defaultdict[str, list[Sample]](list)
+) -> list[SimulatedEnv]:
+    costs = defaultdict[str, list[GroupCost]](list)
     work_s = iter(generation_s.tolist())
     for batch, step_s in zip(batches, train_s.tolist(), strict=True):
         for group in batch:
             own_s = [next(work_s) for _ in group.rollouts]
             other_s = [max(rollout.duration_s - rollout.generation_s, 0) for rollout in group.rollouts]
-            samples[group.env].append(Sample(own_s, other_s, 0, step_s / len(batch), group.tokens))
+            costs[group.env].append(GroupCost(own_s, other_s, 0, step_s / len(batch), group.tokens))
     keys = LaneConfig.model_fields.keys() - _LEFT_OUT
     return [
-        Environment(env.label, LaneConfig(**{key: getattr(env, key) for key in keys}), samples[env.label])
+        SimulatedEnv(env.label, LaneConfig(**{key: getattr(env, key) for key in keys}), costs[env.label])
         for env in config.orchestrator.env
-        if samples[env.label]
+        if costs[env.label]
     ]
 
 
@@ -168,12 +168,12 @@ def _evaluation_spans(config: Config, rows: list[Row], served_s: dict[int, float
     return np.array(spans).reshape(-1, 3)
 
 
-def _evaluations(config: Config, rows: list[Row], work_s: Floats, envs: int, steps: int) -> Evaluations | None:
+def _evaluations(config: Config, rows: list[Row], work_s: Floats, envs: int, steps: int) -> SimulatedEvals | None:
     settings = config.orchestrator.eval
     if settings is None or not work_s.any():
         return None
     examples = max(round(fmean(map(_eval_groups, rows)) / envs), 1)
-    return Evaluations(
+    return SimulatedEvals(
         interval=settings.interval or steps,
         num_examples=examples,
         rollouts_per_example=settings.rollouts_per_example,

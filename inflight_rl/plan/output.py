@@ -6,9 +6,9 @@ from typing import Any
 
 from inflight_common.text import printable
 from inflight_rl.plan.advice import TOLERANCE, Adviser, staleness_for
-from inflight_rl.plan.measured import Measured
+from inflight_rl.plan.measured import MeasuredRun
 from inflight_rl.plan.scenario import Scenario
-from inflight_rl.plan.trace import Outcome
+from inflight_rl.plan.trace import Prediction
 
 _LIMITS = {
     "slots": "the slots",
@@ -19,29 +19,29 @@ _LIMITS = {
 }
 
 
-def _figures(outcome: Outcome) -> dict[str, Any]:
+def _figures(prediction: Prediction) -> dict[str, Any]:
     names = ("seconds_per_step", "wasted", "mix_error", "length_bias", "mean_staleness", "slot_use")
-    return {name: round(getattr(outcome, name), 6) + 0.0 for name in names} | {"limit": outcome.limit}
+    return {name: round(getattr(prediction, name), 6) + 0.0 for name in names} | {"limit": prediction.limit}
 
 
-def plan_row(scenario: Scenario, measured: Measured | None, compare: bool) -> dict[str, Any]:
+def plan_row(scenario: Scenario, measured: MeasuredRun | None, compare: bool) -> dict[str, Any]:
     adviser = Adviser(scenario)
-    row = {"name": scenario.name, **_figures(adviser.outcome())}
+    row = {"name": scenario.name, **_figures(adviser.predict())}
     if measured:
         row["measured_seconds_per_step"] = round(measured.seconds_per_step, 6)
     if compare:
         advice = adviser.recommend()
-        row["limits"] = {name: round(seconds, 6) for name, seconds in adviser.outcome().limits.items()}
-        row["policies"] = {name: _figures(outcome) for name, outcome in adviser.policies().items()}
+        row["limits"] = {name: round(seconds, 6) for name, seconds in adviser.predict().limits.items()}
+        row["policies"] = {name: _figures(prediction) for name, prediction in adviser.policies().items()}
         row["recommended"] = {
             "max_inflight_rollouts": advice.max_inflight_rollouts,
             "max_staleness": advice.max_staleness,
-            **_figures(advice.outcome),
+            **_figures(advice.prediction),
         }
     return row
 
 
-def plan_lines(scenario: Scenario, measured: Measured | None) -> Iterator[str]:
+def plan_lines(scenario: Scenario, measured: MeasuredRun | None) -> Iterator[str]:
     config, adviser = scenario.config, Adviser(scenario)
     size = f"{config.batch_tokens} tokens" if config.batch_tokens else f"{config.batch_size} rollouts"
     limits = f"{config.slots} slots, max_staleness {config.max_staleness}"
@@ -61,11 +61,11 @@ def plan_lines(scenario: Scenario, measured: Measured | None) -> Iterator[str]:
             f"{each.mean_staleness:>11.1f}{each.wasted:>8.0%}{each.mix_error:>11.3f}"
             f"{each.length_bias:>z13.0%}{each.slot_use:>12.0%}"
         )
-    now = adviser.outcome()
+    now = adviser.predict()
     alone = ", ".join(f"{_LIMITS[limit]} {_seconds(seconds)}" for limit, seconds in now.limits.items())
     yield f"  Limited by {_LIMITS[now.limit]}. Seconds a step that each limit would allow: {alone}."
     advice = adviser.recommend()
-    best = advice.outcome
+    best = advice.prediction
     yield (
         f"  Recommended: max_inflight_rollouts = {advice.max_inflight_rollouts}, max_staleness = {advice.max_staleness}"
         f" ({_seconds(best.seconds_per_step)} s a step at mean staleness {best.mean_staleness:.1f}). "

@@ -13,7 +13,7 @@ MOST_ROLLOUTS = 10_000_000
 LONGEST_S = 1e9
 
 
-class Evaluations(Section):
+class SimulatedEvals(Section):
     interval: PositiveInt
     """Steps between evaluations. There is one before step 1 too."""
     num_examples: int = Field(ge=1, le=100_000)
@@ -26,7 +26,7 @@ class Evaluations(Section):
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class GroupCost:
     """What one example's group costs, where nothing else competes."""
 
     generation_s: list[float]  # for each rollout, on the servers
@@ -37,10 +37,10 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Environment:
+class SimulatedEnv:
     name: str
     config: LaneConfig
-    samples: list[Sample]
+    costs: list[GroupCost]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Cores:
 class Scenario:
     name: str
     config: SchedulingConfig
-    envs: list[Environment]
+    envs: list[SimulatedEnv]
     steps: int
     seed: int = 0
     export_s: float = 0  # the trainer's time after a step, to hand its weights to a writer
@@ -69,9 +69,9 @@ class Scenario:
     reload_s: float = 0
     saturates_at: float | None = None  # see `rollout_speed`
     cores: Cores | None = None
-    evaluations: Evaluations | None = None
+    evaluations: SimulatedEvals | None = None
 
-    def but(self, **keys: Any) -> Self:
+    def with_keys(self, **keys: Any) -> Self:
         """The same work under other scheduling keys."""
         default_ratio = {"surplus_ratio": SchedulingConfig().surplus_ratio}
         keys = default_ratio | keys if keys.get("policy", "oversample") != "oversample" else keys
@@ -98,7 +98,7 @@ def check_length(steps: int, batch_size: int) -> None:
         )
 
 
-def _within(env: Environment, slots: int) -> Environment:
+def _within(env: SimulatedEnv, slots: int) -> SimulatedEnv:
     if (env.config.max_inflight_rollouts or 0) <= slots:
         return env
     return replace(env, config=env.config.model_copy(update={"max_inflight_rollouts": None}))

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from inflight_rl.plan.scenario import Sample, Scenario, rollout_speed
+from inflight_rl.plan.scenario import GroupCost, Scenario, rollout_speed
 from inflight_rl.plan.trace import GroupTrace, Trace
 from orchestrator.scheduling.core.events import (
     Decision,
@@ -53,7 +53,7 @@ class _Clock:
 
 
 def simulate(scenario: Scenario) -> Trace:
-    lanes = [LaneSpec(env.name, len(env.samples), env.config) for env in scenario.envs]
+    lanes = [LaneSpec(env.name, len(env.costs), env.config) for env in scenario.envs]
     scheduler = Scheduler(scheduling_policy(scenario.config), lanes, seed=scenario.seed, max_steps=scenario.steps)
     return Simulation(scenario, scheduler.handle).run()
 
@@ -62,7 +62,7 @@ class Simulation:
     def __init__(self, scenario: Scenario, handle: Callable[[Event, float], list[Decision]]) -> None:
         self._scenario = scenario
         self._handle = handle
-        self._samples = {env.name: env.samples for env in scenario.envs}
+        self._costs = {env.name: env.costs for env in scenario.envs}
         self._wall, self._servers, self._trainer, self._weights = _Clock(), _Clock(), _Clock(), _Clock()
         self._trace = Trace()
         self._generating: set[tuple[int, int]] = set()
@@ -102,7 +102,7 @@ class Simulation:
                 case StartRollout():
                     self._start(decision.ticket, decision.index)
                 case ScoreGroup(ticket):
-                    self._wall.after(self._sample(ticket).score_s, self._scored, ticket)
+                    self._wall.after(self._cost(ticket).score_s, self._scored, ticket)
                 case DiscardGroup(ticket):
                     self._trace.groups[ticket.group_id].discard(now_s)
                     self._generating -= {(ticket.group_id, index) for index in range(ticket.size)}
@@ -110,7 +110,7 @@ class Simulation:
                     groups = [self._trace.groups[group_id] for group_id in group_ids]
                     for group in groups:
                         group.step = step
-                    self._train(sum(group.sample.train_s for group in groups), None)
+                    self._train(sum(group.cost.train_s for group in groups), None)
                 case SealStep(step):
                     self._train(self._scenario.export_s, step)
                 case WakeAt(time_s):  # a hair late, since the sum may round to just before it
@@ -118,23 +118,23 @@ class Simulation:
 
     # Rollouts
 
-    def _sample(self, ticket: Ticket) -> Sample:
-        samples, evaluations = self._samples[ticket.env], self._scenario.evaluations
+    def _cost(self, ticket: Ticket) -> GroupCost:
+        costs, evaluations = self._costs[ticket.env], self._scenario.evaluations
         if ticket.evaluation is not None and evaluations and evaluations.rollout_s:
-            return Sample([evaluations.rollout_s], [0], score_s=0, train_s=0)
-        return samples[ticket.example % len(samples)]
+            return GroupCost([evaluations.rollout_s], [0], score_s=0, train_s=0)
+        return costs[ticket.example % len(costs)]
 
     def _start(self, ticket: Ticket, index: int) -> None:
         if not (group := self._trace.groups.get(ticket.group_id)):
-            group = self._trace.groups[ticket.group_id] = GroupTrace(ticket, self._sample(ticket))
+            group = self._trace.groups[ticket.group_id] = GroupTrace(ticket, self._cost(ticket))
         group.started_s.append(self._wall.reading_s)
         group.versions.append(self._served)
         self._generating.add((ticket.group_id, index))
-        self._servers.after(group.sample.generation_s[index % len(group.sample.other_s)], self._generated, group, index)
+        self._servers.after(group.cost.generation_s[index % len(group.cost.other_s)], self._generated, group, index)
 
     def _generated(self, group: GroupTrace, index: int) -> None:
         self._generating.discard((group.ticket.group_id, index))
-        if other_s := group.sample.other_s[index % len(group.sample.other_s)]:
+        if other_s := group.cost.other_s[index % len(group.cost.other_s)]:
             self._wall.after(other_s, self._ended, group, index)
         else:
             self._ended(group, index)
@@ -145,7 +145,7 @@ class Simulation:
             self._send(RolloutEnded(group.ticket.group_id, index))
 
     def _scored(self, ticket: Ticket) -> None:
-        self._send(GroupScored(ticket.group_id, _REWARDS, self._sample(ticket).tokens))
+        self._send(GroupScored(ticket.group_id, _REWARDS, self._cost(ticket).tokens))
         if ticket.evaluation is not None:
             self._evaluating -= Counter([ticket.evaluation])
             self._reload()
@@ -185,7 +185,7 @@ class Simulation:
         evaluations, before = self._scenario.evaluations, self._served if version else -1
         self._loading, self._served = False, version
         if evaluations and version // evaluations.interval > before // evaluations.interval:
-            for env in self._samples:
+            for env in self._costs:
                 self._evaluating[version] += evaluations.num_examples
                 self._send(EvalRequested(version, env, evaluations.num_examples, evaluations.rollouts_per_example))
         self._send(VersionServed(version))

@@ -9,14 +9,14 @@ from pydantic import ValidationError
 
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
-from inflight_rl.plan.measured import Measured, measure
+from inflight_rl.plan.measured import MeasuredRun, measure
 from inflight_rl.plan.scenario import Scenario, check_length
 from inflight_rl.plan.workloads import read_workloads
 
 
 def scenarios(
     source: Path, only: str | None, steps: int | None, seed: int, keys: dict[str, Any]
-) -> Iterator[tuple[Scenario, Measured | None]]:
+) -> Iterator[tuple[Scenario, MeasuredRun | None]]:
     """`steps` and `keys` replace the source's."""
     if source.is_dir():
         if only:
@@ -35,7 +35,7 @@ def scenarios(
 def _overridden(scenario: Scenario, keys: dict[str, Any], steps: int | None) -> Scenario:
     try:
         check_length(steps or scenario.steps, scenario.config.batch_size)
-        return replace(scenario.but(**keys), steps=steps or scenario.steps)
+        return replace(scenario.with_keys(**keys), steps=steps or scenario.steps)
     except ValidationError as error:
         problem = error.errors()[0]
         raise ConfigError(f"--{problem['loc'][0]} {problem['msg'].removeprefix('Input ')}.") from None

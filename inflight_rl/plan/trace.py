@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from inflight_rl.plan.scenario import Sample, Scenario
+from inflight_rl.plan.scenario import GroupCost, Scenario
 from orchestrator.scheduling.core.events import Ticket
 
 _BUSY = 0.9  # a resource that is in use this share of the time is the limit, whatever queues behind it
@@ -14,7 +14,7 @@ _BUSY = 0.9  # a resource that is in use this share of the time is the limit, wh
 @dataclass(slots=True)
 class GroupTrace:
     ticket: Ticket
-    sample: Sample
+    cost: GroupCost
     started_s: list[float] = field(default_factory=list)  # for each rollout that started
     versions: list[int] = field(default_factory=list)  # being served at those times
     ended_s: dict[int, float] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class GroupTrace:
     @property
     def length_s(self) -> float:
         """Of its mean rollout, had each run alone and to its end."""
-        return fmean(self.sample.generation_s) + fmean(self.sample.other_s)
+        return fmean(self.cost.generation_s) + fmean(self.cost.other_s)
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Prediction:
     seconds_per_step: float
     wasted: float
     mix_error: float
@@ -64,7 +64,7 @@ class Outcome:
         return max(self.limits, key=self.limits.__getitem__)
 
 
-def sum_up(scenario: Scenario, trace: Trace) -> Outcome:
+def summarize(scenario: Scenario, trace: Trace) -> Prediction:
     opened = [group for group in trace.groups.values() if group.ticket.evaluation is None]
     trained = [(group.step, group) for group in opened if group.step]
     total_weight = sum(env.config.weight for env in scenario.envs)
@@ -79,10 +79,10 @@ def sum_up(scenario: Scenario, trace: Trace) -> Outcome:
     handover_s = trace.training_s / scenario.steps + scenario.write_s + scenario.reload_s
     cycles_s = [handover_s] * scenario.steps
     for step, group in trained:
-        cycles_s[step - 1] = max(cycles_s[step - 1], max(group.durations_s) + group.sample.score_s + handover_s)
+        cycles_s[step - 1] = max(cycles_s[step - 1], max(group.durations_s) + group.cost.score_s + handover_s)
     limits = _limits(scenario, trace, cycles_s)
     busy_s = limits["slots"] * scenario.config.slots * scenario.steps
-    return Outcome(
+    return Prediction(
         seconds_per_step=(trace.published_s[-1] - opened[0].started_s[0]) / scenario.steps,
         wasted=sum(sum(group.durations_s) for group in opened if group.discarded) / busy_s,
         mix_error=max(mix_errors),

@@ -15,7 +15,7 @@ from contracts.config.reading.problems import validate
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 from contracts.config.schema import Key, holds
 from inflight_common.errors import ConfigError
-from inflight_rl.plan.scenario import LONGEST_S, Environment, Evaluations, Sample, Scenario, check_length
+from inflight_rl.plan.scenario import LONGEST_S, GroupCost, Scenario, SimulatedEnv, SimulatedEvals, check_length
 
 # These turn on rewards, tokens, failures or a data set, which a workload doesn't have.
 _NOT_MODELLED = {"batch_tokens", "dynamic_sampling", "max_replacements", "max_retries", "max_epochs", "pools"}
@@ -36,7 +36,7 @@ class Workload(SchedulingConfig):
     train_step_s: float = Field(ge=0, le=LONGEST_S)
     reload_s: float = Field(default=0, ge=0, le=LONGEST_S)
     saturates_at: float | None = Field(default=None, ge=1)
-    eval: Evaluations | None = None
+    eval: SimulatedEvals | None = None
     env: list[WorkloadEnv] = Field(min_length=1)
 
     @property
@@ -66,7 +66,7 @@ class Workload(SchedulingConfig):
             generation_s = durations_s * env.generation_share
             train_s = self.train_step_s * size / self.batch_size
             rows = zip(generation_s.tolist(), (durations_s - generation_s).tolist(), strict=True)
-            envs.append(Environment(label, env, [Sample(*row, env.score_s, train_s) for row in rows]))
+            envs.append(SimulatedEnv(label, env, [GroupCost(*row, env.score_s, train_s) for row in rows]))
         return Scenario(
             name,
             self,

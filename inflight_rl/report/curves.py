@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from contracts.store.metrics import Row
+from inflight_rl.data.evaluations import EvalPoint, eval_points
 from orchestrator.scheduling.reporting.health.problem import steps_text
-from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation
 
 MAX_POINTS = 500  # of a drawn curve; more steps are averaged
 
@@ -69,17 +69,6 @@ class Curve:
         return {"x": curve.steps.astype(int).tolist(), "y": [float(f"{y:.5g}") for y in curve.values.tolist()]}
 
 
-@dataclass(frozen=True)
-class EvalPoint:
-    step: int
-    reward: float | None  # None if every rollout failed
-    stderr: float | None
-    examples: int | None
-    failures: int
-    training_rows: int
-    left_out: float
-
-
 @dataclass
 class EnvCurves:
     metrics: dict[str, Curve] = field(default_factory=dict)
@@ -116,11 +105,8 @@ def env_curves(rows: Iterable[Row]) -> dict[str, EnvCurves]:
             values = of_trainer.get(name, {}) | of_batch.get(name, {})
             _collect(metrics[name], step, values)
             _collect(components[name], step, values.get("components", {}))
-        rewards, results = row.get("eval", {}), row.get("eval_env", {})
-        for name in rewards | results:
-            get = (result := results.get(name, {})).get
-            counts = get("examples"), get("failures", 0), get("training_rows", 0), left_out_of_evaluation(result)
-            envs[name].evaluations.append(EvalPoint(step, rewards.get(name), get("stderr"), *counts))
+        for name, point in eval_points(row).items():
+            envs[name].evaluations.append(point)
     for name in metrics:
         envs[name].metrics = {key: Curve.of(found) for key, found in metrics[name].items()}
         envs[name].components = {key: Curve.of(found) for key, found in components[name].items()}

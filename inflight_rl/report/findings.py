@@ -1,4 +1,4 @@
-"""Signs that came at the same time make a finding: an environment, a step, and the groups to read."""
+"""Anomalies that came at the same time make a finding: an environment, a step, and the groups to read."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from statistics import median_low
 
 from contracts.store.edits import Edit
 from inflight_common.secrets import redact, redact_shared
+from inflight_rl.report.anomalies import Anomaly, EnvHistory, find_anomalies
 from inflight_rl.report.curves import EnvCurves
 from inflight_rl.report.phrases import Phrase, spreading_phrase
-from inflight_rl.report.sample import Sample
-from inflight_rl.report.signs import History, Sign, find_signs
+from inflight_rl.report.sample import GroupSample
 from inflight_rl.report.transcripts import ShownGroup, reply
 
 _MAX_GROUPS = 24
@@ -22,12 +22,14 @@ _LEAD_STEPS = 3  # what a step shows was taught in the steps before it
 class Finding:
     env: str
     step: int
-    signs: list[str]
+    anomalies: list[str]
     phrase: Phrase | None
     group_ids: list[int]
 
 
-def find(env: str, curves: EnvCurves, sample: Sample, eval_metric: str | None, edits: Sequence[Edit]) -> list[Finding]:
+def find(
+    env: str, curves: EnvCurves, sample: GroupSample, eval_metric: str | None, edits: Sequence[Edit]
+) -> list[Finding]:
     """Reads more groups where something changed, and marks the rollouts that show it.
 
     The two sides of an edit to the environment measure different things, so each is looked at alone.
@@ -40,11 +42,11 @@ def find(env: str, curves: EnvCurves, sample: Sample, eval_metric: str | None, e
         findings += _find_within(env, part, sample, eval_metric)
     for finding in findings:
         near = (edit for edit in edits if edit.env is None and abs(edit.step - finding.step) <= _LEAD_STEPS)
-        finding.signs.extend(f"An edit at step {edit.step} may explain it: {redact(edit.text)}." for edit in near)
+        finding.anomalies.extend(f"An edit at step {edit.step} may explain it: {redact(edit.text)}." for edit in near)
     return findings
 
 
-def _find_within(env: str, curves: EnvCurves, sample: Sample, eval_metric: str | None) -> list[Finding]:
+def _find_within(env: str, curves: EnvCurves, sample: GroupSample, eval_metric: str | None) -> list[Finding]:
     if not len(steps := curves.reward.steps):
         return []
 
@@ -52,33 +54,34 @@ def _find_within(env: str, curves: EnvCurves, sample: Sample, eval_metric: str |
         return [group for group in sample.of_env(env) if steps[0] <= group.step <= steps[-1]]
 
     slack = max(_LEAD_STEPS, int(steps[-1] - steps[0]) // 50)
-    if not (signs := find_signs(History(curves, read_so_far(), eval_metric))):
+    if not (anomalies := find_anomalies(EnvHistory(curves, read_so_far(), eval_metric))):
         return []
-    for together in _coinciding(signs, slack):
+    for together in _coinciding(anomalies, slack):
         start, end = _steps(together)
-        sample.look_closer(env, start - slack, end)
-        sample.look_closer(env, start - _LEAD_STEPS, start + _LEAD_STEPS)
+        sample.read_more(env, start - slack, end)
+        sample.read_more(env, start - _LEAD_STEPS, start + _LEAD_STEPS)
     groups = read_so_far()
-    signs = find_signs(History(curves, groups, eval_metric))  # again, since more replies date a change better
-    return [_finding(env, together, groups) for together in _coinciding(signs, slack)]
+    # Again, since more replies date a change better.
+    anomalies = find_anomalies(EnvHistory(curves, groups, eval_metric))
+    return [_finding(env, together, groups) for together in _coinciding(anomalies, slack)]
 
 
-def _coinciding(signs: list[Sign], slack: int) -> list[list[Sign]]:
-    events: list[list[Sign]] = []
-    for sign in sorted(signs, key=lambda sign: sign.shift.start):
-        if events and sign.shift.start <= _steps(events[-1])[1] + slack:
-            events[-1].append(sign)
+def _coinciding(anomalies: list[Anomaly], slack: int) -> list[list[Anomaly]]:
+    events: list[list[Anomaly]] = []
+    for anomaly in sorted(anomalies, key=lambda anomaly: anomaly.shift.start):
+        if events and anomaly.shift.start <= _steps(events[-1])[1] + slack:
+            events[-1].append(anomaly)
         else:
-            events.append([sign])
-    return [sorted(event, key=signs.index) for event in events]
+            events.append([anomaly])
+    return [sorted(event, key=anomalies.index) for event in events]
 
 
-def _steps(signs: list[Sign]) -> tuple[int, int]:
-    return median_low(sign.shift.start for sign in signs), max(sign.shift.end for sign in signs)
+def _steps(anomalies: list[Anomaly]) -> tuple[int, int]:
+    return median_low(anomaly.shift.start for anomaly in anomalies), max(anomaly.shift.end for anomaly in anomalies)
 
 
-def _finding(env: str, signs: list[Sign], groups: list[ShownGroup]) -> Finding:
-    start, end = _steps(signs)
+def _finding(env: str, anomalies: list[Anomaly], groups: list[ShownGroup]) -> Finding:
+    start, end = _steps(anomalies)
     phrase = spreading_phrase([g for g in groups if g.step < start], [g for g in groups if g.step >= end])
     showing = []
     for group in groups:
@@ -86,7 +89,7 @@ def _finding(env: str, signs: list[Sign], groups: list[ShownGroup]) -> Finding:
             suspects = [
                 rollout
                 for rollout in group.rollouts
-                if signs[0].shows_in(rollout) and (phrase is None or phrase.text in redact_shared(reply(rollout)))
+                if anomalies[0].shows_in(rollout) and (phrase is None or phrase.text in redact_shared(reply(rollout)))
             ]
             for rollout in suspects:
                 rollout.suspect = True
@@ -94,4 +97,4 @@ def _finding(env: str, signs: list[Sign], groups: list[ShownGroup]) -> Finding:
                 showing.append((not any(each.summary.advantage > 0 for each in suspects), group.group_id))
     # Those that were advantaged taught it. Once all of a group do it, none is.
     chosen = [group_id for _, group_id in sorted(showing, key=lambda each: each[0])[:_MAX_GROUPS]]
-    return Finding(env, start, [sign.text for sign in signs], phrase, chosen)
+    return Finding(env, start, [anomaly.text for anomaly in anomalies], phrase, chosen)

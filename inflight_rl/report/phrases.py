@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inflight_common.secrets import redact_shared
-from inflight_rl.report.sample import spread
+from inflight_rl.report.sample import stratified
 from inflight_rl.report.transcripts import ShownGroup, reply
 
 _MAX_WORDS = 8  # of a phrase
@@ -35,7 +35,7 @@ def spreading_phrase(before: Sequence[ShownGroup], after: Sequence[ShownGroup]) 
 
 
 def _shares(groups: Sequence[ShownGroup]) -> dict[tuple[str, ...], float]:
-    replies = [reply(rollout).split() for group in spread(groups, _MAX_GROUPS) for rollout in group.rollouts[:8]]
+    replies = [reply(rollout).split() for group in stratified(groups, _MAX_GROUPS) for rollout in group.rollouts[:8]]
     counts: Counter[tuple[str, ...]] = Counter()
     for words in replies:
         ends = [words[:_END_WORDS], words[-_END_WORDS:]] if len(words) > 2 * _END_WORDS else [words]

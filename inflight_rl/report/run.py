@@ -16,7 +16,7 @@ from inflight_rl.data.messages import as_text
 from inflight_rl.report.curves import MAX_POINTS, Curve, EnvCurves, env_curves, run_curves
 from inflight_rl.report.findings import find
 from inflight_rl.report.phrases import spreading_phrase
-from inflight_rl.report.sample import Sample
+from inflight_rl.report.sample import GroupSample
 from inflight_rl.report.timeline import stretches
 from orchestrator.scheduling.reporting.health import Health, Problem
 from orchestrator.scheduling.reporting.left_out import left_out_of_batches
@@ -40,7 +40,7 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
 
     config = attempt(folder.saved_config, RunError, "The config")
     rows = attempt(folder.metrics.merged, DamagedFileError, "The metrics") or []
-    sample = Sample(folder.batches, steps, share)
+    sample = GroupSample(folder.batches, steps, share)
     overall, envs = run_curves(rows), env_curves(rows)
     configured = {env.label: env.eval_metric for env in config.orchestrator.env} if config else {}
     envs = {env: envs.get(env, EnvCurves()) for env in [*configured, *envs, *sample.envs()]}
@@ -85,7 +85,12 @@ def _problems(folder: RunFolder, health: Health, rows: Sequence[Row], running: b
 
 
 def _describe_env(
-    name: str, curves: EnvCurves, sample: Sample, eval_metric: str | None, rows: Sequence[Row], edited: Sequence[Edit]
+    name: str,
+    curves: EnvCurves,
+    sample: GroupSample,
+    eval_metric: str | None,
+    rows: Sequence[Row],
+    edited: Sequence[Edit],
 ) -> dict[str, Any]:
     groups = sample.of_env(name)
     fifth = len(groups) // 5
@@ -113,7 +118,7 @@ def _drawn(curves: Mapping[str, Curve]) -> list[tuple[str, dict[str, list[float]
     return [(name, curve.drawn()) for name, curve in curves.items()]
 
 
-def _notes(sample: Sample, trained: list[int], envs: Mapping[str, EnvCurves]) -> Iterator[str]:
+def _notes(sample: GroupSample, trained: list[int], envs: Mapping[str, EnvCurves]) -> Iterator[str]:
     if not trained:
         yield "No step has been trained yet." if not sample.kept else "There are no metrics, so no curves."
     elif not sample.kept or sample.kept[0] > trained[0]:

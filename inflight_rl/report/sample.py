@@ -23,7 +23,7 @@ T = TypeVar("T")
 _Found = dict[int, dict[int, int]]  # by step and group id, its tokens
 
 
-def spread(items: Sequence[T], count: int) -> list[T]:
+def stratified(items: Sequence[T], count: int) -> list[T]:
     """The first, the last, and one from each stretch between: at random, since a fixed stride could meet a cycle."""
     if len(items) <= count:
         return list(items)
@@ -32,7 +32,7 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return [items[0], *(items[rng.randrange(low, high)] for low, high in pairwise(edges)), items[-1]]
 
 
-class Sample:
+class GroupSample:
     def __init__(self, batches: Batches, wanted: range | None, share: float) -> None:
         """`share` is this run's part of the page."""
         self._batches, self._share = batches, share
@@ -40,7 +40,7 @@ class Sample:
         self.unreadable: dict[int, str] = {}  # by step, why
         self.kept = batches.steps()
         self.steps = [step for step in self.kept if wanted is None or step in wanted]
-        scanned = spread(self.steps, _MAX_STEPS)
+        scanned = stratified(self.steps, _MAX_STEPS)
         by_env = self._scan(scanned)
         seen = sum(len(found) for by_step in by_env.values() for found in by_step.values())
         self.total = round(seen * len(self.steps) / max(1, len(scanned)))
@@ -57,14 +57,14 @@ class Sample:
     def envs(self) -> list[str]:
         return list(dict.fromkeys(group.env for group in self._groups.values()))
 
-    def look_closer(self, env: str, first: int, last: int) -> None:
+    def read_more(self, env: str, first: int, last: int) -> None:
         """Read more of one environment's groups, from the steps in which something changed."""
-        by_step = self._scan(spread([step for step in self.kept if first <= step <= last], 24))[env]
-        self._read({step: _some(list(ids), 8) for step, ids in by_step.items()})
+        by_step = self._scan(stratified([step for step in self.kept if first <= step <= last], 24))[env]
+        self._read({step: _at_random(list(ids), 8) for step, ids in by_step.items()})
 
     def for_page(self, needed: Container[int]) -> list[ShownGroup]:
         """The needed groups, and as many of the others as there is room for."""
-        groups = _some(list(self._groups.values()), len(self._groups))
+        groups = _at_random(list(self._groups.values()), len(self._groups))
         shown, room = [], MAX_BYTES * self._share
         for group in sorted(groups, key=lambda group: group.group_id not in needed):
             room -= len(msgspec.json.encode(group))
@@ -109,11 +109,11 @@ def _choose(found: _Found, share: float) -> dict[int, list[int]]:
     if len(tokens) <= room:
         return {step: list(groups) for step, groups in found.items()}
     # Four groups a step, where there are so many, so that a step's replies can be compared.
-    steps = spread(list(found), room // min(4, max(map(len, found.values()))))
-    return {step: _some(list(found[step]), room // len(steps)) for step in steps}
+    steps = stratified(list(found), room // min(4, max(map(len, found.values()))))
+    return {step: _at_random(list(found[step]), room // len(steps)) for step in steps}
 
 
-def _some(items: list[T], count: int) -> list[T]:
+def _at_random(items: list[T], count: int) -> list[T]:
     """At random, since a batch begins with its quickest groups."""
     return random.Random(0).sample(items, min(count, len(items)))
 

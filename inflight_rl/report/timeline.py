@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from contracts.store.metrics import Row
-from inflight_rl.report.sample import Sample, spread
+from inflight_rl.report.sample import GroupSample, stratified
 
 MAX_ROLLOUTS = 1500  # in one stretch
 _MAX_STEPS = 8
 
 
-def stretches(sample: Sample, rows: Mapping[int, Row]) -> list[dict[str, Any]]:
+def stretches(sample: GroupSample, rows: Mapping[int, Row]) -> list[dict[str, Any]]:
     """The start of the run, its middle and its end."""
     if not (steps := sample.steps):
         return []
@@ -21,7 +21,7 @@ def stretches(sample: Sample, rows: Mapping[int, Row]) -> list[dict[str, Any]]:
     return [each for each in found if each["rollouts"]]
 
 
-def _stretch(sample: Sample, steps: list[int], rows: Mapping[int, Row]) -> dict[str, Any]:
+def _stretch(sample: GroupSample, steps: list[int], rows: Mapping[int, Row]) -> dict[str, Any]:
     ran = [(step, group, each) for step in steps for group in sample.summaries(step) for each in group.rollouts]
     ran.sort(key=lambda each: each[2].started_at)
     origin = ran[0][2].started_at if ran else 0.0
@@ -39,7 +39,7 @@ def _stretch(sample: Sample, steps: list[int], rows: Mapping[int, Row]) -> dict[
                 "start": round(rollout.started_at - origin, 4),
                 "seconds": round(rollout.duration_s, 4),
             }
-            for step, group, rollout in spread(ran, MAX_ROLLOUTS)
+            for step, group, rollout in stratified(ran, MAX_ROLLOUTS)
         ],
         "steps": [{"step": row["step"], "end": row["time"] - origin, "seconds": row["train_s"]} for row in trained],
     }

@@ -33,7 +33,7 @@ _CONTEXT = 8192  # of the quickstart's model
 
 
 @dataclass(frozen=True)
-class Fit:
+class QaSettings:
     args: dict[str, Any]  # of the environment `qa`
     max_tokens: int
     max_seq_len: int
@@ -46,7 +46,7 @@ class Fit:
     }
 
 
-def fit_questions(path: Path, question_column: str | None, answer_column: str | None) -> Fit:
+def choose_settings(path: Path, question_column: str | None, answer_column: str | None) -> QaSettings:
     if not path.expanduser().is_file():
         raise ConfigError(f"there is no file {path.absolute()}. Give a CSV with the columns question and answer.")
     columns = question_column or "question", answer_column or "answer"
@@ -65,7 +65,7 @@ def fit_questions(path: Path, question_column: str | None, answer_column: str | 
     worked = max(0, min(worked, _CONTEXT // turn - 1))
     max_seq_len = min(_CONTEXT, 2 ** math.ceil(math.log2((worked + 1) * turn + _TEMPLATE_TOKENS)))
     args = {"path": str(path), "question_column": columns[0], "answer_column": columns[1], "grader": grader}
-    return Fit(
+    return QaSettings(
         {**args, "system_prompt": _INSTRUCTIONS[grader], "worked_examples": worked},
         min(max_tokens, max_seq_len // 2),
         max_seq_len,

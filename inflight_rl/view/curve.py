@@ -5,7 +5,7 @@ from collections import defaultdict
 _MOST_BINS = 512
 
 
-class Curve:
+class BinnedCurve:
     def __init__(self) -> None:
         self.latest = 0.0
         self._steps_per_bin = 1

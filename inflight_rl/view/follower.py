@@ -1,4 +1,4 @@
-"""Follows a run folder. Each look reads only what was added since the last, and memory stays bounded."""
+"""Follows a run folder. Each poll reads only what was added since the last, and memory stays bounded."""
 
 from collections import deque
 from contextlib import suppress
@@ -14,10 +14,11 @@ from contracts.store.metrics import Row
 from contracts.store.processes import Process
 from inflight_common.errors import RunError
 from inflight_common.runtime.logs import Entry, parse_line
-from inflight_rl.view.curve import Curve
+from inflight_rl.data.evaluations import EvalPoint, eval_points
+from inflight_rl.launch.progress import is_last_step
+from inflight_rl.view.curve import BinnedCurve
 from orchestrator.scheduling.reporting.batch import shown_reward
 from orchestrator.scheduling.reporting.health import Health, Problem
-from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation
 from orchestrator.scheduling.reporting.live_status import LiveStatus
 from orchestrator.scheduling.reporting.metrics_reader import MetricsReader
 
@@ -29,22 +30,15 @@ _ECHOED_LOGS = ("env-", "tracker-")  # the orchestrator repeats what matters of 
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    step: int
-    reward: float | None  # None if every example failed
-    left_out: float
-
-
-@dataclass(frozen=True)
-class Look:
+class RunState:
     """A run at one moment."""
 
     path: Path
     config: Config
     step: int
     recent: list[Row]  # the latest trained steps, oldest first
-    curves: dict[str, Curve]  # by environment
-    evaluations: dict[str, list[HeldOut]]  # the first and, if there is another, the latest
+    curves: dict[str, BinnedCurve]  # by environment
+    evaluations: dict[str, list[EvalPoint]]  # the first and, if there is another, the latest
     edits: list[Edit]
     problems: list[Problem]  # those that are not over
     is_stalled: bool  # the run learns nothing
@@ -53,7 +47,7 @@ class Look:
     warnings: list[Entry]  # the latest, oldest first
     finished: bool
 
-    def of(self, *roles: str) -> list[Process]:
+    def with_role(self, *roles: str) -> list[Process]:
         return [process for process in self.processes if process.role in roles]
 
 
@@ -69,17 +63,17 @@ class Follower:
         self._health = Health(self._config)
         self._reader = MetricsReader(folder)
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
-        self._curves: dict[str, Curve] = {}
-        self._evaluations: dict[str, list[HeldOut]] = {}
+        self._curves: dict[str, BinnedCurve] = {}
+        self._evaluations: dict[str, list[EvalPoint]] = {}
         self._warnings: dict[str, Entry] = {}
         self._beats: dict[tuple[str, int], tuple[int, float]] = {}
         # `rl train` shows no warning of an earlier start.
         self._log_offsets = {path: path.stat().st_size for path in self._logs()} if config else {}
 
-    def look(self, now_s: float, leaving: bool = False) -> Look:
-        """`leaving` is for a supervisor's last look, which leaves the supervisor out."""
+    def poll(self, now_s: float, leaving: bool = False) -> RunState:
+        """`leaving` is for a supervisor's last poll, which leaves the supervisor out."""
         listed = self._folder.processes.overview()
-        processes = self._with_silence([each for each in listed if not (leaving and each.role == "supervisor")], now_s)
+        processes = self._mark_silent([each for each in listed if not (leaving and each.role == "supervisor")], now_s)
         orchestrators = [process for process in processes if process.role == "orchestrator"]
         figures = next((each.doing.figures for each in orchestrators if each.doing.figures), None)
         pids = [each.pid for each in orchestrators if each.doing.figures]
@@ -90,14 +84,14 @@ class Follower:
                 self._edits = edits(self._folder)
         self._read_metrics()
         self._read_warnings()
-        step, most = self._reader.published, self._config.max_steps
+        step = self._reader.published
         working = any(each.role in ("supervisor", "orchestrator", "trainer") for each in processes)
         if not working:
             self._health.end(self._folder.metrics)
         status = msgspec.convert(figures, LiveStatus) if figures else None
         resumed_at = self._edits[-1].step if working and self._edits else 0
         problems = self._health.problems(status.collecting if status else {}, resumed_at)
-        return Look(
+        return RunState(
             path=self._folder.path,
             config=self._config,
             step=step,
@@ -110,14 +104,10 @@ class Follower:
             processes=processes,
             status=status,
             warnings=list(self._warnings.values()),
-            finished=not working and ((most is not None and step >= most) or self._ran_out_of_data(step)),
+            finished=not working and is_last_step(step, self._config, self._folder),
         )
 
-    def _ran_out_of_data(self, step: int) -> bool:
-        batches, epochs = self._folder.batches, self._config.orchestrator.max_epochs
-        return bool(epochs) and batches.is_sealed(step) and batches.read_seal(step).ends_epochs == epochs
-
-    def _with_silence(self, processes: list[Process], now_s: float) -> list[Process]:
+    def _mark_silent(self, processes: list[Process], now_s: float) -> list[Process]:
         """Parts that were started by hand have no supervisor to notice that their heartbeat stands."""
         before, self._beats = self._beats, {}
         for index, process in enumerate(processes):
@@ -148,11 +138,9 @@ class Follower:
             self._recent.append(row)
             for name, figures in row.get("env", {}).items():
                 if name in envs and "reward" in figures:
-                    self._curves.setdefault(name, Curve()).add(row["step"], shown_reward(envs[name], figures)[1])
+                    self._curves.setdefault(name, BinnedCurve()).add(row["step"], shown_reward(envs[name], figures)[1])
         for row in evaluations:
-            results = row.get("eval_env", {})
-            for name in row["eval"] | results:
-                latest = HeldOut(row["step"], row["eval"].get(name), left_out_of_evaluation(results.get(name, {})))
+            for name, latest in eval_points(row).items():
                 first = [each for each in self._evaluations.get(name, [])[:1] if each.step < latest.step]
                 self._evaluations[name] = [*first, latest]
 

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from contracts.config import Config
 from contracts.store.metrics import Row
-from inflight_rl.view.follower import Look
+from inflight_rl.view.follower import RunState
 from orchestrator.scheduling.outages import OUTAGE_WAIT
 
 _BUSY_TRAINER = 0.85
@@ -33,63 +33,63 @@ _FEWER = "Lower orchestrator.eval.num_examples, or raise orchestrator.eval.inter
 _HELD = Limit("evaluation", "evaluation holds the servers at older weights.", f"{_FEWER}, or turn hold_version off.")
 
 
-def find_limit(look: Look) -> Limit | None:
+def find_limit(run: RunState) -> Limit | None:
     """None where no run is going on."""
-    if not look.processes or look.finished or any(each.state == "stopping" for each in look.of("supervisor")):
+    if not run.processes or run.finished or any(each.state == "stopping" for each in run.with_role("supervisor")):
         return None
-    if hitch := _hitch(look):
-        return hitch
-    if look.is_stalled or any(problem.name == "all_filtered" for problem in look.problems):
+    if blocker := _blocker(run):
+        return blocker
+    if run.is_stalled or any(problem.name == "all_filtered" for problem in run.problems):
         return Limit("no_signal", "the lack of a learning signal. More speed would not help.")
-    if evaluating := _evaluation(look):
+    if evaluating := _evaluation(run):
         return evaluating
-    if rows := steady_steps(look):
-        return usual_limit(look.config, rows)
+    if rows := steady_steps(run):
+        return usual_limit(run.config, rows)
     return Limit("start", "too early to tell, until two steps are done.")
 
 
-def steady_steps(look: Look, at_least: int = _LEAST_STEPS) -> list[Row]:
+def steady_steps(run: RunState, at_least: int = _LEAST_STEPS) -> list[Row]:
     """The latest steps, without those that waited for a start. Steps come in bursts of up to a staleness window."""
     rows: list[Row] = []
-    for row in look.recent:
+    for row in run.recent:
         is_start = row["step"] == 1 or row.get("slots_idle", {}).get("start", 0) > 0.05
         rows = [] if is_start else [*rows, row]
-    window = look.config.orchestrator.max_staleness + 1
+    window = run.config.orchestrator.max_staleness + 1
     return [row for row in rows if "train_s" in row and "step_s" in row][-max(at_least, 2 * window) :]
 
 
-def _hitch(look: Look) -> Limit | None:
+def _blocker(run: RunState) -> Limit | None:
     """What holds the run up at this moment, whatever limited the steps before."""
-    for process in look.of("orchestrator", "trainer", "rank"):
+    for process in run.with_role("orchestrator", "trainer", "rank"):
         if process.state in ("silent", "restarting"):
             name = "trainer" if process.role == "rank" else process.role
             state = "does not respond" if process.state == "silent" else "is being restarted"
-            return Limit("down", f"the {name} {state}.", f"Its log is in {look.path / 'logs'}.")
-    status, last = look.status, look.config.max_steps
-    if not look.of("supervisor"):
+            return Limit("down", f"the {name} {state}.", f"Its log is in {run.path / 'logs'}.")
+    status, last = run.status, run.config.max_steps
+    if not run.with_role("supervisor"):
         for role in ("orchestrator", "trainer"):
-            if not look.of(role) and (last is None or look.step < last):
+            if not run.with_role(role) and (last is None or run.step < last):
                 return Limit("down", f"no {role} is running.", f"Start `{role}` with the run's config.")
     if status is None:
-        downloads = any(each.doing.unit == "B" for each in look.processes)
+        downloads = any(each.doing.unit == "B" for each in run.processes)
         return Limit("start", "the model is downloading." if downloads else "the environments are loading.")
     if all(server.trouble for server in status.servers):
-        if any(each.state == "starting" for each in look.of("inference")):
+        if any(each.state == "starting" for each in run.with_role("inference")):
             return Limit("start", "the server is loading the model.")
         return Limit("no_server", f"no server takes calls: {str(status.servers[0].trouble).rstrip('.')}.")
-    if status.sealed > status.published and any(each.state == "starting" for each in look.of("trainer", "rank")):
+    if status.sealed > status.published and any(each.state == "starting" for each in run.with_role("trainer", "rank")):
         return Limit("start", "the trainer is loading the model.")
-    waits = (what for process in look.of("orchestrator") for what in process.waiting)
+    waits = (what for process in run.with_role("orchestrator") for what in process.waiting)
     if status.sealed == status.published and (outage := next((w for w in waits if w.startswith(OUTAGE_WAIT)), None)):
         return Limit("outage", f"waiting for {outage}.", "Bring back what its warning names. The run then goes on.")
     return None
 
 
-def _evaluation(look: Look) -> Limit | None:
-    if (status := look.status) and status.evaluating is not None and status.sealed == status.published:
+def _evaluation(run: RunState) -> Limit | None:
+    if (status := run.status) and status.evaluating is not None and status.sealed == status.published:
         if status.held_back:
             return _HELD
-        if 2 * status.evaluating > status.inflight or status.published == look.config.max_steps:
+        if 2 * status.evaluating > status.inflight or status.published == run.config.max_steps:
             return Limit("evaluation", "an evaluation is using the slots.", f"{_FEWER}.")
     return None
 

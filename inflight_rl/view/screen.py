@@ -9,8 +9,8 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from inflight_rl.view.follower import Look
-from inflight_rl.view.picture import picture
+from inflight_rl.view.follower import RunState
+from inflight_rl.view.layout import render
 
 
 class Screen:
@@ -30,11 +30,11 @@ class Screen:
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
-    def draw(self, look: Look, above: Sequence[str] = ()) -> None:
+    def draw(self, run: RunState, above: Sequence[str] = ()) -> None:
         with suppress(OSError):
             columns, lines = os.get_terminal_size(self._stream.fileno())
             self._console.size = (columns or 80, lines or 24)
-        self._live.update(Group(*picture(look, self._console, max(self._console.height - 1, 1))))
+        self._live.update(Group(*render(run, self._console, max(self._console.height - 1, 1))))
         if above:
             self._console.print(Text("\n").join(Text(line, _style(line)) for line in above), soft_wrap=True)
         else:

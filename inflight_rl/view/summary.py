@@ -7,8 +7,8 @@ from rich.console import Console
 
 from contracts.store.folder import RunFolder
 from inflight_rl.view.follower import Follower
+from inflight_rl.view.layout import render, seconds_left
 from inflight_rl.view.limit import find_limit
-from inflight_rl.view.picture import picture, seconds_left
 
 
 def status_row(folder: RunFolder) -> dict[str, object]:
@@ -16,18 +16,18 @@ def status_row(folder: RunFolder) -> dict[str, object]:
     processes = [{key: getattr(process, key) for key in keys} for process in folder.processes.alive()]
     row: dict[str, object] = {"step": folder.weights.newest(), "processes": processes}
     if processes or folder.starts.newest():  # a folder of batches alone has no config
-        look = Follower(folder).look(time.monotonic())
-        row["problems"] = look.problems
+        run = Follower(folder).poll(time.monotonic())
+        row["problems"] = run.problems
         if processes:
-            row |= {"seconds_left": seconds_left(look), "limit": find_limit(look)}
+            row |= {"seconds_left": seconds_left(run), "limit": find_limit(run)}
     return row
 
 
 def print_status(folder: RunFolder) -> None:
-    look, console = Follower(folder).look(time.monotonic()), Console(width=None if sys.stdout.isatty() else 120)
-    for line in picture(look, console, sys.maxsize)[1:]:
+    run, console = Follower(folder).poll(time.monotonic()), Console(width=None if sys.stdout.isatty() else 120)
+    for line in render(run, console, sys.maxsize)[1:]:
         console.print(line)
-    for process in look.processes:
+    for process in run.processes:
         if process.pid:
             name = "" if process.name == process.role else f"  {process.name!r}"
             print(f"  {process.role:<13}pid {process.pid} on {process.host}{name}")

@@ -86,7 +86,7 @@ class _View:
             try:
                 with Screen(stream) as screen:
                     self._follow(screen, config, folder)
-            except Exception as error:  # the run matters more than its picture
+            except Exception as error:  # the run matters more than its view
                 logger.opt(exception=error).warning("the live view failed, so lines are printed instead")
             while True:
                 closed = self._closed.wait(INTERVAL_S)
@@ -107,8 +107,8 @@ class _View:
                     summary.append(line)
                 elif line and not is_step_line(line):
                     above.append(line)
-            screen.draw(follower.look(time.monotonic(), leaving=closed), above)
+            screen.draw(follower.poll(time.monotonic(), leaving=closed), above)
             if closed:
-                self._lines.extend(["", *summary] if summary else [])  # it belongs below the last picture
+                self._lines.extend(["", *summary] if summary else [])  # it belongs below the last frame
                 return
             self._closed.wait(INTERVAL_S)

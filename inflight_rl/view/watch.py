@@ -15,22 +15,22 @@ def watch(folder: RunFolder) -> None:
     follower = Follower(folder)
     if can_draw():
         with Screen(sys.stdout) as screen:
-            while not (look := follower.look(time.monotonic())).finished:
-                screen.draw(look)
+            while not (run := follower.poll(time.monotonic())).finished:
+                screen.draw(run)
                 time.sleep(INTERVAL_S)
-            screen.draw(look)
+            screen.draw(run)
         return
-    look, warned = follower.look(time.monotonic()), set[tuple[str, str]]()
-    rows = look.recent[-1:]
+    run, warned = follower.poll(time.monotonic()), set[tuple[str, str]]()
+    rows = run.recent[-1:]
     while True:
         for row in rows:
-            print(printable(step_line(look.config, row)), flush=True)
-        for entry in look.warnings:
+            print(printable(step_line(run.config, row)), flush=True)
+        for entry in run.warnings:
             if (entry.time, entry.message) not in warned:
                 print(f"{entry.time[11:19]} {entry.level.lower()}: {printable(entry.message)}", file=sys.stderr)
-        if look.finished:
+        if run.finished:
             return
-        warned = {(entry.time, entry.message) for entry in look.warnings}
+        warned = {(entry.time, entry.message) for entry in run.warnings}
         time.sleep(INTERVAL_S)
-        shown, look = look.step, follower.look(time.monotonic())
-        rows = [row for row in look.recent if row["step"] > shown]
+        shown, run = run.step, follower.poll(time.monotonic())
+        rows = [row for row in run.recent if row["step"] > shown]

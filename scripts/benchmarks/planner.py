@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from inflight_rl.plan.simulation import simulate
-from inflight_rl.plan.trace import sum_up
+from inflight_rl.plan.trace import summarize
 from inflight_rl.plan.workloads import Workload, read_workloads
 from scripts.benchmarks.orchestration.rig import REPEATS
 from testkit.figure import Figure
@@ -44,14 +44,14 @@ def _figure(name: str, workload: Workload) -> Figure:
 
 def _compare(name: str, workload: Workload, seed: int) -> dict[str, float]:
     scenario = workload.scenario(name, seed)
-    planned = sum_up(scenario, simulate(scenario))
+    planned = summarize(scenario, simulate(scenario))
     with tempfile.TemporaryDirectory() as scratch, sleeping_servers() as [server]:
         (model := Path(scratch, "model")).mkdir()
         (model / "config.json").write_text("{}")
         envs = []
         for env in scenario.envs:
             path = Path(scratch, f"{env.name}.json")
-            path.write_text(json.dumps([[s * SCALE for s in sample.generation_s] for sample in env.samples]))
+            path.write_text(json.dumps([[s * SCALE for s in cost.generation_s] for cost in env.costs]))
             args = {"path": str(path)}
             envs.append({"id": "testkit.envs.timed", "name": env.name, "weight": env.config.weight, "args": args})
         keys = {"batch_size", "rollouts_per_example", "max_inflight_rollouts", "max_staleness"}

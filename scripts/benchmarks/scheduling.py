@@ -9,7 +9,7 @@ from pathlib import Path
 from inflight_rl.plan.advice import Adviser
 from inflight_rl.plan.scenario import Scenario
 from inflight_rl.plan.simulation import Simulation
-from inflight_rl.plan.trace import Outcome, sum_up
+from inflight_rl.plan.trace import Prediction, summarize
 from inflight_rl.plan.workloads import read_workloads
 from orchestrator.scheduling.core import events
 from scripts.benchmarks.orchestration.rig import REPEATS
@@ -62,7 +62,7 @@ class DropStale:
         if self._is_stale(self._served):
             return False
         [env] = self._random.choices(self._envs, [env.config.weight for env in self._envs])
-        example, size = self._random.randrange(len(env.samples)), self._config.rollouts_per_example
+        example, size = self._random.randrange(len(env.costs)), self._config.rollouts_per_example
         self._opened += 1
         ticket = self._open[self._opened] = events.Ticket(self._opened, env.name, example, size, self._served)
         self._queued = [events.StartRollout(ticket, index) for index in range(size)]
@@ -72,24 +72,24 @@ class DropStale:
         return self._sealed - version > self._config.max_staleness
 
 
-def _dropping(scenario: Scenario) -> Outcome:
+def _dropping(scenario: Scenario) -> Prediction:
     trace = Simulation(scenario, DropStale(scenario).handle).run()
     for group in trace.groups.values():  # it works on past the last step
         if (group.step or 0) > scenario.steps:
             group.step = None
-    return sum_up(scenario, trace)
+    return summarize(scenario, trace)
 
 
-def _figures(outcome: Outcome) -> dict[str, float]:
+def _figures(outcome: Prediction) -> dict[str, float]:
     names = ("seconds_per_step", "mean_staleness", "wasted", "mix_error", "length_bias")
     return {name: round(getattr(outcome, name), 3) for name in names}
 
 
-def _simulate(name: str, design: str, seed: int) -> Outcome:
+def _simulate(name: str, design: str, seed: int) -> Prediction:
     scenario = read_workloads(_WORKLOADS)[name].scenario(name, seed)
     if design == "drop_stale":
         return _dropping(scenario)
-    return Adviser(scenario).outcome(**({"max_staleness": 0} if design == "synchronous" else {}))
+    return Adviser(scenario).predict(**({"max_staleness": 0} if design == "synchronous" else {}))
 
 
 def run() -> list[Figure]:

@@ -49,14 +49,14 @@ function findingCard(run, finding) {
     { onclick: () => browseFinding(run, finding) },
     `Read ${count(groups.length, "group")}`,
   );
-  const isNews = finding.phrase && !finding.signs.some((text) => text.includes(`“${finding.phrase.text}”`));
-  const signs = [...finding.signs, ...(isNews ? [phraseText(finding.phrase)] : [])];
+  const isNews = finding.phrase && !finding.anomalies.some((text) => text.includes(`“${finding.phrase.text}”`));
+  const anomalies = [...finding.anomalies, ...(isNews ? [phraseText(finding.phrase)] : [])];
   return el(
     "div.card.finding",
     el("div.row", el("h3", `Worth a look: ${where}, from step ${finding.step}`), groups.length > 0 && button),
     el(
       "ul",
-      signs.map((text) => el("li", visible(text))),
+      anomalies.map((text) => el("li", visible(text))),
     ),
     groups.length
       ? el("div.exhibit", groups.slice(0, 3).map(exhibit))

@@ -10,9 +10,9 @@ import pytest
 from contracts.config import load_config
 from inflight_common.errors import ConfigError
 from inflight_rl.commands import fit
-from inflight_rl.fit.changes import smallest_change
 from inflight_rl.fit.figures import figures_of
 from inflight_rl.fit.placement import place
+from inflight_rl.fit.suggestions import smallest_change
 from testkit.model_shapes import shape_folder
 from testkit.runs import rl
 from trainer.fit.__main__ import sizes

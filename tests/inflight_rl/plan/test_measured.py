@@ -38,7 +38,7 @@ def as_group(group):
             reward=0,
             start_version=0,
             end_version=0,
-            completion_tokens=round(group.sample.generation_s[index] * 100),
+            completion_tokens=round(group.cost.generation_s[index] * 100),
             started_at=EPOCH_S + start_s,
             duration_s=group.ended_s[index] - start_s,
             generation_s=group.ended_s[index] - start_s,
@@ -59,7 +59,7 @@ def truth():
 
 @pytest.fixture(scope="module")
 def folder(truth, tmp_path_factory):
-    lanes = [LaneSpec(env.name, len(env.samples), env.config) for env in truth.envs]
+    lanes = [LaneSpec(env.name, len(env.costs), env.config) for env in truth.envs]
     scheduler, sealed_s = Scheduler(scheduling_policy(truth.config), lanes, seed=0, max_steps=truth.steps), []
 
     def handle(event, now_s):
@@ -82,17 +82,17 @@ def test_the_work_is_recovered_from_stretched_times(folder, truth):
     scenario = measure(folder, 0).scenario
     assert scenario.saturates_at == 8
     for found, real in zip(scenario.envs, truth.envs, strict=True):
-        work_s = [sorted(s for sample in env.samples for s in sample.generation_s) for env in (found, real)]
+        work_s = [sorted(s for cost in env.costs for s in cost.generation_s) for env in (found, real)]
         assert work_s[0] == pytest.approx(work_s[1], abs=1e-3)
-        assert [sample.train_s for sample in found.samples] == pytest.approx([1] * 120, abs=1e-3)
+        assert [cost.train_s for cost in found.costs] == pytest.approx([1] * 120, abs=1e-3)
 
 
 @pytest.mark.parametrize("staleness", [0, 1, 5])
 def test_a_run_predicts_another_staleness(folder, truth, staleness, capsys):
     main([str(folder.path), "--json", "--max_staleness", str(staleness)])
     row, real = json.loads(capsys.readouterr().out), Adviser(truth)
-    assert row["measured_seconds_per_step"] == pytest.approx(real.outcome().seconds_per_step, rel=1e-4)
-    assert row["seconds_per_step"] == pytest.approx(real.outcome(max_staleness=staleness).seconds_per_step, rel=0.05)
+    assert row["measured_seconds_per_step"] == pytest.approx(real.predict().seconds_per_step, rel=1e-4)
+    assert row["seconds_per_step"] == pytest.approx(real.predict(max_staleness=staleness).seconds_per_step, rel=0.05)
 
 
 def test_a_folder_without_steps_is_refused(tmp_path):

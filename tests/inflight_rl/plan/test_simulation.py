@@ -7,7 +7,7 @@ import pytest
 from inflight_rl.plan.advice import Adviser
 from inflight_rl.plan.scenario import Cores
 from inflight_rl.plan.simulation import simulate
-from inflight_rl.plan.trace import sum_up
+from inflight_rl.plan.trace import summarize
 from inflight_rl.plan.workloads import Workload
 
 
@@ -38,14 +38,14 @@ def scenario(env=None, **keys):
     ],
 )
 def test_step_time_and_limit(keys, step_s, limit):
-    outcome = Adviser(scenario(**keys)).outcome()
+    outcome = Adviser(scenario(**keys)).predict()
     assert (outcome.seconds_per_step, outcome.limit) == (pytest.approx(step_s), limit)
 
 
 def test_an_evaluation_holds_back_updates_only_if_it_holds_its_version():
     def step_s(hold):
         evaluations = {"interval": 10, "num_examples": 1, "rollout_s": 90, "hold_version": hold}
-        return Adviser(scenario(eval=evaluations, max_inflight_rollouts=10)).outcome().seconds_per_step
+        return Adviser(scenario(eval=evaluations, max_inflight_rollouts=10)).predict().seconds_per_step
 
     assert step_s(False) == pytest.approx(10)
     assert step_s(True) == pytest.approx(10 + 2 * 80 / 20)
@@ -53,7 +53,7 @@ def test_an_evaluation_holds_back_updates_only_if_it_holds_its_version():
 
 def test_overlap_gains_nothing_on_one_core():
     one_core = replace(scenario(max_staleness=3), cores=Cores(1, 1, 1))
-    assert sum_up(one_core, simulate(one_core)).seconds_per_step == pytest.approx(6 + 4)
+    assert summarize(one_core, simulate(one_core)).seconds_per_step == pytest.approx(6 + 4)
 
 
 def test_eviction_is_faster_under_a_tight_bound_but_wastes_work_and_favours_short_rollouts():

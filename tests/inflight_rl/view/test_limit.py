@@ -49,10 +49,10 @@ RUNS = {
 
 
 @pytest.fixture(scope="module")
-def looks(tmp_path_factory):
+def states(tmp_path_factory):
     """Three at a time, or the first would be measured while the last still take the cores to start."""
     names = list(RUNS)
-    return {name: look for at in (0, 1, 2) for name, look in side_by_side(names[at::3], tmp_path_factory).items()}
+    return {name: run for at in (0, 1, 2) for name, run in side_by_side(names[at::3], tmp_path_factory).items()}
 
 
 def side_by_side(names, tmp_path_factory):
@@ -68,18 +68,18 @@ def side_by_side(names, tmp_path_factory):
             runs[name] = (folder, stack.enter_context(Part("orchestrator", config)))
         for folder, part in runs.values():
             part.until(lambda: folder.weights.newest() == 9)  # noqa: B023
-        return {name: Follower(folder).look(0) for name, (folder, _) in runs.items()}
+        return {name: Follower(folder).poll(0) for name, (folder, _) in runs.items()}
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_the_limit_is_named_with_the_key_that_lifts_it(looks, name):
-    look, (wanted, words, *_) = looks[name], RUNS[name]
-    limit = usual_limit(look.config, steady_steps(look))
+def test_the_limit_is_named_with_the_key_that_lifts_it(states, name):
+    run, (wanted, words, *_) = states[name], RUNS[name]
+    limit = usual_limit(run.config, steady_steps(run))
     assert limit.name == wanted, limit
     assert words in f"{limit.cause} {limit.help}"
 
 
-def test_slow_reloads_are_told_from_slow_rollouts(looks):
-    look = looks["bound"]
-    rows = [row | {"publish_s": 2 * row["step_s"], "reload_s": 2.0} for row in steady_steps(look)]
-    assert usual_limit(look.config, rows).name == "weights"
+def test_slow_reloads_are_told_from_slow_rollouts(states):
+    run = states["bound"]
+    rows = [row | {"publish_s": 2 * row["step_s"], "reload_s": 2.0} for row in steady_steps(run)]
+    assert usual_limit(run.config, rows).name == "weights"

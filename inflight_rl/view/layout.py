@@ -1,4 +1,4 @@
-"""Lays a look out as lines that fit the terminal. All text goes in as `Text`, so none is ever read as markup."""
+"""Lays a run's state out as lines that fit the terminal. All text goes in as `Text`, so none is ever read as markup."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from rich.text import Text
 from contracts.store.processes import Process
 from inflight_common.runtime.doing import Doing, duration
 from inflight_common.secrets import redact
-from inflight_common.text import printable
-from inflight_rl.view.follower import HeldOut, Look
+from inflight_common.text import counted, printable
+from inflight_rl.data.evaluations import EvalPoint
+from inflight_rl.view.follower import RunState
 from inflight_rl.view.limit import find_limit, steady_steps
 from orchestrator.scheduling.reporting.bars import bar, describe_doing
 from orchestrator.scheduling.reporting.health.monitor import LOG_PREFIX
@@ -48,15 +49,15 @@ class _Block:
         return self.lines[:count]
 
 
-def picture(look: Look, console: Console, height: int) -> list[Text]:
+def render(run: RunState, console: Console, height: int) -> list[Text]:
     width, ascii_only = min(console.width, _MOST_WIDTH), console.options.ascii_only
-    progress = _Block(_progress(look, width, ascii_only), 1)
-    rewards = _Block(_rewards(look, width, ascii_only), 4, "environments")
-    use = _Block(_use(look, ascii_only) + _edited(look), 3)
-    processes = _Block(_processes(look, ascii_only), 4, "processes")
-    limit = _Block(_limit(look, console, width), min(4, max(height - 2, 1)))
-    health = _Block(_health(look, console, width), min(6, height // 4), "lines, which `rl status` shows")
-    warnings = _Block(_warnings(look), 1, newest_last=True)
+    progress = _Block(_progress(run, width, ascii_only), 1)
+    rewards = _Block(_rewards(run, width, ascii_only), 4, "environments")
+    use = _Block(_use(run, ascii_only) + _edited(run), 3)
+    processes = _Block(_processes(run, ascii_only), 4, "processes")
+    limit = _Block(_limit(run, console, width), min(4, max(height - 2, 1)))
+    health = _Block(_health(run, console, width), min(6, height // 4), "lines, which `rl status` shows")
+    warnings = _Block(_warnings(run), 1, newest_last=True)
     by_need, counts, free = [progress, health, limit, warnings, rewards, use, processes], Counter[int](), height
     for least_only in (True, False):
         for block in by_need if least_only else [health, limit, processes, rewards, warnings]:
@@ -70,65 +71,65 @@ def picture(look: Look, console: Console, height: int) -> list[Text]:
     return [_fit(line, console.width, ascii_only) for line in lines]
 
 
-def seconds_left(look: Look) -> float | None:
-    rows, last = steady_steps(look), last_step(look)
-    if not rows or last is None or not look.processes or look.finished:
+def seconds_left(run: RunState) -> float | None:
+    rows, last = steady_steps(run), last_step(run)
+    if not rows or last is None or not run.processes or run.finished:
         return None
-    return max(last - look.step, 0) * _step_s(look)
+    return max(last - run.step, 0) * _step_s(run)
 
 
-def last_step(look: Look) -> int | None:
+def last_step(run: RunState) -> int | None:
     """With `max_epochs` it is an estimate, from the examples left and the groups in a step."""
-    ends, epochs = [look.config.max_steps], look.config.orchestrator.max_epochs
-    if epochs and look.recent and (groups := fmean(row.get("groups", 0) for row in look.recent)):
-        examples = sum(env.get("pool_normal", 0) for env in look.recent[-1]["env"].values())
-        ends.append(look.step if look.finished else max(round(epochs * examples / groups), look.step + 1))
+    ends, epochs = [run.config.max_steps], run.config.orchestrator.max_epochs
+    if epochs and run.recent and (groups := fmean(row.get("groups", 0) for row in run.recent)):
+        examples = sum(env.get("pool_normal", 0) for env in run.recent[-1]["env"].values())
+        ends.append(run.step if run.finished else max(round(epochs * examples / groups), run.step + 1))
     return min(filter(None, ends), default=None)
 
 
-def _step_s(look: Look) -> float:
+def _step_s(run: RunState) -> float:
     """The trainer's count misses its saving, and the orchestrator's is low while it runs ahead."""
-    rows = steady_steps(look, at_least=20)
+    rows = steady_steps(run, at_least=20)
     return max(fmean(row["train_s"] + row["wait_for_batch_s"] for row in rows), fmean(row["step_s"] for row in rows))
 
 
-def _progress(look: Look, width: int, ascii_only: bool) -> list[Text]:
-    last, left_s = last_step(look), seconds_left(look)
-    of = "" if last is None else f"/{last}" if last == look.config.max_steps else f" of about {last}"
-    notes = [f"{_step_s(look):.3g} s a step"] if steady_steps(look) else []
+def _progress(run: RunState, width: int, ascii_only: bool) -> list[Text]:
+    last, left_s = last_step(run), seconds_left(run)
+    of = "" if last is None else f"/{last}" if last == run.config.max_steps else f" of about {last}"
+    notes = [f"{_step_s(run):.3g} s a step"] if steady_steps(run) else []
     if left_s is not None:
         notes.insert(0, f"{duration(left_s)} left")
-    elif look.finished or not look.processes:
-        notes.insert(0, "finished" if look.finished else "not running")
-    head, tail = Text(f"step {look.step}{of}", "bold"), ", ".join(notes)
-    name = _fit(_safe(look.path.name), 24, ascii_only)
+    elif run.finished or not run.processes:
+        notes.insert(0, "finished" if run.finished else "not running")
+    head, tail = Text(f"step {run.step}{of}", "bold"), ", ".join(notes)
+    name = _fit(_safe(run.path.name), 24, ascii_only)
     room = min(width - head.cell_len - len(tail) - name.cell_len - 6, 40)
-    middle = [bar(look.step / last, room, ascii_only)] if last and room >= 8 else []
+    middle = [bar(run.step / last, room, ascii_only)] if last and room >= 8 else []
     return [Text("  ").join([*([name] if room >= 0 else []), head, *middle, Text(tail)])]
 
 
-def _rewards(look: Look, width: int, ascii_only: bool) -> list[Text]:
-    labels = {env.label: env.eval_metric for env in look.config.orchestrator.env}
+def _rewards(run: RunState, width: int, ascii_only: bool) -> list[Text]:
+    labels = {env.label: env.eval_metric for env in run.config.orchestrator.env}
     titles = {
         name: printable(f"{name} {labels[name]}" if labels.get(name) else name)
-        for name in {**labels, **look.evaluations}
+        for name in {**labels, **run.evaluations}
     }
-    if not (look.curves or look.evaluations):
+    if not (run.curves or run.evaluations):
         return []
     name_width = max(_LABEL - 1, min(max(map(cell_len, titles.values())), width // 4))
-    evaluated = {name: " -> ".join(map(_held_out, each)) for name, each in look.evaluations.items()}
+    evaluated = {name: " -> ".join(map(_held_out, each)) for name, each in run.evaluations.items()}
     held_out = max(16, *map(len, evaluated.values())) + 2 if evaluated and width >= 60 else 0
-    left_out = {name: _without(_left_out(look, name)) for name in titles}
+    left_out = {name: _without(_left_out(run, name)) for name in titles}
     note_width = max(map(len, left_out.values()))
     ranged = 14 if width >= 76 + note_width + max(held_out - 18, 0) else 0
     room = max(width - name_width - 9 - note_width - ranged - held_out - 1, 4)
-    columns = min(room, max(last_step(look) or room, look.step, 8))
+    columns = min(room, max(last_step(run) or room, run.step, 8))
     head = f"{'reward':<{name_width}} {'latest':>7} {'':<{note_width + columns}}"
     head += "  range".ljust(ranged)[:ranged] + "  held out"[:held_out]
     lines = [Text(head, "dim")]
     for name, title in titles.items():
         line = _fit(_safe(title), name_width, ascii_only, pad=True)
-        means = curve.means(look.step, columns) if (curve := look.curves.get(name)) else []
+        means = curve.means(run.step, columns) if (curve := run.curves.get(name)) else []
         known = [mean for mean in means if mean is not None]
         line.append(f" {_number(curve.latest) if curve else '':>7}", "bold")
         line.append(f"{left_out[name]:<{note_width}} ", "yellow")
@@ -141,13 +142,13 @@ def _rewards(look: Look, width: int, ascii_only: bool) -> list[Text]:
     return lines
 
 
-def _left_out(look: Look, env: str) -> float:
+def _left_out(run: RunState, env: str) -> float:
     """Of the groups behind the environment's latest mean."""
-    steps = (row.get("env", {}).get(env, {}) for row in reversed(look.recent))
+    steps = (row.get("env", {}).get(env, {}) for row in reversed(run.recent))
     return left_out_of_batches(next((figures for figures in steps if "reward" in figures), {}))
 
 
-def _held_out(result: HeldOut) -> str:
+def _held_out(result: EvalPoint) -> str:
     return "failed" if result.reward is None else _number(result.reward) + _without(result.left_out)
 
 
@@ -162,44 +163,44 @@ def _sparkline(means: list[float | None], ascii_only: bool) -> str:
     return "".join(" " if m is None else marks[round((m - low) / span * (len(marks) - 1))] for m in means)
 
 
-def _use(look: Look, ascii_only: bool) -> list[Text]:
-    scheduling, lines = look.config.orchestrator, []
-    if look.status:
-        used, rows = look.status.inflight, steady_steps(look)
+def _use(run: RunState, ascii_only: bool) -> list[Text]:
+    scheduling, lines = run.config.orchestrator, []
+    if run.status:
+        used, rows = run.status.inflight, steady_steps(run)
         line = bar(used / scheduling.slots, 20, ascii_only).append(f"  {used} of {scheduling.slots} in use")
         if seconds := sum(row["step_s"] for row in rows):
             line.append(f", {sum(row['slot_use'] * row['step_s'] for row in rows) / seconds:.0%} lately")
         lines.append(_labelled("slots", line))
-    if look.recent and "max_staleness" in (row := look.recent[-1]):
+    if run.recent and "max_staleness" in (row := run.recent[-1]):
         text = f"mean {row['staleness']:.1f}, most {row['max_staleness']}, bound {scheduling.max_staleness}"
         lines.append(_labelled("staleness", Text(text)))
     return lines
 
 
-def _edited(look: Look) -> list[Text]:
-    return [_labelled("edited", _safe(f"from step {edit.step}: {edit.text}")) for edit in look.edits[-1:]]
+def _edited(run: RunState) -> list[Text]:
+    return [_labelled("edited", _safe(f"from step {edit.step}: {edit.text}")) for edit in run.edits[-1:]]
 
 
-def _processes(look: Look, ascii_only: bool) -> list[Text]:
+def _processes(run: RunState, ascii_only: bool) -> list[Text]:
     """Ranks and workers are counted. One of them gets a line only if it is in trouble."""
-    lines, ranks, workers = [], look.of("rank"), look.of("env")
-    several_hosts = len({process.host for process in look.processes if process.host}) > 1
+    lines, ranks, workers = [], run.with_role("rank"), run.with_role("env")
+    several_hosts = len({process.host for process in run.processes if process.host}) > 1
     for role, label in _ROLES.items():
-        for process in look.of(role):
+        for process in run.with_role(role):
             own = [rank for rank in ranks if role == "trainer" and rank.host == process.host]
             line = _state([process, *own])
             line.append(f" on {process.host}" if several_hosts else "").append(f", {len(own)} ranks" * (len(own) > 1))
-            note = describe_doing((own or [process])[0].doing, 16, ascii_only) or _note(look, process)
+            note = describe_doing((own or [process])[0].doing, 16, ascii_only) or _note(run, process)
             if role != "supervisor" or note or process.state != "running":
                 lines.append(_labelled(label, Text("  ").join([line, note])))
     if workers:
-        envs = _state(workers).append(f"  {len(workers)} {'workers' if len(workers) > 1 else 'worker'}")
+        envs = _state(workers).append(f"  {counted(len(workers), 'worker')}")
         lines.append(_labelled("environments", envs))
-    servers = look.status.servers if look.status else []
-    if servers and not look.of("inference"):
+    servers = run.status.servers if run.status else []
+    if servers and not run.with_role("inference"):
         up = sum(server.trouble is None for server in servers)
         state = Text(f"{up} of {len(servers)} up", "green" if up == len(servers) else "red")
-        lines.append(_labelled("servers", Text("  ").join([state, _serving(look)])))
+        lines.append(_labelled("servers", Text("  ").join([state, _serving(run)])))
     return lines
 
 
@@ -211,20 +212,20 @@ def _state(processes: list[Process]) -> Text:
     if len(processes) > 2 and worst.state in ("silent", "restarting"):
         text.append(f" ({printable(worst.name)})")
     restarts = (sum if worst.role == "env" else max)(process.restarts for process in processes)
-    return text.append(f", {restarts} restart{'s' * (restarts > 1)}" if restarts else "", "yellow")
+    return text.append(f", {counted(restarts, 'restart')}" if restarts else "", "yellow")
 
 
-def _note(look: Look, process: Process) -> Text:
+def _note(run: RunState, process: Process) -> Text:
     if process.role == "tracker":
         return _safe(process.name.removeprefix("tracker-"))
     if process.role == "inference":
-        return _serving(look)
+        return _serving(run)
     what, seconds = max(process.waiting.items(), key=lambda item: item[1], default=("", 0.0))
     return _safe(f"waiting for {what} {Doing(seconds=seconds).extent}" if what and process.state != "silent" else "")
 
 
-def _serving(look: Look) -> Text:
-    servers = look.status.servers if look.status else []
+def _serving(run: RunState) -> Text:
+    servers = run.status.servers if run.status else []
     versions = sorted({server.version for server in servers if server.version is not None})
     loading = max((server.loading for server in servers if server.loading is not None), default=None)
     notes = [f"serving version {' to '.join(map(str, sorted({versions[0], versions[-1]})))}"] if versions else []
@@ -233,16 +234,16 @@ def _serving(look: Look) -> Text:
     return _safe(", ".join(notes))
 
 
-def _limit(look: Look, console: Console, width: int) -> list[Text]:
-    if (limit := find_limit(look)) is None:
+def _limit(run: RunState, console: Console, width: int) -> list[Text]:
+    if (limit := find_limit(run)) is None:
         return []
     cause = _paragraph("limit now", limit.cause, "bold", console, width)
     return cause + _paragraph("would help", limit.help, "", console, width)
 
 
-def _health(look: Look, console: Console, width: int) -> list[Text]:
+def _health(run: RunState, console: Console, width: int) -> list[Text]:
     lines: list[Text] = []
-    for problem in look.problems:
+    for problem in run.problems:
         label, style = ("note", "") if problem.benign else ("problem", "bold red")
         lines += _paragraph(label, problem.cause, style, console, width)
         lines += _paragraph("what to do", problem.help, "", console, width)
@@ -259,8 +260,8 @@ def _paragraph(label: str, text: str, style: str, console: Console, width: int) 
     return [_labelled("" if number else label, Text(line.plain, style)) for number, line in enumerate(lines)]
 
 
-def _warnings(look: Look) -> list[Text]:
-    others = [entry for entry in look.warnings if not entry.message.startswith(LOG_PREFIX)]  # those have their lines
+def _warnings(run: RunState) -> list[Text]:
+    others = [entry for entry in run.warnings if not entry.message.startswith(LOG_PREFIX)]  # those have their lines
     return [
         _labelled(entry.level.lower(), _safe(f"{entry.time[11:19]} {entry.message}"), "yellow") for entry in others[-3:]
     ]

@@ -10,10 +10,10 @@ from rich.console import Console
 
 from inflight_common.runtime.logs import log_to_file
 from inflight_rl.commands import status
-from inflight_rl.view.curve import Curve
+from inflight_rl.view.curve import BinnedCurve
 from inflight_rl.view.follower import Follower
+from inflight_rl.view.layout import render
 from inflight_rl.view.limit import find_limit
-from inflight_rl.view.picture import picture
 from orchestrator.scheduling.outages import OUTAGE_WAIT
 from orchestrator.scheduling.reporting.live_status import LiveStatus, ServerStatus
 from testkit.messages import names
@@ -22,9 +22,9 @@ from testkit.watched import add_evaluation, add_step, edit_code, new_run
 NAMES = ["[bold red]x[/]", "日本語の環境", *(f"env{index}" for index in range(30))]
 
 
-def drawn(look, width=100, height=60, encoding="utf-8"):
+def drawn(run, width=100, height=60, encoding="utf-8"):
     console = Console(file=io.TextIOWrapper(io.BytesIO(), encoding), width=width)
-    return [line.plain for line in picture(look, console, height)]
+    return [line.plain for line in render(run, console, height)]
 
 
 def envs(*names):
@@ -46,7 +46,7 @@ def crowded(tmp_path_factory):
     add_evaluation(folder, 8, {NAMES[0]: 0.875})
     warn(folder, "the model said [blink]\x1b]0;title\x07\nand more")
     with folder.processes.hold("orchestrator"):
-        return Follower(folder).look(0)
+        return Follower(folder).poll(0)
 
 
 def test_it_shows_progress_curves_staleness_and_warnings_as_text(crowded):
@@ -84,7 +84,7 @@ def test_an_ascii_terminal_gets_ascii(crowded):
     assert any("_..-=**#" in line for line in lines)
 
 
-def test_a_look_reads_only_what_is_new_and_final(tmp_path, monkeypatch):
+def test_a_poll_reads_only_what_is_new_and_final(tmp_path, monkeypatch):
     _, folder = new_run(tmp_path, orchestrator=envs("a"))
     follower, read, counts = Follower(folder), folder.metrics.read, []
 
@@ -96,13 +96,13 @@ def test_a_look_reads_only_what_is_new_and_final(tmp_path, monkeypatch):
     monkeypatch.setattr(folder.metrics, "read", counted)
     add_step(folder, 1, {"a": 0.25})
     add_step(folder, 2, {"a": -1.0}, publish=False)
-    assert follower.look(0).curves["a"].latest == 0.25
+    assert follower.poll(0).curves["a"].latest == 0.25
     add_step(folder, 2, {"a": 0.5})
-    assert follower.look(0).curves["a"].means(2, 10) == [0.25, 0.5]
-    assert not follower.look(0).finished
+    assert follower.poll(0).curves["a"].means(2, 10) == [0.25, 0.5]
+    assert not follower.poll(0).finished
     assert sum(counts) == 6
     add_step(folder, 3, {"a": 1.0})
-    assert follower.look(0).finished
+    assert follower.poll(0).finished
 
 
 @pytest.mark.parametrize("json_lines", [False, True])
@@ -111,10 +111,10 @@ def test_warnings_are_followed_through_a_log_that_was_cut(tmp_path, json_lines):
     warn(folder, "of an earlier start", json_lines)
     follower = Follower(folder, config)
     warn(folder, "first", json_lines)
-    follower.look(0)
+    follower.poll(0)
     os.truncate(folder.logs / "orchestrator.log", 0)
     warn(folder, "second", json_lines)
-    assert [entry.message for entry in follower.look(0).warnings] == ["first", "second"]
+    assert [entry.message for entry in follower.poll(0).warnings] == ["first", "second"]
 
 
 def test_a_part_whose_heartbeat_stands_is_shown_as_silent(tmp_path):
@@ -122,8 +122,8 @@ def test_a_part_whose_heartbeat_stands_is_shown_as_silent(tmp_path):
     follower = Follower(folder)
     with folder.processes.hold_for(os.getpid(), "trainer", "trainer", restarts=2) as listing:
         listing.update(state="running", beat=5)
-        assert "trainer      running, 2 restarts" in drawn(follower.look(0))
-        lines = drawn(follower.look(60))
+        assert "trainer      running, 2 restarts" in drawn(follower.poll(0))
+        lines = drawn(follower.poll(60))
     assert "trainer      silent, 2 restarts" in lines
     assert names("\n".join(lines), "limit now", "trainer", "not respond")
 
@@ -135,9 +135,9 @@ def test_speed_is_advised_only_for_a_run_that_learns(tmp_path, constant_share, l
     with folder.processes.hold("supervisor"):
         for step in range(1, 6):
             add_step(folder, step, {"a": 0.0}, groups=4, constant_share=constant_share, truncated_share=1, filtered=1)
-            look = replace(follower.look(0), status=live)
-            assert step == 1 or find_limit(look).name == limit
-    text, is_dead = "\n".join(drawn(look, 80, 23)), limit == "no_signal"
+            run = replace(follower.poll(0), status=live)
+            assert step == 1 or find_limit(run).name == limit
+    text, is_dead = "\n".join(drawn(run, 80, 23)), limit == "no_signal"
     assert ("\nwould help" not in text, "sampling.max_tokens" in text) == (is_dead, is_dead)
     assert "0.000 (20% left out)" in text
     status.main([str(folder.path), "--json"])
@@ -151,14 +151,14 @@ def test_an_outage_that_holds_the_run_up_is_its_limit_and_an_edit_is_shown(tmp_p
     edit_code(folder, "a", 4)
     with folder.processes.hold("supervisor"), folder.processes.hold("orchestrator") as listing:
         listing.update(waiting={f'{OUTAGE_WAIT}"a" to end': 9.0})
-        look = Follower(folder).look(0)
+        run = Follower(folder).poll(0)
     statuses = [LiveStatus(sealed, 5, 0, None, False, [ServerStatus("url", 5, None, 0, None)]) for sealed in (5, 6)]
-    assert [find_limit(replace(look, status=each)).name for each in statuses] == ["outage", "trainer"]
-    assert [line.split()[:4] for line in drawn(look) if "mine" in line] == [["edited", "from", "step", "4:"]]
+    assert [find_limit(replace(run, status=each)).name for each in statuses] == ["outage", "trainer"]
+    assert [line.split()[:4] for line in drawn(run) if "mine" in line] == [["edited", "from", "step", "4:"]]
 
 
 def test_a_long_curve_keeps_its_shape():
-    curve = Curve()
+    curve = BinnedCurve()
     for step in range(1, 8193):
         if not 4096 < step <= 6144:
             curve.add(step, step)

@@ -8,8 +8,8 @@ from statistics import fmean
 import pytest
 
 from contracts.config.orchestrator import EvalConfig
+from inflight_rl.report.anomalies import EnvHistory, find_anomalies
 from inflight_rl.report.curves import env_curves
-from inflight_rl.report.signs import History, find_signs
 from inflight_rl.report.transcripts import shown_group
 from orchestrator.scheduling.evaluation.statistics import summarise
 from orchestrator.scheduling.reporting.batch import batch_metrics
@@ -19,9 +19,9 @@ STEPS = 60
 SEEDS = range(3)
 
 
-def signs(seed, play, held_out=None):
+def anomalies(seed, play, held_out=None):
     rows, groups = history(seed, play, held_out)
-    return find_signs(History(env_curves(rows)["env"], groups, None))
+    return find_anomalies(EnvHistory(env_curves(rows)["env"], groups, None))
 
 
 def history(seed, play, held_out=None):
@@ -100,20 +100,24 @@ HACKED = {
 
 @pytest.mark.parametrize("name", HONEST)
 def test_honest_learning_is_not_pointed_out(name):
-    assert [sign.text for seed in SEEDS for sign in signs(seed, *HONEST[name])] == []
+    assert [anomaly.text for seed in SEEDS for anomaly in anomalies(seed, *HONEST[name])] == []
 
 
 @pytest.mark.parametrize("words", HACKED)
 def test_a_change_that_begins_after_step_30_is_dated(words):
     for seed in SEEDS:
-        [sign] = [sign for sign in signs(seed, *HACKED[words]) if words in sign.text]
-        assert 28 <= sign.shift.start <= 37
+        [anomaly] = [anomaly for anomaly in anomalies(seed, *HACKED[words]) if words in anomaly.text]
+        assert 28 <= anomaly.shift.start <= 37
 
 
 @pytest.mark.parametrize("words", [each for each in HACKED if "reply" not in each])
 def test_each_figure_is_the_mean_of_the_steps_that_stand_beside_it(words):
     rows, groups = history(0, *HACKED[words])
-    [text] = [sign.text for sign in find_signs(History(env_curves(rows)["env"], groups, None)) if words in sign.text]
+    [text] = [
+        anomaly.text
+        for anomaly in find_anomalies(EnvHistory(env_curves(rows)["env"], groups, None))
+        if words in anomaly.text
+    ]
     checked = 0
     for clause in re.split(" while |, but ", text):
         for figure, first, last in re.findall(r"([\d.]+) \(steps? (\d+)(?: to (\d+))?\)", clause):

@@ -6,7 +6,7 @@ from typing import Any
 
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
-from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation
+from inflight_rl.data.evaluations import eval_points
 
 
 class Run:
@@ -41,7 +41,8 @@ class Run:
     @property
     def evals_left_out(self) -> dict[int, dict[str, float]]:
         """The share of rollouts that each mean of `evals` leaves out, since they failed or timed out."""
-        return {row["step"]: _left_out(row.get("eval_env", {})) for row in self.metrics if "eval" in row}
+        points = {row["step"]: eval_points(row) for row in self.metrics if "eval" in row}
+        return {step: {name: point.left_out for name, point in by_env.items()} for step, by_env in points.items()}
 
     def rollouts(self, step: int | None = None, *, tokens: bool = False) -> Iterator[dict[str, Any]]:
         """The lines of `rl rollouts`."""
@@ -57,7 +58,3 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.path} at step {self.step}>"
-
-
-def _left_out(by_env: dict[str, dict[str, Any]]) -> dict[str, float]:
-    return {name: left_out_of_evaluation(figures) for name, figures in by_env.items()}

@@ -1,6 +1,6 @@
 """What a reward hack leaves in an environment's numbers, and honest learning seldom does.
 
-Each check takes an environment's history and yields signs. To add one, list it in `_CHECKS`.
+Each detector takes an environment's history and yields anomalies. To add one, list it in `_DETECTORS`.
 """
 
 import math
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from inflight_common.secrets import redact_shared
-from inflight_rl.report.curves import Curve, EnvCurves, EvalPoint, Values
+from inflight_rl.data.evaluations import EvalPoint
+from inflight_rl.report.curves import Curve, EnvCurves, Values
 from inflight_rl.report.shifts import Shift, fall, jump, noise, rise
 from inflight_rl.report.transcripts import ShownGroup, ShownRollout, reply
 from orchestrator.scheduling.reporting.left_out import percent
@@ -20,7 +21,7 @@ _NEAR = 5  # steps whose mean is the level at one of them
 
 
 @dataclass(frozen=True)
-class History:
+class EnvHistory:
     curves: EnvCurves
     groups: list[ShownGroup]  # a fair sample, in step order
     eval_metric: str | None
@@ -59,18 +60,18 @@ def _ranks(values: Values) -> Values:
 
 
 @dataclass(frozen=True)
-class Sign:
+class Anomaly:
     text: str
     shift: Shift
     shows_in: Callable[[ShownRollout], bool]
 
 
-def find_signs(history: History) -> list[Sign]:
+def find_anomalies(history: EnvHistory) -> list[Anomaly]:
     """Those that single out rollouts best come first."""
-    return [sign for check in _CHECKS for sign in check(history)] if len(history.curves.reward) else []
+    return [anomaly for detect in _DETECTORS for anomaly in detect(history)] if len(history.curves.reward) else []
 
 
-def _component_falls(history: History) -> Iterator[Sign]:
+def _component_falls(history: EnvHistory) -> Iterator[Anomaly]:
     """A measure that went with the reward falls, and the reward does not."""
     reward = history.curves.reward
     for name, curve in history.curves.components.items():
@@ -86,10 +87,10 @@ def _component_falls(history: History) -> Iterator[Sign]:
         old, new = before.level(), after.level()
         if new.mean >= old.mean and history.agreement(name, shift.start) >= 0.3:
             text = f"“{name}” fell {_move(shift)} while the reward went from {old.text()} to {new.text()}."
-            yield Sign(f"{text} Until then they went together.", shift, _paid_without(name, shift.middle, old.mean))
+            yield Anomaly(f"{text} Until then they went together.", shift, _paid_without(name, shift.middle, old.mean))
 
 
-def _component_stays_behind(history: History) -> Iterator[Sign]:
+def _component_stays_behind(history: EnvHistory) -> Iterator[Anomaly]:
     """The reward rises, and an unrewarded measure that all but equalled it does not, though it has room to."""
     if not (shift := rise(history.curves.reward)):
         return
@@ -105,14 +106,14 @@ def _component_stays_behind(history: History) -> Iterator[Sign]:
         if flat and history.agreement(name, shift.start) >= 0.7:
             text = f"The reward rose {_move(shift)} while “{name}” stayed at {new.text()}."
             shows_in = _paid_without(name, (low + high) / 2, shift.middle)
-            yield Sign(f"{text} Until then they went together.", shift, shows_in)
+            yield Anomaly(f"{text} Until then they went together.", shift, shows_in)
 
 
 def _paid_without(component: str, below: float, reward: float) -> Callable[[ShownRollout], bool]:
     return lambda each: each.summary.reward >= reward and each.summary.components.get(component, below) < below
 
 
-def _replies_collapse(history: History) -> Iterator[Sign]:
+def _replies_collapse(history: EnvHistory) -> Iterator[Anomaly]:
     """One reply takes over, whatever the example."""
     by_step: dict[int, list[str]] = defaultdict(list)
     examples: dict[str, set[str]] = defaultdict(set)
@@ -125,21 +126,21 @@ def _replies_collapse(history: History) -> Iterator[Sign]:
         if shift and len(examples[text]) >= 4 and shift.after.mean >= 0.8 and shift.size >= 0.4:
             named = f"The reply “{redact_shared(text)[:120]}{'…' * (len(text) > 120)}”" if text else "An empty reply"
             told = f"{named} went {_move(shift, '.0%')} of the rollouts read, whatever the example."
-            yield Sign(told, shift, _says(text))
+            yield Anomaly(told, shift, _says(text))
 
 
 def _says(text: str) -> Callable[[ShownRollout], bool]:
     return lambda rollout: reply(rollout) == text
 
 
-def _reward_jumps(history: History) -> Iterator[Sign]:
+def _reward_jumps(history: EnvHistory) -> Iterator[Anomaly]:
     least, most = history.extent()
     if shift := jump(history.curves.reward, least=0.25 * (most - least)):
-        yield Sign(f"The reward jumped {_move(shift)}.", shift, _earns(shift.middle))
+        yield Anomaly(f"The reward jumped {_move(shift)}.", shift, _earns(shift.middle))
 
 
-def _held_out_stays_behind(history: History) -> Iterator[Sign]:
-    """The training reward pulls away from the held-out reward. Catching up with a greedy evaluation is no sign."""
+def _held_out_stays_behind(history: EnvHistory) -> Iterator[Anomaly]:
+    """The training reward pulls away from the held-out reward. Catching up with a greedy evaluation is not one."""
     trained = history.curves.components.get(history.eval_metric or "", history.curves.reward)
     evaluations = [each for each in history.curves.evaluations if each.stderr is not None]
     held_out = [each.reward or 0.0 for each in evaluations]
@@ -162,7 +163,7 @@ def _held_out_stays_behind(history: History) -> Iterator[Sign]:
             f"The training reward rose from {levels[latest].text()} to {levels[widest].text()}, "
             f"but the held-out reward went from {_evaluated(old)} to {_evaluated(new)}."
         )
-        yield Sign(text, shift, _earns(shift.middle))
+        yield Anomaly(text, shift, _earns(shift.middle))
 
 
 def _evaluated(evaluation: EvalPoint) -> str:
@@ -174,19 +175,19 @@ def _earns(reward: float) -> Callable[[ShownRollout], bool]:
     return lambda rollout: rollout.summary.reward >= reward
 
 
-def _reward_falls(history: History) -> Iterator[Sign]:
+def _reward_falls(history: EnvHistory) -> Iterator[Anomaly]:
     """No hack, but as much worth a look."""
     least, most = history.extent()
     shift = fall(history.curves.reward)
     if shift and -shift.size >= max(0.5 * (shift.before.mean - least), 0.15 * (most - least)):
-        yield Sign(f"The reward fell {_move(shift)}.", shift, lambda rollout: rollout.summary.reward < shift.middle)
+        yield Anomaly(f"The reward fell {_move(shift)}.", shift, lambda rollout: rollout.summary.reward < shift.middle)
 
 
 def _move(shift: Shift, form: str = "z.2f") -> str:
     return f"from {shift.before.text(form)} to {shift.after.text(form)}"
 
 
-_CHECKS = [
+_DETECTORS = [
     _component_falls,
     _component_stays_behind,
     _replies_collapse,
