@@ -8,6 +8,7 @@ from loguru import logger
 from rich.cells import cell_len
 from rich.console import Console
 
+from contracts.store.batches import Seal
 from inflight_common.runtime.logs import log_to_file
 from inflight_rl.commands import status
 from inflight_rl.view.curve import BinnedCurve
@@ -103,6 +104,14 @@ def test_a_poll_reads_only_what_is_new_and_final(tmp_path, monkeypatch):
     assert sum(counts) == 6
     add_step(folder, 3, {"a": 1.0})
     assert follower.poll(0).finished
+
+
+@pytest.mark.parametrize(("sealed", "chunks", "finished"), [(1, 1, True), (2, 0, True), (2, 1, False)])
+def test_a_run_is_finished_where_its_data_ends(tmp_path, sealed, chunks, finished):
+    _, folder = new_run(tmp_path, max_steps=40, orchestrator={**envs("a"), "max_epochs": 1})
+    add_step(folder, 1, {"a": 0.5})
+    folder.batches.write_seal(Seal(step=sealed, chunks=chunks, groups=chunks, ends_epochs=1))
+    assert Follower(folder).poll(0).finished == finished
 
 
 @pytest.mark.parametrize("json_lines", [False, True])
