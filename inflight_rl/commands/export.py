@@ -19,6 +19,6 @@ def main(argv: list[str]) -> None:
         help="by default, that of the published weights, or float32 where that would round a merged adapter away",
     )
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter by itself, without merging it")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     # The work needs torch, so the trainer's program takes this process over.
     os.execv(sys.executable, python_command("trainer.export", json.dumps(vars(arguments))))
