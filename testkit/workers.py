@@ -145,7 +145,7 @@ class ScriptedServers:
         self.requests = []
         self._script = script
 
-    async def call(self, path, request, itinerary):
+    async def call(self, path, request, failover):
         self.requests.append(request)
         number = len(self.requests)
         await asyncio.sleep(0)

@@ -153,7 +153,7 @@ class Groups:
                 return self._failure(group, indices, policy.limit, "too_long")
             warn_once("a history outgrew model.max_seq_len. Such rollouts end as truncated, and are scored.")
         if isinstance(error, DeadlineError) and not policy.error:
-            if policy.itinerary.stranded or policy.itinerary.delayed_s > _EXCUSING_DELAY * played.duration_s:
+            if policy.failover.stranded or policy.failover.delayed_s > _EXCUSING_DELAY * played.duration_s:
                 return self._failure(group, indices, DeadlineError("it waited for a server"), "no_server")
             if self._scorer.penalise(played):
                 return None

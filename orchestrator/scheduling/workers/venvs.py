@@ -25,6 +25,7 @@ WORKER_LIBRARIES = (
     "httpx>=0.27",
     "loguru>=0.7",
     "msgspec>=0.19",
+    "starlette>=0.40",
     "uvicorn>=0.30",
     "uvloop>=0.21",
     "websockets>=15",

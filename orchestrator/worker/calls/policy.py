@@ -33,7 +33,7 @@ def _gateway() -> "Gateway":
 
 
 class Caller(Protocol):
-    async def call(self, path: str, request: dict[str, Any], itinerary: Failover) -> Served: ...
+    async def call(self, path: str, request: dict[str, Any], failover: Failover) -> Served: ...
 
 
 class RecordingPolicy:
@@ -43,7 +43,7 @@ class RecordingPolicy:
         self.max_turns = settings.max_turns
         self.group_id, self.index, self.group_size = job.group_id, job.index, job.group_size
         self.evaluation, self.version = job.evaluation, job.min_version
-        self.itinerary = Failover(job, job.server)
+        self.failover = Failover(job, job.server)
         self.calls: list[Call] = []  # with whole prompts; in an evaluation, usually with no tokens
         self.last_reply: Reply | None = None
         self.usage = Usage()
@@ -121,7 +121,7 @@ class RecordingPolicy:
     async def endpoint(self) -> Endpoint:
         if self._closed:
             raise CallError(_ENDED)
-        self._endpoint = self._endpoint or await _gateway().admit(self)
+        self._endpoint = self._endpoint or _gateway().admit(self)
         return self._endpoint
 
     def close(self) -> None:
@@ -142,7 +142,7 @@ class RecordingPolicy:
                 if self.max_turns and len(self.calls) + len(self._running) > self.max_turns:
                     raise TurnLimitError(f"the rollout has made its max_turns = {self.max_turns} calls")
                 if not self._closed:
-                    served = await self._servers.call(path, request, self.itinerary)
+                    served = await self._servers.call(path, request, self.failover)
                     if not self._closed:
                         return self._record(served)
             except LimitError as error:
@@ -181,7 +181,7 @@ class RecordingPolicy:
         prompt_ids, ids, logprobs = self._tokens(completion)
         if self._with_ids and not (prompt_ids and ids and len(ids) == len(logprobs)):
             raise CallError(
-                f"{self.itinerary.server} gave {len(prompt_ids)} prompt ids, {len(ids)} sampled ids and "
+                f"{self.failover.server} gave {len(prompt_ids)} prompt ids, {len(ids)} sampled ids and "
                 f"{len(logprobs)} log-probabilities. Training needs a server with vLLM's return_token_ids."
             )
         usage = completion.usage = completion.usage or Usage(len(prompt_ids), len(ids))

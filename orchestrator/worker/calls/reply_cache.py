@@ -21,11 +21,11 @@ class ReplyCache:
         self._servers = servers
         self._earlier = earlier or {}
 
-    async def call(self, path: str, request: dict[str, Any], itinerary: Failover) -> Served:
+    async def call(self, path: str, request: dict[str, Any], failover: Failover) -> Served:
         key = hash(msgspec.json.encode(request))
         if unused := self._earlier.get(key):
             served = msgspec.msgpack.decode(unused.pop(0), type=Served)
         else:
-            served = await self._servers.call(path, request, itinerary)
+            served = await self._servers.call(path, request, failover)
         self.replies[key].append(msgspec.msgpack.encode(served))
         return served

@@ -89,17 +89,17 @@ class Servers:
                 scope.cancel()
         self._changed.notify()
 
-    async def call(self, path: str, request: dict[str, Any], itinerary: Failover) -> Served:
+    async def call(self, path: str, request: dict[str, Any], failover: Failover) -> Served:
         """The rollout's deadline, and the fleet's for an outage, end a wait for a server that takes the call."""
-        request = self._seeded(request, itinerary)
+        request = self._seeded(request, failover)
         backoff_s, failures = _FIRST_BACKOFF_S, 0
         since = clock.now()
         while True:
-            route = await self._choose(itinerary)
-            itinerary.delayed_s += clock.now() - since
+            route = await self._choose(failover)
+            failover.delayed_s += clock.now() - since
             since = clock.now()
             try:
-                served = self._accept(route, await self._post(route, path, request, itinerary), itinerary.job)
+                served = self._accept(route, await self._post(route, path, request, failover), failover.job)
                 if not await self._context.restore(route.url, request, served.completion):
                     raise _AttemptError("did not give the text of a reply's tokens")
                 return served
@@ -109,49 +109,49 @@ class Servers:
                     raise CallError(
                         f"a call failed {failures} times. The last time, {route.url} {error}. See the server's log."
                     ) from None
-            itinerary.server, itinerary.stranded = None, True
+            failover.server, failover.stranded = None, True
             await anyio.sleep(backoff_s * random.uniform(0.5, 1.5))
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
-    def _seeded(self, request: dict[str, Any], itinerary: Failover) -> dict[str, Any]:
+    def _seeded(self, request: dict[str, Any], failover: Failover) -> dict[str, Any]:
         """An evaluation draws the same numbers in any order of arrival. Training doesn't: seeds slow vLLM down."""
-        job = itinerary.job
-        itinerary.calls += 1
+        job = failover.job
+        failover.calls += 1
         if self._seed is None or not job.evaluation:
             return request
-        draws = random.Random(f"{self._seed} {job.example} {job.index} {itinerary.calls}")
+        draws = random.Random(f"{self._seed} {job.example} {job.index} {failover.calls}")
         return {**request, "seed": draws.getrandbits(31)}
 
-    async def _choose(self, itinerary: Failover) -> Route:
-        job = itinerary.job
-        route = self._routes.get(itinerary.server or "")
+    async def _choose(self, failover: Failover) -> Route:
+        job = failover.job
+        route = self._routes.get(failover.server or "")
         while route is None or not route.serves(job.min_version, job.max_version):
             fitting = [each for each in self._routes.values() if each.serves(job.min_version, job.max_version)]
             route = min(fitting, key=lambda each: len(self._calls[each.url]), default=None)
             if route is None:
-                itinerary.stranded = True
+                failover.stranded = True
                 await self._changed.wait()
-        itinerary.server, itinerary.stranded = route.url, False
+        failover.server, failover.stranded = route.url, False
         return route
 
-    def _choose_copy(self, route: Route, itinerary: Failover) -> int | None:
+    def _choose_copy(self, route: Route, failover: Failover) -> int | None:
         """The least busy one when the group arrives. Left to itself, vLLM would deal its calls out to them all."""
         if route.copies == 1:
             return None
-        group_id = itinerary.job.group_id
+        group_id = failover.job.group_id
         copy = self._copies.get((route.url, group_id))
         if copy is None or copy.rank >= route.copies:
             ranks = [(group_id + offset) % route.copies for offset in range(route.copies)]  # other workers choose too
             copy = _Copy(min(ranks, key=lambda rank: self._calls_of_copy[route.url, rank]))
-        itinerary.copy = self._copies[route.url, group_id] = copy
+        failover.copy = self._copies[route.url, group_id] = copy
         return copy.rank
 
-    async def _post(self, route: Route, path: str, request: dict[str, Any], itinerary: Failover) -> bytes:
+    async def _post(self, route: Route, path: str, request: dict[str, Any], failover: Failover) -> bytes:
         request = {**request, "model": route.model}
         if self._lineage:
             # Salting by version keeps a call from reading what older weights left in the prefix cache.
             request |= {"cache_salt": weights_label(self._lineage, route.version), "return_weight_versions": True}
-        rank = self._choose_copy(route, itinerary)
+        rank = self._choose_copy(route, failover)
         headers = b"" if rank is None else b"X-data-parallel-rank: %d\r\n" % rank
         with anyio.CancelScope() as scope:
             self._calls[route.url].add(scope)

@@ -37,7 +37,7 @@ async def serving(folder, answer, copies=1, seed=0):
     async with await asyncio.start_server(handle, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
         servers.set_routes(SetRoutes([Route(url, "model", 0, 0, copies)], []))
-        yield lambda itinerary, **request: servers.call("/chat/completions", request, itinerary)
+        yield lambda failover, **request: servers.call("/chat/completions", request, failover)
 
 
 def rollout(group_id=0, index=0, example=0, evaluation=False):
@@ -84,9 +84,9 @@ async def test_a_group_keeps_to_one_copy_and_groups_spread_over_all(tmp_path):
         await everyone.wait()
         return "stop"
 
-    async def two_turns(itinerary):
+    async def two_turns(failover):
         for _ in range(2):
-            await call(itinerary, group=itinerary.job.group_id)
+            await call(failover, group=failover.job.group_id)
 
     async with serving(tmp_path, answer, copies=3) as call:
         # As when three environments take turns: by their numbers alone, these groups would all get one copy.
@@ -104,9 +104,9 @@ async def test_an_evaluations_seeds_depend_on_the_seed_and_the_call_and_not_on_a
 
         async with serving(tmp_path, answer, seed=seed) as call:
             for group_id, (example, index) in enumerate(places):
-                itinerary = rollout(group_id, index, example, evaluation)
+                failover = rollout(group_id, index, example, evaluation)
                 for turn in range(2):
-                    await call(itinerary, place=(example, index, turn))
+                    await call(failover, place=(example, index, turn))
         return found
 
     places = [(example, index) for example in range(2) for index in range(2)]

@@ -1,48 +1,29 @@
-"""A JSON server on a loopback port, on the worker's own event loop."""
+"""The worker's web server: Starlette under uvicorn, on the worker's own event loop."""
 
 import asyncio
 import contextvars
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
 import uvicorn
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import request_response
 
 from contracts import limits
+from orchestrator.worker.envs.agents.protocol import Json, RequestError
+from orchestrator.worker.envs.interface import LimitError
 
 BODY_TIMEOUT_S = 120.0
 _KEEP_ALIVE_S = 600  # longer than any client's, so that no request meets a closing connection
 
-Event = dict[str, Any]
-Receive = Callable[[], Awaitable[Event]]
-Send = Callable[[Event], Awaitable[None]]
-App = Callable[[Event, Receive, Send], Awaitable[None]]
-Handler = Callable[["Request"], Coroutine[Any, Any, "Response"]]
+Handler = Callable[[Request, bytes], Coroutine[Any, Any, Response]]  # of a request and its whole body
 
 _serving: set[asyncio.Task[None]] = set()
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    method: str
-    path: str
-    headers: dict[str, str]  # by lower-case name
-    body: bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Response:
-    body: bytes
-    status: int = 200
-    content_type: str = "application/json"
-
-
-def refusal(status: int, code: str, message: str) -> Response:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return Response(msgspec.json.encode({"error": error}), status)
 
 
 class _Server(uvicorn.Server):
@@ -50,12 +31,12 @@ class _Server(uvicorn.Server):
         return nullcontext()
 
 
-async def serve(app: App, host: str = "127.0.0.1", port: int = 0) -> int:
-    """Serve an ASGI app until the event loop ends. Returns its port."""
+def serve(handler: Handler, host: str = "127.0.0.1", port: int = 0) -> int:
+    """Serve until the event loop ends. Returns the port."""
     listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     options: dict[str, Any] = {"ws": "none", "lifespan": "off", "log_config": None, "access_log": False}
-    config = uvicorn.Config(app, interface="asgi3", timeout_keep_alive=_KEEP_ALIVE_S, **options)
+    config = uvicorn.Config(request_response(partial(_handle, handler)), timeout_keep_alive=_KEEP_ALIVE_S, **options)
     # In a context of its own, since it outlives the rollout that happened to start it.
     task = asyncio.create_task(_Server(config).serve([listener]), context=contextvars.Context())
     _serving.add(task)
@@ -63,41 +44,55 @@ async def serve(app: App, host: str = "127.0.0.1", port: int = 0) -> int:
     return int(listener.getsockname()[1])
 
 
-def handling(handler: Handler) -> App:
-    """An ASGI app. It cancels `handler` if the client hangs up."""
-
-    async def app(scope: Event, receive: Receive, send: Send) -> None:
-        if response := await _response(handler, scope, receive):
-            length = b"%d" % len(response.body)
-            fields = [(b"content-type", response.content_type.encode()), (b"content-length", length)]
-            await send({"type": "http.response.start", "status": response.status, "headers": fields})
-            await send({"type": "http.response.body", "body": response.body})
-
-    return app
+def json_response(body: Json, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
-async def _response(handler: Handler, scope: Event, receive: Receive) -> Response | None:
-    """None if the client has hung up."""
-    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-    mib, announced = limits.in_force.request_mib, float(headers.get("content-length", 0))
-    body, more = bytearray(), True
+async def _handle(handler: Handler, request: Request) -> Response:
+    try:
+        return await _unless_disconnected(handler(request, await _read(request)), request)
+    except ClientDisconnect:
+        return Response()
+    except RequestError as error:
+        status, code, message = error.status, error.code, str(error)
+    except LimitError as error:
+        # Agents know this code and these words, and stop or shorten their history.
+        status, code, message = 400, "context_length_exceeded", f"This is beyond the maximum context length: {error}"
+    except Exception as error:
+        # The policy has noted the failure, and has retried what can be. A 5xx would only be retried again.
+        status, code, message = 400, "call_failed", f"{type(error).__name__}: {error}"
+    refusal = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return json_response({"error": refusal}, status)
+
+
+async def _read(request: Request) -> bytes:
+    """Starlette's `max_body_size` refuses in plain text, which names no key and which agents' clients can't read."""
+    mib, body = limits.in_force.request_mib, bytearray()
+
+    def check(size: float) -> None:
+        if size > mib * limits.MIB:
+            raise RequestError(f"The request {limits.too_large('request_mib', mib)}", 413, "request_too_large")
+
+    check(float(request.headers.get("content-length", 0)))
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            while (fits := max(announced, len(body)) <= mib * limits.MIB) and more:
-                event = await receive()
-                if event["type"] == "http.disconnect":
-                    return None
-                body += event["body"]
-                more = event["more_body"]
+            async for part in request.stream():
+                body += part
+                check(len(body))
     except TimeoutError:
-        return refusal(408, "request_timeout", f"The request's body did not arrive within {BODY_TIMEOUT_S:g} s.")
-    if not fits:
-        return refusal(413, "request_too_large", f"The request {limits.too_large('request_mib', mib)}")
-    answer = asyncio.create_task(handler(Request(scope["method"], scope["path"], headers, bytes(body))))
-    hang_up = asyncio.ensure_future(receive())
+        message = f"The request's body did not arrive within {BODY_TIMEOUT_S:g} s."
+        raise RequestError(message, 408, "request_timeout") from None
+    return bytes(body)
+
+
+async def _unless_disconnected(work: Coroutine[Any, Any, Response], request: Request) -> Response:
+    """Starlette would let it run on, and a call that its agent gave up would be trained on."""
+    answer, disconnect = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        hang_up.cancel()
+        disconnect.cancel()
         answer.cancel()
-    return answer.result() if answer.done() else None
+    if not answer.done():
+        raise ClientDisconnect
+    return answer.result()

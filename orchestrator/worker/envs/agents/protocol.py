@@ -1,12 +1,15 @@
-"""What the OpenAI routes have in common."""
+"""What an agent protocol is, and what their translations share. `routes.PROTOCOLS` lists them."""
 
 import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
 from contracts import limits
 from contracts.records import Message
+from orchestrator.worker.envs.interface import Policy, Reply
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -14,6 +17,38 @@ T = TypeVar("T")
 
 class RequestError(ValueError):
     """A request that is malformed, or asks for what is not served."""
+
+    def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+class CallRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """One call to the policy, whichever protocol asked for it."""
+
+    messages: Sequence[Message] = ()
+    prompt: str | list[int] | None = None  # in place of the messages, and continued with no chat template
+    tools: Sequence[Json] = ()
+    stop: Sequence[str] = ()
+
+
+class AgentProtocol(ABC):
+    """Translates one request into calls, and their replies back. It makes no call itself, and knows no HTTP."""
+
+    def __init__(self, policy: Policy, body: Json) -> None:
+        self.policy, self.body = policy, body
+
+    @abstractmethod
+    def calls(self) -> list[CallRequest]:
+        """Asked first. Raises `RequestError` for what can't be served."""
+
+    @abstractmethod
+    def response(self, replies: Sequence[Reply]) -> Json:
+        """`replies` are in the order of `calls`."""
+
+    @abstractmethod
+    def events(self, response: Json) -> Iterator[Json | str]:
+        """The whole response as server-sent events. One that has a `type` is named by it."""
 
 
 def decode(body: bytes) -> Json:

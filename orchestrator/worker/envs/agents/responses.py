@@ -8,7 +8,16 @@ from weakref import WeakKeyDictionary
 from msgspec import Struct
 
 from contracts.records import Message
-from orchestrator.worker.envs.agents.protocol import Json, RequestError, new_id, parse, plain_message, text_of
+from orchestrator.worker.envs.agents.protocol import (
+    AgentProtocol,
+    CallRequest,
+    Json,
+    RequestError,
+    new_id,
+    parse,
+    plain_message,
+    text_of,
+)
 from orchestrator.worker.envs.interface import Policy, Reply
 
 _histories: WeakKeyDictionary[Policy, dict[str, list[Json]]] = WeakKeyDictionary()  # by response id
@@ -22,37 +31,45 @@ class _Request(Struct):
     previous_response_id: str | None = None
 
 
-async def respond(policy: Policy, body: Json) -> Json:
-    request, histories = parse(body, _Request), _histories.setdefault(policy, {})
-    items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
-    if previous := request.previous_response_id:
-        if previous not in histories:
-            raise RequestError(f"This rollout has no response {previous}.")
-        items = [*histories[previous], *items]
-    system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-    tools = [] if request.tool_choice == "none" else [_chat_tool(tool) for tool in request.tools]
-    reply = await policy.chat([*system, *to_messages(items)], tools=tools)
-    response_id, output, cut = new_id("resp_"), _output(reply), reply.finish_reason == "length"
-    histories[response_id] = [*items, *output]
-    return {
-        "id": response_id,
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": policy.model,
-        "status": "incomplete" if cut else "completed",
-        "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-        "output": output,
-        "parallel_tool_calls": True,
-        "tool_choice": request.tool_choice,
-        "tools": request.tools,
-        "usage": {
-            "input_tokens": reply.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": reply.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
-        },
-    }
+class Responses(AgentProtocol):
+    def calls(self) -> list[CallRequest]:
+        request = self._request = parse(self.body, _Request)
+        self._items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
+        if previous := request.previous_response_id:
+            if (history := _histories.get(self.policy, {}).get(previous)) is None:
+                raise RequestError(f"This rollout has no response {previous}.")
+            self._items = [*history, *self._items]
+        system = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        tools = [] if request.tool_choice == "none" else [_chat_tool(tool) for tool in request.tools]
+        return [CallRequest(messages=[*system, *_messages(self._items)], tools=tools)]
+
+    def response(self, replies: Sequence[Reply]) -> Json:
+        [reply] = replies
+        response_id, output, cut = new_id("resp_"), _output(reply), reply.finish_reason == "length"
+        _histories.setdefault(self.policy, {})[response_id] = [*self._items, *output]
+        return {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self.policy.model,
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": output,
+            "parallel_tool_calls": True,
+            "tool_choice": self._request.tool_choice,
+            "tools": self._request.tools,
+            "usage": {
+                "input_tokens": reply.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": reply.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+            },
+        }
+
+    def events(self, response: Json) -> Iterator[Json]:
+        for number, (kind, fields) in enumerate(_events(response)):
+            yield {"type": f"response.{kind}", "sequence_number": number, **fields}
 
 
 def as_completed(response: Json) -> Json:
@@ -60,7 +77,7 @@ def as_completed(response: Json) -> Json:
     return {**response, "status": "completed", "incomplete_details": None, "output": output}
 
 
-def to_messages(items: Sequence[Json]) -> list[Message]:
+def _messages(items: Sequence[Json]) -> list[Message]:
     """The reasoning, text and calls of one reply are separate items, and become one message again."""
     messages: list[Message] = []
 
@@ -91,11 +108,6 @@ def to_messages(items: Sequence[Json]) -> list[Message]:
             raise RequestError(f"An input item of the type {kind} lacks its {error}.") from None
         before = kind
     return messages
-
-
-def chunks(response: Json, body: Json) -> Iterator[Json]:
-    for number, (kind, fields) in enumerate(_events(response)):
-        yield {"type": f"response.{kind}", "sequence_number": number, **fields}
 
 
 def _events(response: Json) -> Iterator[tuple[str, Json]]:

@@ -1,23 +1,17 @@
-"""OpenAI's requests, answered by a policy."""
+"""Each agent protocol's route, and the one way from a request in any of them to the policy."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from typing import NamedTuple
+import asyncio
 
-from orchestrator.worker.envs.agents import completions, responses
-from orchestrator.worker.envs.agents.protocol import Json
-from orchestrator.worker.envs.interface import Policy
+from orchestrator.worker.envs.agents.completions import ChatCompletions, Completions
+from orchestrator.worker.envs.agents.protocol import AgentProtocol, CallRequest, Json
+from orchestrator.worker.envs.agents.responses import Responses
+from orchestrator.worker.envs.interface import Policy, Reply
 from orchestrator.worker.envs.notices import warn_once
 
-
-class Route(NamedTuple):
-    answer: Callable[[Policy, Json], Awaitable[Json]]
-    chunks: Callable[[Json, Json], Iterator[Json | str]]  # of a whole reply and its request
-
-
-ROUTES = {
-    "/chat/completions": Route(completions.chat, completions.chunks),
-    "/completions": Route(completions.complete, completions.chunks),
-    "/responses": Route(responses.respond, responses.chunks),
+PROTOCOLS: dict[str, type[AgentProtocol]] = {
+    "/chat/completions": ChatCompletions,
+    "/completions": Completions,
+    "/responses": Responses,
 }
 
 # The trainer's probabilities match the server's only if these are left to the config.
@@ -29,8 +23,20 @@ _SAMPLING = (
 _LENGTH = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "ignore_eos", "stop_token_ids")
 
 
-async def answer(policy: Policy, path: str, body: Json) -> Json:
-    """The whole reply to a POST. `path` is a key of `ROUTES`."""
+async def answer(translation: AgentProtocol) -> Json:
+    """The whole response."""
+    _warn_of_unused(translation.body)
+    replies = await asyncio.gather(*(_call(translation.policy, call) for call in translation.calls()))
+    return translation.response(replies)
+
+
+async def _call(policy: Policy, call: CallRequest) -> Reply:
+    if call.prompt is None:
+        return await policy.chat(call.messages, tools=call.tools, stop=call.stop)
+    return await policy.complete(call.prompt, stop=call.stop)
+
+
+def _warn_of_unused(body: Json) -> None:
     for name in (*_SAMPLING, *_LENGTH):
         if body.get(name) is not None:
             warn_once(f"the agent's own {name} is not used: the config's sampling decides")
@@ -38,4 +44,3 @@ async def answer(policy: Policy, path: str, body: Json) -> Json:
     form = text.get("format") if isinstance(text, dict) else body.get("response_format")
     if form not in (None, {"type": "text"}) or body.get("tool_choice") not in (None, "auto", "none"):
         warn_once("the agent forces a format or a tool call. That would bias the gradient, so the model samples freely")
-    return await ROUTES[path].answer(policy, body)

@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import httpx
+from starlette.requests import Request
+from starlette.responses import Response
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.agents import routes
 from orchestrator.worker.envs.agents.gateway import respond
-from orchestrator.worker.envs.agents.http import Request, Response
+from orchestrator.worker.envs.agents.http import json_response
 from orchestrator.worker.envs.agents.protocol import Json
+from orchestrator.worker.envs.agents.responses import Responses
 from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, Score
 from orchestrator.worker.envs.remote.arguments import HostPort, Url, checked, exactly_one, read_rows, require
 from orchestrator.worker.envs.remote.proxy import LOOPBACK, ModelProxy
@@ -109,22 +112,22 @@ class AgentEnvironment(_GymEnvironment):
 
     def __init__(self, rows: dict[bool, list[Json]], listen: str, agents: "str | GymServers") -> None:
         super().__init__(rows)
-        self._switchboard = ModelProxy(listen)
+        self._proxy = ModelProxy(listen)
         self._agents = agents  # the URL of a running one, or servers to start
         self._urls: dict[str | None, str] = {}
 
     async def start(self) -> None:
-        await self._switchboard.start()
+        self._proxy.start()
         if isinstance(self._agents, str):
             await await_server(self._agents)
             self._urls[None] = self._agents
         else:
             names = {example["agent"] for rows in self._rows.values() for example in rows}
-            self._urls.update(await self._agents.start(names, self._switchboard.host, self._switchboard.port))
+            self._urls.update(await self._agents.start(names, self._proxy.host, self._proxy.port))
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
         row = example["row"]
-        with self._switchboard.ticket(partial(_answer, policy)) as ticket:
+        with self._proxy.ticket(partial(_answer, policy)) as ticket:
             ticketed = {**row, _REQUEST: {**row[_REQUEST], "user": ticket}, "_ng_rollout_id": ticket}
             async with self._client(self._urls[example.get("agent")]) as client:
                 verdict = await _post(client, "/run", ticketed)
@@ -158,7 +161,7 @@ class ResourcesEnvironment(_GymEnvironment):
             await _post(client, "/seed_session", example["row"])
             while True:
                 try:
-                    response = await routes.answer(policy, "/responses", {**request, "input": [*prompt, *output]})
+                    response = await routes.answer(Responses(policy, {**request, "input": [*prompt, *output]}))
                 except LimitError:
                     response = _NO_ROOM
                 output += response["output"]
@@ -180,11 +183,13 @@ class ResourcesEnvironment(_GymEnvironment):
         return scores
 
 
-async def _answer(policy: Policy, request: Request) -> Response:
-    response = await respond(policy, request)
-    if request.path.endswith("/responses") and response.status == 400 and b"context_length_exceeded" in response.body:
-        return Response(json.dumps(_NO_ROOM).encode())
-    return response
+async def _answer(policy: Policy, request: Request, body: bytes) -> Response:
+    try:
+        return await respond(policy, request, body)
+    except LimitError:
+        if not request.scope["path"].endswith("/responses"):
+            raise
+        return json_response(_NO_ROOM)
 
 
 async def _call_tool(client: httpx.AsyncClient, call: Json, tools: set[str]) -> tuple[str, bool]:

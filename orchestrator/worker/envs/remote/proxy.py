@@ -6,21 +6,20 @@ there, which dies with it. One address for all also spares them a new HTTP clien
 
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.agents.gateway import respond
-from orchestrator.worker.envs.agents.http import Request, Response, handling, serve
+from orchestrator.worker.envs.agents.http import Handler, serve
 from orchestrator.worker.envs.notices import warn_once
 
 LOOPBACK = "127.0.0.1:0"
 _NEMO_GYM_PREFIX = re.compile(r"/ng-rollout/([^/]+)(?:/training-token-capture)?")
-
-Handler = Callable[[Request], Awaitable[Response]]
 
 
 class _Tickets(msgspec.Struct):
@@ -38,9 +37,9 @@ class ModelProxy:
     def base_url(self) -> str:
         return f"http://{self.host}:{self.port}/v1"
 
-    async def start(self) -> None:
+    def start(self) -> None:
         try:
-            self.port = await serve(handling(self._handle), self.host, self.port)
+            self.port = serve(self._handle, self.host, self.port)
         except (OSError, OverflowError) as error:
             raise ConfigError(
                 f"args.listen: can't listen on {self.host}:{self.port} ({error}). Name an address of this machine, "
@@ -56,18 +55,18 @@ class ModelProxy:
         finally:
             del self._handlers[ticket]
 
-    async def _handle(self, request: Request) -> Response:
+    async def _handle(self, request: Request, body: bytes) -> Response:
         try:
-            named = msgspec.json.decode(request.body, type=_Tickets)
+            named = msgspec.json.decode(body, type=_Tickets)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             named = _Tickets()
         tickets = [named.user, named.model]
-        if prefix := _NEMO_GYM_PREFIX.match(request.path):
+        if prefix := _NEMO_GYM_PREFIX.match(request.scope["path"]):
             tickets.append(prefix[1])
-            request = replace(request, path=request.path[prefix.end() :])
+            request.scope["path"] = prefix.string[prefix.end() :]
         for ticket in tickets:
             if ticket in self._handlers:
-                return await self._handlers[ticket](request)
+                return await self._handlers[ticket](request, body)
         if request.method == "POST" and not any(ticket and ticket.startswith("rollout-") for ticket in tickets):
             warn_once("a call to the model named no rollout, and was refused. See docs/frameworks.md")
-        return await respond(None, request)
+        return await respond(None, request, body)

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loguru import logger
+from starlette.requests import Request
+from starlette.responses import Response
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs import discovery
 from orchestrator.worker.envs.agents.gateway import respond
-from orchestrator.worker.envs.agents.http import Request, Response
 from orchestrator.worker.envs.barrier import GroupBarrier
 from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, Policy, Score
 from orchestrator.worker.envs.remote.arguments import HostPort, ZmqAddress, checked, exactly_one, read_rows, require
@@ -56,7 +57,7 @@ class ServedEnvironment(Environment):
     def __init__(self, address: str, listen: str, examples: Callable[[bool], Examples]) -> None:
         self._address = address
         self._examples = examples
-        self._switchboard = ModelProxy(listen)
+        self._proxy = ModelProxy(listen)
         self._groups = GroupBarrier(self._play)
 
     def examples(self, held_out: bool) -> Examples:
@@ -65,7 +66,7 @@ class ServedEnvironment(Environment):
     async def start(self) -> None:
         from verifiers.legacy.serve import ZMQEnvClient
 
-        await self._switchboard.start()
+        self._proxy.start()
         self._server = ZMQEnvClient(self._address)
         try:
             await self._server.wait_for_server_startup(ATTACH_TIMEOUT_S)
@@ -81,21 +82,21 @@ class ServedEnvironment(Environment):
         free, by_trajectory = list(policies), dict[str, Policy]()
         strays = 0
 
-        async def answer(request: Request) -> Response:
+        async def answer(request: Request, body: bytes) -> Response:
             nonlocal strays
             trajectory = request.headers.get(_HEADER, "")
             if trajectory and trajectory not in by_trajectory and free:
                 by_trajectory[trajectory] = free.pop(0)
             strays += trajectory not in by_trajectory
-            return await respond(by_trajectory.get(trajectory), request)
+            return await respond(by_trajectory.get(trajectory), request, body)
 
         client = ClientConfig(
-            api_base_url=self._switchboard.base_url,
+            api_base_url=self._proxy.base_url,
             api_key_var="INFLIGHT_NO_KEY",  # by default, the user's Prime key would be sent
             max_retries=0,  # a call that is sent again would be recorded twice
             extra_headers_from_state={_HEADER: "trajectory_id"},
         )
-        with self._switchboard.ticket(answer) as ticket:
+        with self._proxy.ticket(answer) as ticket:
             inputs = [dict(example) for _ in policies]
             outputs = await self._server.run_group(inputs, client, ticket, {}, state_columns=["trajectory_id"])
         if strays:

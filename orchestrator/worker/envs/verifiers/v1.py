@@ -56,7 +56,7 @@ class V1Environment(Environment):
         self._tasks = list(env.taskset if examples is None else env.taskset.take(held_out + examples))
         self._held_out = held_out
         self._address = address
-        self._switchboard = ModelProxy(listen)
+        self._proxy = ModelProxy(listen)
         self._resources = AsyncExitStack()
         self._weights: dict[str, float] = {}  # traces tell them, as they are scored
         self.reward_weights = self._weights
@@ -71,7 +71,7 @@ class V1Environment(Environment):
         return rows[: self._held_out] if held_out else rows[self._held_out :]
 
     async def start(self) -> None:
-        await self._switchboard.start()
+        self._proxy.start()
         if self._address is None:
             await self._resources.enter_async_context(self._env.serving())
             return
@@ -89,9 +89,9 @@ class V1Environment(Environment):
 
         task = self._tasks[example["example_id"]]
         # The variable is one that nobody sets: by default, the user's Prime key would be sent.
-        client = EvalClientConfig(base_url=self._switchboard.base_url, api_key_var="INFLIGHT_NO_KEY")
+        client = EvalClientConfig(base_url=self._proxy.base_url, api_key_var="INFLIGHT_NO_KEY")
         # verifiers does not score an episode whose harness has crashed.
-        with self._switchboard.ticket(partial(respond, policy, tell_incomplete=False)) as ticket:
+        with self._proxy.ticket(partial(respond, policy, tell_incomplete=False)) as ticket:
             context = ModelContext(model=ticket, client=client)
             if self._address is None:
                 played = await self._env.run_episode(task, context)

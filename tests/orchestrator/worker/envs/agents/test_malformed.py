@@ -1,4 +1,4 @@
-"""The agents' endpoint and the frameworks' switchboard, over real sockets, answer anything with a reply or a reason."""
+"""The agents' endpoint and the frameworks' proxy, over real sockets, answer anything with a reply or a reason."""
 
 import asyncio
 import logging
@@ -39,13 +39,13 @@ NAMES = ["n", "tools", "tool_choice", "stream_options", "text", "response_format
 def as_agent(table, caplog):
     """Runs a function of an HTTP client, on a thread, as the agent of a rollout."""
 
-    async def run(agent, through_switchboard=False):
+    async def run(agent, through_proxy=False):
         async def rollout(example, policy):
-            endpoint, switchboard = await policy.endpoint(), ModelProxy(LOOPBACK)
-            await switchboard.start()
-            with switchboard.ticket(partial(respond, policy)) as ticket:
-                ticketed = switchboard.base_url.replace("/v1", f"/ng-rollout/{ticket}/v1")
-                url = ticketed if through_switchboard else endpoint.base_url
+            endpoint, proxy = await policy.endpoint(), ModelProxy(LOOPBACK)
+            proxy.start()
+            with proxy.ticket(partial(respond, policy)) as ticket:
+                ticketed = proxy.base_url.replace("/v1", f"/ng-rollout/{ticket}/v1")
+                url = ticketed if through_proxy else endpoint.base_url
                 headers = {"Authorization": f"Bearer {endpoint.api_key}"}
                 with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as client:
                     await asyncio.to_thread(agent, client)
@@ -57,8 +57,8 @@ def as_agent(table, caplog):
     return run
 
 
-@pytest.mark.parametrize(("route", "switched"), [*((route, False) for route in VALID), ("chat/completions", True)])
-async def test_any_body_gets_a_reply_or_a_clear_refusal(as_agent, route, switched):
+@pytest.mark.parametrize(("route", "proxied"), [*((route, False) for route in VALID), ("chat/completions", True)])
+async def test_any_body_gets_a_reply_or_a_clear_refusal(as_agent, route, proxied):
     @examples(200)
     @given(body=bodies(VALID[route], NAMES))
     def agent(client, body):
@@ -69,7 +69,7 @@ async def test_any_body_gets_a_reply_or_a_clear_refusal(as_agent, route, switche
         seen.add(response.status_code)
 
     seen = set()
-    await as_agent(agent, switched)
+    await as_agent(agent, proxied)
     assert seen == {200, 400}
 
 

@@ -164,7 +164,7 @@ async def test_a_limit_hides_no_other_error(table):
 async def test_a_late_rollout_is_not_penalised_for_what_servers_cost_it(table, delayed_s, outcome):
     async def rollout(example, policy):
         await policy.chat("hello")
-        policy._policy.itinerary.delayed_s = delayed_s
+        policy._policy.failover.delayed_s = delayed_s
         raise DeadlineError("late")
 
     ending = await table(Env(ROWS, rollout=rollout, rewards=correct), timeout_reward=-1).play()
