@@ -28,7 +28,7 @@ from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.workers.pool import WorkerPool, worker_settings
 from orchestrator.worker.activity import Activity
 from orchestrator.worker.calls.policy import RecordingPolicy
-from orchestrator.worker.calls.routing import Served, Servers
+from orchestrator.worker.calls.routing import Router, Served
 from orchestrator.worker.envs.interface import RunFacts
 from orchestrator.worker.groups import Groups
 from testkit.runs import merged
@@ -115,7 +115,7 @@ def policy_on(server, folder, max_seq_len=256, evaluation=False, **sampling):
     """One rollout's handle on a real server. `sampling` may hold what a config allows only in an evaluation."""
     config = make_config(folder, [{"id": "env"}], server.model, max_seq_len, sampling={"max_tokens": 200})
     settings = worker_settings(config, config.orchestrator.env[0], 0, True, server.key, None, folder)
-    servers = Servers(settings, pytest.fail)
+    servers = Router(settings, pytest.fail)
     servers.set_routes(SetRoutes([Route(server.url, server.model, 0, 0)], []))
     job = {"group_id": 0, "group_size": 1, "index": 0, "example": 0, "evaluation": evaluation, "server": None}
     policy = RecordingPolicy(servers, settings, RunRollout(min_version=0, max_version=None, **job), needs_ids=False)

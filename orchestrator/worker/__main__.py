@@ -41,7 +41,7 @@ from orchestrator.protocol.messages import (
     SetRoutes,
 )
 from orchestrator.worker.activity import Activity
-from orchestrator.worker.calls.routing import Servers
+from orchestrator.worker.calls.routing import Router
 from orchestrator.worker.envs import blocking, discovery
 from orchestrator.worker.envs.interface import Environment, Examples, RunFacts
 from orchestrator.worker.fingerprinting import fingerprint, overlap
@@ -128,12 +128,12 @@ async def _serve(
     try:
         stream = await channel.connect(socket.socket(fileno=connection))
         if ready and await _start(ready, outbox):
-            servers = Servers(settings, outbox.put)
-            groups = Groups(ready.env, ready.examples, settings, servers, activity, outbox.put)
+            router = Router(settings, outbox.put)
+            groups = Groups(ready.env, ready.examples, settings, router, activity, outbox.put)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(outbox.pump, stream)
                 tasks.start_soon(_beat, settings, outbox)
-                await _obey(channel.receive(stream, Command), groups, servers)
+                await _obey(channel.receive(stream, Command), groups, router)
                 tasks.cancel_scope.cancel()
             await groups.close(_CLOSE_TIMEOUT_S)
             await asyncio.wait_for(ready.env.close(), _CLOSE_TIMEOUT_S)
@@ -155,7 +155,7 @@ async def _start(ready: _Ready, outbox: channel.Outbox[Report]) -> bool:
     return True
 
 
-async def _obey(commands: AsyncIterator[Command], groups: Groups, servers: Servers) -> None:
+async def _obey(commands: AsyncIterator[Command], groups: Groups, router: Router) -> None:
     async for command in commands:
         match command:
             case RunRollout():
@@ -165,7 +165,7 @@ async def _obey(commands: AsyncIterator[Command], groups: Groups, servers: Serve
             case Drop():
                 groups.drop(command.group_id)
             case SetRoutes():
-                servers.set_routes(command)
+                router.set_routes(command)
 
 
 async def _beat(settings: Load, outbox: channel.Outbox[Report]) -> None:

@@ -17,7 +17,7 @@ from orchestrator.protocol.messages import Ended, Failed, FailureKind, Load, Rep
 from orchestrator.worker.activity import Activity
 from orchestrator.worker.calls.policy import RecordingPolicy
 from orchestrator.worker.calls.reply_cache import Replies, ReplyCache
-from orchestrator.worker.calls.routing import CallError, Servers
+from orchestrator.worker.calls.routing import CallError, Router
 from orchestrator.worker.calls.teacher import TeacherClient
 from orchestrator.worker.envs.interface import (
     DeadlineError,
@@ -29,7 +29,7 @@ from orchestrator.worker.envs.interface import (
     Score,
 )
 from orchestrator.worker.envs.notices import warn_once
-from orchestrator.worker.scoring import Played, Scorer, encode_group
+from orchestrator.worker.scoring import EndedRollout, Scorer, encode_group
 from orchestrator.worker.tasks import Tasks
 from orchestrator.worker.unreachable import is_unreachable
 
@@ -44,7 +44,7 @@ class _Group:
     example_id: int | str
     tasks: Tasks
     example: Example | None = None
-    played: dict[int, Played] = field(default_factory=dict)
+    played: dict[int, EndedRollout] = field(default_factory=dict)
     scorings: dict[int, asyncio.Task[Failed | None]] = field(default_factory=dict)  # of single rollouts
     late: dict[int, Replies] = field(default_factory=dict)  # what the rollouts that timed out were told
 
@@ -55,14 +55,14 @@ class Groups:
         env: Environment,
         examples: dict[bool, Examples],
         settings: Load,
-        servers: Servers,
+        router: Router,
         activity: Activity,
         report: Callable[[Report], None],
     ) -> None:
         self._env = env
         self._examples = examples  # by whether they are for evaluation
         self._settings = settings
-        self._servers = servers
+        self._router = router
         self._activity = activity
         self._report = report
         self._open: dict[int, _Group] = {}
@@ -120,8 +120,8 @@ class Groups:
                 return self._failure(group, [job.index], PromptTooLongError(f"it {excess}"), "too_long")
             group.example = example
         earlier = group.late.get(job.index)
-        replay = ReplyCache(self._servers, earlier) if self._settings.replay_timeouts and not job.evaluation else None
-        policy = RecordingPolicy(replay or self._servers, self._settings, job, self._env.needs_token_ids)
+        cache = ReplyCache(self._router, earlier) if self._settings.replay_timeouts and not job.evaluation else None
+        policy = RecordingPolicy(cache or self._router, self._settings, job, self._env.needs_token_ids)
         played, error = await self._play(example, job, policy)
         group.played[job.index] = played
         if failure := self._verdict(group, played, error):
@@ -132,8 +132,8 @@ class Groups:
             elif earlier and policy.calls:
                 played.timed_out = True
             else:
-                if replay and policy.calls:
-                    group.late[job.index], failure.replayable = replay.replies, True
+                if cache and policy.calls:
+                    group.late[job.index], failure.replayable = cache.replies, True
                 return failure
         if self._teacher and not job.evaluation:
             played.teaching = group.tasks.start(self._teacher.grade(policy.calls))
@@ -143,7 +143,7 @@ class Groups:
             group.scorings[job.index] = group.tasks.start(self._score(group, [played]))
         return Ended(group.group_id, job.index)
 
-    def _verdict(self, group: _Group, played: Played, error: Exception | None) -> Failed | None:
+    def _verdict(self, group: _Group, played: EndedRollout, error: Exception | None) -> Failed | None:
         """Why a rollout that has ended can't be trained on."""
         policy, indices = played.policy, [played.job.index]
         if isinstance(policy.error, ConfigError):
@@ -164,7 +164,7 @@ class Groups:
 
     async def _play(
         self, example: Example, job: RunRollout, policy: RecordingPolicy
-    ) -> tuple[Played, Exception | None]:
+    ) -> tuple[EndedRollout, Exception | None]:
         started_at, began, failure = time.time(), clock.now(), None
         try:
             rollout = self._env.rollout(example, policy)
@@ -173,7 +173,7 @@ class Groups:
             episode, failure = Episode(policy.transcript, truncated=True), error
         finally:
             policy.close()
-        return Played(job, episode, policy, started_at, clock.now() - began, released=bool(failure)), failure
+        return EndedRollout(job, episode, policy, started_at, clock.now() - began, released=bool(failure)), failure
 
     async def _finish(self, group: _Group) -> Report:
         assert group.example is not None
@@ -196,7 +196,7 @@ class Groups:
         self._release(self._open.pop(group.group_id).played.values())
         return scored
 
-    async def _score_the_rest(self, group: _Group, unscored: list[Played]) -> Failed | None:
+    async def _score_the_rest(self, group: _Group, unscored: list[EndedRollout]) -> Failed | None:
         assert group.example is not None
         if self._env.needs_group(group.example):
             outcomes = [await self._score(group, unscored)] if unscored else []
@@ -217,7 +217,7 @@ class Groups:
         first.indices, first.kept = sorted(index for failure in failures for index in failure.indices), True
         return first
 
-    async def _score(self, group: _Group, played: Sequence[Played]) -> Failed | None:
+    async def _score(self, group: _Group, played: Sequence[EndedRollout]) -> Failed | None:
         assert group.example is not None
         indices = [each.job.index for each in played]
 
@@ -239,7 +239,7 @@ class Groups:
             self._release(played)  # its sandbox need not wait for the group's slowest rollout
         return None
 
-    def _release(self, played: Iterable[Played]) -> None:
+    def _release(self, played: Iterable[EndedRollout]) -> None:
         timeout_s = self._settings.scoring_timeout_s
         for each in played:
             if not each.released:

@@ -22,7 +22,7 @@ _ANSWER_CHARACTERS = 1000
 
 
 @dataclass(slots=True)
-class Played:
+class EndedRollout:
     """A rollout that has ended."""
 
     job: RunRollout
@@ -50,7 +50,9 @@ class Scorer:
         limit = settings.max_concurrent_scoring
         self._place: AbstractAsyncContextManager[Any] = asyncio.Semaphore(limit) if limit else nullcontext()
 
-    async def score(self, example: Example, played: Sequence[Played], on_retry: Callable[[Exception], None]) -> None:
+    async def score(
+        self, example: Example, played: Sequence[EndedRollout], on_retry: Callable[[Exception], None]
+    ) -> None:
         """Scoring is tried again before anything is generated again: a judge that failed may well answer now."""
         timed_out = False
         for attempt in range(self._settings.scoring_retries + 1):
@@ -68,7 +70,7 @@ class Scorer:
             await asyncio.sleep(_FIRST_BACKOFF_S * 2**attempt)
         return None
 
-    def penalise(self, played: Played) -> bool:
+    def penalise(self, played: EndedRollout) -> bool:
         """Give a rollout that timed out the reward that its environment names for that, if there is one."""
         penalty = self._settings.timeout_reward
         if penalty is None or not played.policy.calls or (played.job.evaluation and self._metric):
@@ -76,7 +78,7 @@ class Scorer:
         played.score, played.timed_out = Score(penalty), True
         return True
 
-    async def _attempt(self, example: Example, played: Sequence[Played]) -> None:
+    async def _attempt(self, example: Example, played: Sequence[EndedRollout]) -> None:
         async with self._place:
             scoring = self._env.score(example, [each.episode for each in played])
             scores = await self._tasks.within(self._settings.scoring_timeout_s, "scoring_timeout_s", scoring)
@@ -99,7 +101,11 @@ class Scorer:
 
 
 def encode_group(
-    group_id: int, example_id: int | str, answer: object, played: Sequence[Played], reward_weights: Mapping[str, float]
+    group_id: int,
+    example_id: int | str,
+    answer: object,
+    played: Sequence[EndedRollout],
+    reward_weights: Mapping[str, float],
 ) -> ScoredGroup:
     calls = link_calls([call for each in played for call in _masked_calls(each)])
     penalised = any(each.timed_out for each in played)
@@ -132,7 +138,7 @@ def _plain(value: Any) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _masked_calls(played: Played) -> list[Call]:
+def _masked_calls(played: EndedRollout) -> list[Call]:
     masks = played.episode.loss_masks
     return [
         call if all(masks.get(index, ())) else msgspec.structs.replace(call, loss_mask=bytes(masks[index]))
@@ -140,7 +146,7 @@ def _masked_calls(played: Played) -> list[Call]:
     ]
 
 
-def _summary(played: Played) -> Rollout:
+def _summary(played: EndedRollout) -> Rollout:
     assert played.score is not None
     policy, calls = played.policy, played.policy.calls
     cut_short = policy.cut_short or any(call.finish_reason == "length" for call in calls)

@@ -18,10 +18,10 @@ from inference.embedded.api.protocol import (
     parse,
     read_fields,
 )
-from inference.embedded.api.replies import ChatReply, CompletionReply, Reply
+from inference.embedded.api.replies import ChatBuilder, CompletionBuilder, ReplyBuilder
 from inference.embedded.api.service import Job, Service
 from inference.embedded.engine.sampling import Distribution
-from inference.embedded.engine.sequence import Sequence, Settings
+from inference.embedded.engine.sequence import SamplingParams, Sequence
 
 
 async def chat(service: Service, http: Request) -> ASGIApp:
@@ -33,13 +33,13 @@ async def chat(service: Service, http: Request) -> ASGIApp:
         request.skip_special_tokens = False  # the tags may be special tokens
     text = service.prompter.render(request)
     job = _job(service, request, await _prompts(service, request, text), request.top_logprobs)
-    return _responder(service, job, ChatReply(service, request, job.sequences, text), request.stream)
+    return _responder(service, job, ChatBuilder(service, request, job.sequences, text), request.stream)
 
 
 async def completions(service: Service, http: Request) -> ASGIApp:
     request = parse(await read_fields(http), CompletionRequest)
     job = _job(service, request, await _prompts(service, request, request.prompt), request.logprobs or 0)
-    return _responder(service, job, CompletionReply(service, request, job.sequences), request.stream)
+    return _responder(service, job, CompletionBuilder(service, request, job.sequences), request.stream)
 
 
 async def tokenize(service: Service, http: Request) -> Response:
@@ -80,7 +80,7 @@ def _job(service: Service, request: ChatRequest | CompletionRequest, prompts: li
     job = Job()
     for prompt in prompts:
         room = service.prompter.max_seq_len - len(prompt)
-        settings = Settings(
+        settings = SamplingParams(
             max_tokens=min(request.max_tokens or room, room),
             min_tokens=request.min_tokens,
             distribution=Distribution(
@@ -122,7 +122,7 @@ def _check(service: Service, request: ChatRequest | CompletionRequest, prompts: 
         raise ApiError(f"Token id {largest} is out of vocabulary: the model has {vocabulary_size} tokens.")
 
 
-def _responder(service: Service, job: Job, reply: Reply, stream: bool) -> ASGIApp:
+def _responder(service: Service, job: Job, reply: ReplyBuilder, stream: bool) -> ASGIApp:
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         with service.running(job, receive):
             if stream:
@@ -135,7 +135,7 @@ def _responder(service: Service, job: Job, reply: Reply, stream: bool) -> ASGIAp
     return respond
 
 
-async def _stream(job: Job, reply: Reply, send: Send) -> None:
+async def _stream(job: Job, reply: ReplyBuilder, send: Send) -> None:
     async def send_events(chunks: Iterable[object]) -> None:
         body = b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
         await send({"type": "http.response.body", "body": body, "more_body": True})

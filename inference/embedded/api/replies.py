@@ -18,7 +18,7 @@ Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
-class Reply(ABC):
+class ReplyBuilder(ABC):
     """A whole reply is built as a stream's chunk is: from what has not been sent yet."""
 
     id_prefix: str
@@ -95,7 +95,7 @@ class Reply(ABC):
         return text
 
 
-class CompletionReply(Reply):
+class CompletionBuilder(ReplyBuilder):
     id_prefix = "cmpl"
     kind = chunk_kind = "text_completion"
     _request: CompletionRequest
@@ -119,7 +119,7 @@ class CompletionReply(Reply):
         return fields
 
 
-class ChatReply(Reply):
+class ChatBuilder(ReplyBuilder):
     id_prefix = "chatcmpl"
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"

@@ -70,11 +70,11 @@ class Service:
         self.jobs: set[Job] = set()
         self._sequences = 0
         self._commands = 0
-        self._obeying = False  # the engine is inside a command
-        self._patience_s = config.inference.health_timeout_s
+        self._in_command = False  # the engine is inside a command
+        self._health_timeout_s = config.inference.health_timeout_s
         self._command_timeout_s = config.inference.reload_timeout_s
-        self._question: Future[None] | None = None
-        self._asked_at = 0.0
+        self._ping: Future[None] | None = None
+        self._pinged_at = 0.0
         eos = engine.runner.model.generation_config.eos_token_id
         eos_ids = [prompter.pretrained.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
         self.eos_ids = frozenset(id for id in eos_ids if id is not None and id < engine.runner.vocabulary_size)
@@ -85,18 +85,18 @@ class Service:
         return self.adapters.get(model or "")
 
     def check_engine(self) -> None:
-        """Refuses once the engine's thread has left a question unanswered for too long: HTTP alone proves nothing.
+        """Refuses once the engine's thread has left a ping unanswered for too long: HTTP alone proves nothing.
 
         It doesn't wait for the answer, which would cost a step. A command, such as a reload, has its client's deadline.
         """
-        self._ask_engine()
-        if (silent_s := clock.now() - self._asked_at) > self._patience_s and not self._obeying:
+        self._ping_engine()
+        if (silent_s := clock.now() - self._pinged_at) > self._health_timeout_s and not self._in_command:
             message = f"The engine has been in one step for {silent_s:.0f} s, beyond inference.health_timeout_s."
             raise ApiError(message, 503)
 
-    def _ask_engine(self) -> None:
-        if self._question is None or self._question.done():
-            self._question, self._asked_at = self.engine.between_steps(lambda: None), clock.now()
+    def _ping_engine(self) -> None:
+        if self._ping is None or self._ping.done():
+            self._ping, self._pinged_at = self.engine.between_steps(lambda: None), clock.now()
 
     @contextmanager
     def running(self, job: Job, receive: Receive) -> Iterator[None]:
@@ -110,7 +110,7 @@ class Service:
         hang_up = asyncio.ensure_future(receive())  # the body has been read, so nothing else can arrive
         hang_up.add_done_callback(lambda _: job.interrupt(ClientDisconnect()))
         self.engine.submit(job.sequences)
-        self._ask_engine()
+        self._ping_engine()
         try:
             yield
         finally:
@@ -127,20 +127,20 @@ class Service:
         if self._commands >= _MAX_COMMANDS:
             raise ApiError(f"{_MAX_COMMANDS} commands are waiting already. Try again later.", 503)
 
-        def obey() -> T:
-            self._obeying = True
+        def run() -> T:
+            self._in_command = True
             try:
                 return action()
             finally:
-                self._asked_at, self._obeying = clock.now(), False
+                self._pinged_at, self._in_command = clock.now(), False
 
         self._commands += 1
         try:
-            done = asyncio.wrap_future(self.engine.between_steps(obey))
+            done = asyncio.wrap_future(self.engine.between_steps(run))
             deadline = clock.now() + self._command_timeout_s
             while not done.done():
                 await asyncio.wait([done], timeout=_BEAT_S)
-                if self._obeying and clock.now() < deadline:
+                if self._in_command and clock.now() < deadline:
                     vitals.beat()  # the engine's loop can't, and a reload may take longer than a heartbeat is awaited
             return done.result()
         except ConfigError as error:

@@ -13,7 +13,7 @@ import torch
 from loguru import logger
 
 from inference.embedded.engine.sampling import Distribution, Draw, sample, score
-from inference.embedded.engine.scheduler import Scheduler, Step
+from inference.embedded.engine.scheduler import ForwardPass, TokenScheduler
 from inference.embedded.engine.sequence import Sequence
 from inference.embedded.model.runner import Runner
 
@@ -27,7 +27,7 @@ _MAX_GAPS = 10
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.cache_tokens, runner.step_tokens)
+        self.scheduler = TokenScheduler(runner.cache_tokens, runner.step_tokens)
         self.version = "default"
         self.paused = False
         self.computed_tokens = 0
@@ -93,7 +93,7 @@ class Engine:
             while time.monotonic() < deadline:
                 self._inbox.get(timeout=self._gap_s)()
 
-    def _run(self, step: Step) -> None:
+    def _run(self, step: ForwardPass) -> None:
         scored_rows = [row for _, span in step.scoring for row in span.rows]
         rows = list(dict.fromkeys(scored_rows + [row for _, row in step.sampling]))
         index_of = {row: index for index, row in enumerate(rows)}

@@ -13,7 +13,7 @@ MAX_RUNNING = 256
 
 
 @dataclass
-class Step:
+class ForwardPass:
     """One forward pass. Each token that it computes is a row."""
 
     adapter: Adapter | None
@@ -24,7 +24,7 @@ class Step:
     scoring: list[tuple[Sequence, Span]] = field(default_factory=list)
 
 
-class Scheduler:
+class TokenScheduler:
     def __init__(self, cache_tokens: int, step_tokens: int) -> None:
         self.cache = PrefixCache(cache_tokens)
         self.running: list[Sequence] = []
@@ -33,13 +33,13 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._turn = 0
 
-    def plan(self) -> Step:
+    def plan(self) -> ForwardPass:
         """The next step. Its slots count as filled from here on, so it must be run, or the cache forgotten."""
         # A step runs with one adapter or none, so those that are in use take turns.
         candidates = [*self.running, self.waiting[0]] if self.waiting else self.running
         adapters = list(dict.fromkeys(sequence.settings.adapter for sequence in candidates))
         self._turn += 1
-        step = Step(adapters[self._turn % len(adapters)])
+        step = ForwardPass(adapters[self._turn % len(adapters)])
 
         for sequence in self.running:  # making room shortens the list from its end
             if sequence.settings.adapter is step.adapter and len(step.ids) < self._step_tokens:
@@ -71,11 +71,11 @@ class Scheduler:
         self.cache.forget()
         for sequence in reversed(self.running.copy()):
             if recompute or not sequence.sampled:
-                self._put_back(sequence)
+                self._preempt(sequence)
 
     def _admit(self, sequence: Sequence) -> bool:
         self._take_cached(sequence)
-        # Leave the others a token each, or the newcomer would be the first to be put back.
+        # Leave the others a token each, or the newcomer would be the first to be preempted.
         if self.cache.room < len(sequence.ids) - sequence.cached + len(self.running):
             self._release(sequence)
             return False
@@ -83,16 +83,16 @@ class Scheduler:
         return True
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
-        """Put back the youngest sequences until the tokens fit. False if this one had to go itself."""
+        """Preempt the youngest sequences until the tokens fit. False if this one had to go itself."""
         while self.cache.room < tokens:
             youngest = self.running[-1]
-            self._put_back(youngest)
+            self._preempt(youngest)
             self.preemptions += 1
             if youngest is sequence:
                 return False
         return True
 
-    def _put_back(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         if sequence.scores_prompt:
             sequence.prompt_scores.clear()
@@ -108,10 +108,10 @@ class Scheduler:
             sequence.slots[sequence.cached] = slot
             sequence.cached += 1
 
-    def _tokens_to_compute(self, sequence: Sequence, step: Step) -> int:
+    def _tokens_to_compute(self, sequence: Sequence, step: ForwardPass) -> int:
         return min(len(sequence.ids) - sequence.cached, self._step_tokens - len(step.ids))
 
-    def _compute(self, sequence: Sequence, step: Step) -> None:
+    def _compute(self, sequence: Sequence, step: ForwardPass) -> None:
         start = sequence.cached
         for _ in range(self._tokens_to_compute(sequence, step)):
             sequence.slots[sequence.cached] = self.cache.add(_next_edge(sequence))

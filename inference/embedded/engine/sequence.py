@@ -14,7 +14,7 @@ from inference.embedded.model.lora import Adapter
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class SamplingParams:
     """What a request asks of each of its sequences."""
 
     max_tokens: int
@@ -45,7 +45,7 @@ class Sequence:
     """Only the engine's thread changes a sequence, but for `cancelled`."""
 
     prompt: list[int]
-    settings: Settings
+    settings: SamplingParams
     tokenizer: Tokenizer
     notify: Callable[[], object]  # called on the engine's thread, when there is progress to report
     seed: int | None = None

@@ -37,7 +37,7 @@ class Caller(Protocol):
 
 
 class RecordingPolicy:
-    def __init__(self, servers: Caller, settings: Load, job: RunRollout, needs_ids: bool) -> None:
+    def __init__(self, caller: Caller, settings: Load, job: RunRollout, needs_ids: bool) -> None:
         self.model = settings.model
         self.sampling = settings.eval_sampling if job.evaluation else settings.sampling
         self.max_turns = settings.max_turns
@@ -51,7 +51,7 @@ class RecordingPolicy:
         # Kept, because an environment may catch what a call raises and carry on as if nothing had happened.
         self.error: Exception | None = None
         self.limit: LimitError | None = None
-        self._servers = servers
+        self._caller = caller
         self._with_ids = needs_ids or not job.evaluation
         self._max_seq_len = settings.max_seq_len
         self._transcript = Transcript()
@@ -142,7 +142,7 @@ class RecordingPolicy:
                 if self.max_turns and len(self.calls) + len(self._running) > self.max_turns:
                     raise TurnLimitError(f"the rollout has made its max_turns = {self.max_turns} calls")
                 if not self._closed:
-                    served = await self._servers.call(path, request, self.failover)
+                    served = await self._caller.call(path, request, self.failover)
                     if not self._closed:
                         return self._record(served)
             except LimitError as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.worker.calls.routing import Failover, Served, Servers
+from orchestrator.worker.calls.routing import Failover, Router, Served
 
 Replies = dict[int, list[bytes]]  # by their request's hash. Encoded, since lists of ids take ten times the room.
 
@@ -16,9 +16,9 @@ Replies = dict[int, list[bytes]]  # by their request's hash. Encoded, since list
 class ReplyCache:
     """Stands between a rollout and the servers. A request that the `earlier` attempt made too gets the same reply."""
 
-    def __init__(self, servers: Servers, earlier: Replies | None) -> None:
+    def __init__(self, router: Router, earlier: Replies | None) -> None:
         self.replies: Replies = defaultdict(list)
-        self._servers = servers
+        self._router = router
         self._earlier = earlier or {}
 
     async def call(self, path: str, request: dict[str, Any], failover: Failover) -> Served:
@@ -26,6 +26,6 @@ class ReplyCache:
         if unused := self._earlier.get(key):
             served = msgspec.msgpack.decode(unused.pop(0), type=Served)
         else:
-            served = await self._servers.call(path, request, failover)
+            served = await self._router.call(path, request, failover)
         self.replies[key].append(msgspec.msgpack.encode(served))
         return served

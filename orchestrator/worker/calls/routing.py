@@ -65,7 +65,7 @@ class Failover:
     copy: _Copy | None = None
 
 
-class Servers:
+class Router:
     def __init__(self, settings: Load, report: Callable[[ServerFailed], None]) -> None:
         self._connections = Connections(settings.key)
         self._context = Context(self._connections, settings.max_seq_len)

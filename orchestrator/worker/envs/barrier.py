@@ -12,7 +12,7 @@ _NOTICE_S = 30
 
 
 @dataclass
-class _Meeting:
+class _Arrivals:
     policies: list[Policy] = field(default_factory=list)
     complete: asyncio.Event = field(default_factory=asyncio.Event)
     play: asyncio.Task[list[Episode]] | None = None
@@ -23,35 +23,35 @@ class GroupBarrier:
 
     def __init__(self, play: Callable[[Example, Sequence[Policy]], Coroutine[Any, Any, list[Episode]]]) -> None:
         self._play = play  # returns an episode for each policy, in their order
-        self._waiting: dict[int, _Meeting] = {}
+        self._waiting: dict[int, _Arrivals] = {}
 
     async def join(self, example: Example, policy: Policy) -> Episode:
-        meeting = self._waiting.setdefault(policy.group_id, _Meeting())
-        meeting.policies.append(policy)
-        if len(meeting.policies) == policy.group_size:
+        group = self._waiting.setdefault(policy.group_id, _Arrivals())
+        group.policies.append(policy)
+        if len(group.policies) == policy.group_size:
             del self._waiting[policy.group_id]
-            meeting.play = asyncio.create_task(self._play(example, meeting.policies))
-            meeting.complete.set()
+            group.play = asyncio.create_task(self._play(example, group.policies))
+            group.complete.set()
         try:
-            await _completion(meeting, policy.group_size)
-            assert meeting.play is not None
-            await asyncio.wait([meeting.play])
+            await _completion(group, policy.group_size)
+            assert group.play is not None
+            await asyncio.wait([group.play])
         finally:
-            if meeting.play:
-                meeting.play.cancel()
+            if group.play:
+                group.play.cancel()
             else:
-                meeting.policies.remove(policy)
-                if not meeting.policies:
+                group.policies.remove(policy)
+                if not group.policies:
                     del self._waiting[policy.group_id]
-        if meeting.play.cancelled():
+        if group.play.cancelled():
             raise DeadlineError("another rollout of its group ran out of time, and a group is played as one")
-        return meeting.play.result()[meeting.policies.index(policy)]
+        return group.play.result()[group.policies.index(policy)]
 
 
-async def _completion(meeting: _Meeting, size: int) -> None:
+async def _completion(group: _Arrivals, size: int) -> None:
     advice = f"it plays whole groups, and one waits for {size} free slots. Raise max_inflight_rollouts if this lasts"
     notice = asyncio.get_running_loop().call_later(_NOTICE_S, warn_once, advice)
     try:
-        await meeting.complete.wait()
+        await group.complete.wait()
     finally:
         notice.cancel()

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from inference.embedded.engine.loop import Engine
-from inference.embedded.engine.sequence import Sequence, Settings
+from inference.embedded.engine.sequence import SamplingParams, Sequence
 from inference.embedded.model.runner import Runner
 from testkit.tiny_model import build_tokenizer
 
@@ -53,7 +53,7 @@ def _tokenizer():
 
 
 def submit(engine, prompt, max_tokens=4, seed=0, **settings):
-    sequence = Sequence(prompt, Settings(max_tokens=max_tokens, **settings), _tokenizer(), lambda: None, seed)
+    sequence = Sequence(prompt, SamplingParams(max_tokens=max_tokens, **settings), _tokenizer(), lambda: None, seed)
     engine.submit([sequence])
     return sequence
 

@@ -12,7 +12,7 @@ from contracts.records import Route
 from orchestrator.protocol.messages import RunRollout, SetRoutes
 from orchestrator.scheduling.workers.pool import worker_settings
 from orchestrator.worker.calls import routing
-from orchestrator.worker.calls.routing import CallError, Failover, Servers
+from orchestrator.worker.calls.routing import CallError, Failover, Router
 from testkit.workers import make_config
 
 pytestmark = pytest.mark.anyio
@@ -33,7 +33,7 @@ async def serving(folder, answer, copies=1, seed=0):
         writer.close()
 
     config = make_config(folder, [{"id": "any"}])
-    servers = Servers(worker_settings(config, config.orchestrator.env[0], 0, True, "", None, folder, seed), bool)
+    servers = Router(worker_settings(config, config.orchestrator.env[0], 0, True, "", None, folder, seed), bool)
     async with await asyncio.start_server(handle, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
         servers.set_routes(SetRoutes([Route(url, "model", 0, 0, copies)], []))

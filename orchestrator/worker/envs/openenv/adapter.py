@@ -16,7 +16,7 @@ from inflight_common.user_code import named_function
 from orchestrator.worker.envs.blocking import Awaited
 from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, Reply, Score
 from orchestrator.worker.envs.openenv import dialogue
-from orchestrator.worker.envs.openenv.sessions import InvalidActionError, Session, Sessions, Step
+from orchestrator.worker.envs.openenv.sessions import InvalidActionError, Session, Sessions, StepResult
 from orchestrator.worker.envs.remote.arguments import Count, Url, checked, exactly_one, read_rows, require
 from orchestrator.worker.envs.remote.servers import FrameworkError, LocalServers, await_server
 
@@ -58,8 +58,8 @@ def load_environment(
 
 
 @dataclass(slots=True)
-class _Play:
-    step: Step  # the latest
+class _EpisodeState:
+    step: StepResult  # the latest
     rewards: list[float] = field(default_factory=list)
     invalid_actions: int = 0
 
@@ -113,8 +113,8 @@ class OpenEnvEnvironment(Environment):
             system = self._schema.instructions() if self.system_prompt is None else self.system_prompt
             messages: list[Message] = [{"role": "system", "content": system}] if system else []
             messages.append({"role": "user", "content": await self._text(first)})
-            episode = Episode(messages, play := _Play(first))
-            while not play.step.done:
+            episode = Episode(messages, state := _EpisodeState(first))
+            while not state.step.done:
                 try:
                     reply = await policy.chat(messages, tools=tools)
                 except LimitError:
@@ -124,7 +124,7 @@ class OpenEnvEnvironment(Environment):
                 if tools and not calls:
                     break
                 for call in calls or [None]:
-                    if not play.step.done:
+                    if not state.step.done:
                         text = await self._act(session, episode, reply, call)
                         role = {"role": "tool", "tool_call_id": call["id"]} if call else {"role": "user"}
                         messages.append({**role, "content": text})
@@ -132,19 +132,19 @@ class OpenEnvEnvironment(Environment):
 
     async def _act(self, session: Session, episode: Episode, reply: Reply, call: dict[str, Any] | None) -> str:
         """Take one action, and return what the model is told of it."""
-        play: _Play = episode.state
+        state: _EpisodeState = episode.state
         try:
             action = dialogue.tool_action(call) if call else await self._action(reply)
-            play.step = await session.ask("step", action)
+            state.step = await session.ask("step", action)
         except InvalidActionError as error:
-            play.invalid_actions += 1
+            state.invalid_actions += 1
             episode.tool_errors += call is not None
             return f"Invalid action: {error}"
-        if play.step.reward is not None:
-            play.rewards.append(play.step.reward)
+        if state.step.reward is not None:
+            state.rewards.append(state.step.reward)
         if call is None:
-            return await self._text(play.step)
-        text, went_wrong = dialogue.tool_output(play.step.observation)
+            return await self._text(state.step)
+        text, went_wrong = dialogue.tool_output(state.step.observation)
         episode.tool_errors += went_wrong
         return text
 
@@ -157,7 +157,7 @@ class OpenEnvEnvironment(Environment):
             raise InvalidActionError("the reply names none")
         return dict(action)
 
-    async def _text(self, step: Step) -> str:
+    async def _text(self, step: StepResult) -> str:
         return str(await self.render(step.observation)) if self.render else dialogue.observation_text(step.observation)
 
     def needs_group(self, example: Example) -> bool:
@@ -166,13 +166,13 @@ class OpenEnvEnvironment(Environment):
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
         return [self._score(episode.state) for episode in episodes]
 
-    def _score(self, play: _Play) -> Score:
+    def _score(self, state: _EpisodeState) -> Score:
         # An episode that was cut short has earned nothing yet. One that ended has lost its reward; NaN comes as null.
-        if play.step.done and not play.rewards:
+        if state.step.done and not state.rewards:
             raise FrameworkError("the episode ended, and none of its steps gave a reward")
-        earned = float(sum(play.rewards if self.reward == "sum" else play.rewards[-1:]))
-        components = {"env_reward": earned, "invalid_actions": play.invalid_actions, "done": float(play.step.done)}
-        return Score(earned + self.invalid_action_reward * play.invalid_actions, components)
+        earned = float(sum(state.rewards if self.reward == "sum" else state.rewards[-1:]))
+        components = {"env_reward": earned, "invalid_actions": state.invalid_actions, "done": float(state.step.done)}
+        return Score(earned + self.invalid_action_reward * state.invalid_actions, components)
 
     async def close(self) -> None:
         self._servers.close()

@@ -31,7 +31,7 @@ class _FullError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class StepResult:
     observation: dict[str, Any]
     reward: float | None
     done: bool
@@ -41,13 +41,13 @@ class Session:
     def __init__(self, connection: ClientConnection) -> None:
         self._connection = connection
 
-    async def ask(self, kind: str, data: dict[str, Any]) -> Step:
+    async def ask(self, kind: str, data: dict[str, Any]) -> StepResult:
         with suppress(ConnectionClosed):  # a server that turns us away says why, and closes at once
             await self._connection.send(json.dumps({"type": kind, "data": data}))
         reply = json.loads(await self._connection.recv())
         said = reply["data"]
         if reply["type"] != "error":
-            return Step(said["observation"], said.get("reward"), bool(said.get("done")))
+            return StepResult(said["observation"], said.get("reward"), bool(said.get("done")))
         if said.get("code") == "CAPACITY_REACHED":
             raise _FullError(said["max_sessions"])
         if said.get("code") == "VALIDATION_ERROR" and kind == "step" and _blames_action(said["errors"], data):
@@ -74,7 +74,7 @@ class Sessions:
         self._freed = Wakeup()
 
     @asynccontextmanager
-    async def reset(self, arguments: dict[str, Any]) -> AsyncIterator[tuple[Session, Step]]:
+    async def reset(self, arguments: dict[str, Any]) -> AsyncIterator[tuple[Session, StepResult]]:
         """Waits for a place. The rollout's deadline ends the waiting."""
         backoff_s = _FIRST_BACKOFF_S
         while True:

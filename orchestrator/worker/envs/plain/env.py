@@ -22,7 +22,7 @@ from orchestrator.worker.envs.interface import (
 from orchestrator.worker.envs.notices import warn_once
 from orchestrator.worker.envs.plain import trl
 from orchestrator.worker.envs.plain.handle import Handle, as_messages
-from orchestrator.worker.envs.plain.rewards import Fields, Function, Outcome, Rewards
+from orchestrator.worker.envs.plain.rewards import Fields, Function, RewardInputs, Rewards
 from orchestrator.worker.envs.thinking import split_thinking
 
 
@@ -99,21 +99,21 @@ class Env(Environment):
         reply = result if isinstance(result, str) else (said[-1].get("content") or "") if said else ""
         ours = {"reply": reply, "messages": episode.messages, "example": own, "result": result, "notes": episode.notes}
         trl_fields = own | _trl_completion(example.get("prompt"), episode.messages, reply, policy) | returned
-        outcome = Outcome(
+        inputs = RewardInputs(
             own | ours | returned,
             trl_fields if self._rewards.need_group else {},
             _parts(reply, policy.last_reply),
             cut_short=policy.cut_short or episode.truncated,
         )
-        episode.state = outcome, policy.version
+        episode.state = inputs, policy.version
         return episode
 
     def needs_group(self, example: Example) -> bool:
         return self._rewards.need_group
 
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
-        outcomes, versions = zip(*(episode.state for episode in episodes), strict=True)
-        return await self._rewards.score(outcomes, trl.TrainerState(versions[0], self._max_steps))
+        inputs, versions = zip(*(episode.state for episode in episodes), strict=True)
+        return await self._rewards.score(inputs, trl.TrainerState(versions[0], self._max_steps))
 
 
 class _Rows:

@@ -19,7 +19,7 @@ _TRL_COLUMNS = {"prompt": "prompts", "completion": "completions"}
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class RewardInputs:
     """What an episode offers to its rewards."""
 
     fields: Fields  # for a function of one rollout
@@ -72,16 +72,16 @@ class Rewards:
         self.need_group = any(reward.takes_group for reward in self._rewards)
         self.need_ids = any("completion_ids" in reward.names for reward in self._rewards)
 
-    async def score(self, outcomes: Sequence[Outcome], trainer_state: object) -> list[Score]:
+    async def score(self, inputs: Sequence[RewardInputs], trainer_state: object) -> list[Score]:
         """The functions run one after the other, as one may leave something for the next."""
-        components: list[dict[str, float]] = [{} for _ in outcomes]
+        components: list[dict[str, float]] = [{} for _ in inputs]
         for reward in self._rewards:
             if reward.takes_group:
-                values = await _score_group(reward, outcomes, trainer_state, components)
+                values = await _score_group(reward, inputs, trainer_state, components)
                 if all(value is None for value in values):
                     continue  # TRL's way to say that it doesn't apply to this example
             else:
-                values = await asyncio.gather(*(_score_one(reward, outcome) for outcome in outcomes))
+                values = await asyncio.gather(*(_score_one(reward, each) for each in inputs))
             for own, value in zip(components, values, strict=True):
                 if reward.weight or finite(value) is not None:
                     own[reward.name] = reward_number(value, reward.name)
@@ -90,26 +90,26 @@ class Rewards:
         return [Score(sum(w * own.get(name, 0.0) for name, w in self.weights.items()), own) for own in components]
 
 
-async def _score_one(reward: _Reward, outcome: Outcome) -> Any:
-    fields = {name: outcome.parts[name] for name in reward.names & outcome.parts.keys()} | outcome.fields
-    return await (reward(fields, None) if outcome.cut_short else reward(fields))
+async def _score_one(reward: _Reward, inputs: RewardInputs) -> Any:
+    fields = {name: inputs.parts[name] for name in reward.names & inputs.parts.keys()} | inputs.fields
+    return await (reward(fields, None) if inputs.cut_short else reward(fields))
 
 
 async def _score_group(
-    reward: _Reward, outcomes: Sequence[Outcome], trainer_state: object, components: list[dict[str, float]]
+    reward: _Reward, inputs: Sequence[RewardInputs], trainer_state: object, components: list[dict[str, float]]
 ) -> list[Any]:
     def log_metric(name: str, value: float) -> None:
         for own in components:
             own.setdefault(name, value)
 
     def log_extra(column: str, values: Sequence[Any]) -> None:
-        for outcome, value in zip(outcomes, values, strict=False):
-            outcome.fields["notes"].append(f"{column}: {value}")
+        for each, value in zip(inputs, values, strict=False):
+            each.fields["notes"].append(f"{column}: {value}")
 
-    keys = dict.fromkeys(key for outcome in outcomes for key in outcome.trl_fields)
-    fields: Fields = {name: [each.parts[name] for each in outcomes] for name in reward.names & outcomes[0].parts.keys()}
-    fields |= {_TRL_COLUMNS.get(key, key): [each.trl_fields.get(key) for each in outcomes] for key in keys}
+    keys = dict.fromkeys(key for each in inputs for key in each.trl_fields)
+    fields: Fields = {name: [each.parts[name] for each in inputs] for name in reward.names & inputs[0].parts.keys()}
+    fields |= {_TRL_COLUMNS.get(key, key): [each.trl_fields.get(key) for each in inputs] for key in keys}
     fields |= {"trainer_state": trainer_state, "log_metric": log_metric, "log_extra": log_extra}
-    all_cut = all(outcome.cut_short for outcome in outcomes)
-    values = await (reward(fields, [None] * len(outcomes)) if all_cut else reward(fields))
-    return one_each(values, len(outcomes), reward.name)
+    all_cut = all(each.cut_short for each in inputs)
+    values = await (reward(fields, [None] * len(inputs)) if all_cut else reward(fields))
+    return one_each(values, len(inputs), reward.name)

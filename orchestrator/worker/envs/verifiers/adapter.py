@@ -29,7 +29,7 @@ class VerifiersEnvironment(Environment):
         self._env = env
         self.eval_metric = getattr(env, "eval_metric", None)
         for leaf in _leaves(env):
-            self.reward_weights = {**self.reward_weights, **rubrics.survey(leaf.rubric).weights}
+            self.reward_weights = {**self.reward_weights, **rubrics.describe(leaf.rubric).weights}
             leaf.init_state = _remembering(leaf.init_state)
             for hooks in (leaf._stop_conditions, leaf._cleanup_handlers):
                 hooks[:] = map(_with_signature, hooks)
@@ -65,17 +65,17 @@ class VerifiersEnvironment(Environment):
         return episode
 
     def needs_group(self, example: Example) -> bool:
-        return rubrics.survey(self._rubric(example)).needs_group
+        return rubrics.describe(self._rubric(example)).needs_group
 
     def weights_of(self, example: Example) -> Mapping[str, float]:
-        return rubrics.survey(self._rubric(example)).weights
+        return rubrics.describe(self._rubric(example)).weights
 
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
         rubric, states = self._rubric(example), [episode.state for episode in episodes]
-        survey = rubrics.survey(rubric)
+        info = rubrics.describe(rubric)
         try:
             with rubrics.raising_errors():
-                if survey.needs_group or not survey.can_score_alone:
+                if info.needs_group or not info.can_score_alone:
                     await rubric.score_group(states)
                 else:
                     for state in states:

@@ -26,21 +26,21 @@ _errors: ContextVar[list[Exception]] = ContextVar("reward errors")
 
 
 @dataclass(frozen=True)
-class Survey:
+class RubricInfo:
     of: list[Any]  # the functions, weights and executors that it holds for
     needs_group: bool
     can_score_alone: bool  # `score_rollout` refuses a rubric with no functions, which `score_group` accepts
     weights: dict[str, float]
 
 
-def survey(rubric: Any) -> Survey:
+def describe(rubric: Any) -> RubricInfo:
     """Also wraps the reward functions that are not yet wrapped. Environments may add more as they run."""
     parts = _parts(rubric)
-    known: Survey | None = vars(rubric).get("_survey")
+    known: RubricInfo | None = vars(rubric).get("_inflight_info")
     if known and known.of == _contents(parts):
         return known
     _watch(parts)
-    known = rubric._survey = Survey(
+    known = rubric._inflight_info = RubricInfo(
         _contents(parts),
         # `has_group_rewards` misses a subclass that does its group scoring by overriding `score_group`.
         any(part.has_group_rewards or _overrides(part, "score_group") for part in parts),

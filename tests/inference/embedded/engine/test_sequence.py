@@ -1,7 +1,7 @@
 import pytest
 
 from inference.embedded.engine.sampling import TokenLogprobs
-from inference.embedded.engine.sequence import Sequence, Settings
+from inference.embedded.engine.sequence import SamplingParams, Sequence
 from testkit.tiny_model import build_tokenizer
 
 TOKENIZER = build_tokenizer()
@@ -10,7 +10,7 @@ TOKENIZER = build_tokenizer()
 def spell(text, **settings):
     """Feed a text token by token, and return the sequence with each text that it reported."""
     ids, reported = TOKENIZER.encode(text), []
-    settings = Settings(max_tokens=len(ids), stream=True, **settings)
+    settings = SamplingParams(max_tokens=len(ids), stream=True, **settings)
     sequence = Sequence([70], settings, TOKENIZER.backend_tokenizer, lambda: reported.append(sequence.progress.text))
     for id in ids:
         if not sequence.finished:

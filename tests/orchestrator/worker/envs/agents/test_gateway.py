@@ -10,6 +10,8 @@ import pytest
 
 from contracts.records import unpack_ids
 from inflight_rl.env import Env
+from orchestrator.worker.envs.agents import routes
+from orchestrator.worker.envs.agents.protocol import AgentProtocol, CallRequest
 from testkit.workers import caught_warnings, cut_off, tool_call
 
 pytestmark = pytest.mark.anyio
@@ -206,3 +208,46 @@ async def test_a_bad_request_is_refused_and_says_why(table):
         await client.chat.completions.create(model="any", messages=HELLO)
 
     assert (await table(agent_env(agent)).rollout()).calls == 1
+
+
+async def test_a_call_whose_agent_hangs_up_is_stopped_and_not_recorded(table):
+    begun, stopped = asyncio.Event(), asyncio.Event()
+
+    async def script(request):
+        if not begun.is_set():
+            begun.set()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                stopped.set()
+        return "a"
+
+    async def agent(client):
+        given_up = asyncio.create_task(client.chat.completions.create(model="any", messages=HELLO))
+        await begun.wait()
+        given_up.cancel()
+        await stopped.wait()
+        await client.chat.completions.create(model="any", messages=HELLO)
+
+    assert (await table(agent_env(agent), script).rollout()).calls == 1
+
+
+async def test_another_protocol_needs_only_its_translation_and_a_line_in_the_table(table, monkeypatch):
+    class Asking(AgentProtocol):
+        def calls(self):
+            return [CallRequest(messages=[{"role": "user", "content": self.body["ask"]}])]
+
+        def response(self, replies):
+            return {"type": "said", "text": replies[0].text}
+
+        def events(self, response):
+            yield response
+
+    async def agent(client):
+        whole = await client.post("/ask", body={"ask": "one"}, cast_to=str)
+        streamed = await client.post("/ask", body={"ask": "two", "stream": True}, cast_to=str)
+        assert whole == '{"type":"said","text":"a"}'
+        assert streamed == 'event: said\ndata: {"type":"said","text":"b"}\n\n'
+
+    monkeypatch.setitem(routes.PROTOCOLS, "/ask", Asking)
+    assert (await table(agent_env(agent), "ab").rollout()).calls == 2
