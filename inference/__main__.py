@@ -9,9 +9,9 @@ from loguru import logger
 from contracts.config import parse_config_arguments
 from contracts.config.preflight import check_model, check_port
 from contracts.store.folder import RunFolder
+from inference.backend import make_backend
 from inference.choice import choose_backend
 from inference.lifetime import end_after_run
-from inference.vllm.command import build_command
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.logs import log_to_file
 from inflight_common.runtime.process import run_main
@@ -28,24 +28,18 @@ def _serve() -> None:
     check_port(host, port)
     check_model(config.model)
     choice = choose_backend(config)
-    command = build_command(config, choice.vllm) if choice.vllm else None
+    backend = make_backend(config, choice)
     folder = RunFolder.claim(config)
     name = re.sub(r"[^\w.-]", "_", f"inference-{socket.gethostname()}-{host}-{port}")
     with folder.processes.hold("inference", name):
         end_after_run(config.cluster, folder.processes)
-        log_to_file(folder.logs / f"{name}.log", config.log.json_lines)
+        log = folder.logs / f"{name}.log"
+        log_to_file(log, config.log.json_lines)
         doing("loading the model")
         logger.info("starting {} on {}:{}, because {}", choice.title, host, port, choice.reason)
         for warning in choice.warnings:
             logger.warning("{}", warning)
-        if command:
-            from inference.vllm.launch import serve as serve_vllm  # imports httpx
-
-            serve_vllm(command, config, folder.key(config), folder.logs / f"{name}.vllm.log")
-        else:
-            from inference.embedded import serve  # imports torch
-
-            serve(config, folder.key(config))
+        backend.serve(folder.key(config), log)
 
 
 if __name__ == "__main__":

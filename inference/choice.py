@@ -1,4 +1,4 @@
-"""Which server to start, and why."""
+"""Which back end to start, and why. It imports none of them, so `rl train` may ask too."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from inflight_common.host.gpus import visible_gpus
 
 
 @dataclass(frozen=True)
-class Choice:
+class BackendChoice:
     vllm: Installation | None  # None: the embedded server
     reason: str
     warnings: list[str] = field(default_factory=list)
@@ -21,7 +21,7 @@ class Choice:
         return f"vLLM {self.vllm.version}" if self.vllm else "the embedded server"
 
 
-def choose_backend(config: Config) -> Choice:
+def choose_backend(config: Config) -> BackendChoice:
     backend, python = config.inference.backend, config.inference.vllm.python
     if backend == "embedded":
         return _embedded(config, 'inference.backend is "embedded"')
@@ -50,17 +50,17 @@ def choose_backend(config: Config) -> Choice:
     return _vllm(config, vllm, 'inference.backend is "vllm"')
 
 
-def _vllm(config: Config, vllm: Installation, reason: str) -> Choice:
+def _vllm(config: Config, vllm: Installation, reason: str) -> BackendChoice:
     warnings = []
     if config.trainer.lora and vllm.is_before((0, 35)):
         warnings.append(
             f"vLLM {vllm.version} may read the adapter from disk for every token, and go on with an old adapter "
             "while a request from before the update runs. Upgrade to 0.35 to train with LoRA."
         )
-    return Choice(vllm, reason, warnings)
+    return BackendChoice(vllm, reason, warnings)
 
 
-def _embedded(config: Config, reason: str) -> Choice:
+def _embedded(config: Config, reason: str) -> BackendChoice:
     read = {"python"} if config.inference.backend == "auto" else set()  # it is where "auto" looks for vLLM
     given = config.inference.vllm.model_dump(exclude_defaults=True, exclude=read)
     if ignored := ", ".join(f"inference.vllm.{key}" for key in given):
@@ -68,4 +68,4 @@ def _embedded(config: Config, reason: str) -> Choice:
             f"{ignored} would have no effect: the embedded server is started, because {reason}. "
             'Remove that, or set inference.backend = "vllm".'
         )
-    return Choice(None, reason)
+    return BackendChoice(None, reason)

@@ -246,8 +246,8 @@ async def test_another_protocol_needs_only_its_translation_and_a_line_in_the_tab
     async def agent(client):
         whole = await client.post("/ask", body={"ask": "one"}, cast_to=str)
         streamed = await client.post("/ask", body={"ask": "two", "stream": True}, cast_to=str)
-        assert whole == '{"type":"said","text":"a"}'
-        assert streamed == 'event: said\ndata: {"type":"said","text":"b"}\n\n'
+        assert whole == '{"type":"said","text":"one"}'
+        assert streamed == 'event: said\ndata: {"type":"said","text":"two"}\n\n'
 
     monkeypatch.setitem(routes.PROTOCOLS, "/ask", Asking)
-    assert (await table(agent_env(agent), "ab").rollout()).calls == 2
+    assert (await table(agent_env(agent), lambda request: request["messages"][0]["content"]).rollout()).calls == 2
