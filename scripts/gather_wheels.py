@@ -5,7 +5,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from testkit.wheels import ROOT, gather, read_packages, size_mib
+from testkit import ROOT
+from testkit.wheels import gather, read_packages, size_mib
 
 
 def main() -> None:

@@ -16,7 +16,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from testkit.gpu_parts import ROOT, parts, run_part
+from testkit import ROOT
+from testkit.gpu_parts import parts, run_part
 
 PART_LIMIT_S = 440  # with the installation, under 8 minutes
 _FIND_GPUS = """

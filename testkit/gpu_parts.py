@@ -5,9 +5,8 @@ import re
 import signal
 import subprocess
 from contextlib import suppress
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from testkit import ROOT
 
 
 def gpu_test_files() -> list[str]:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).absolute().parents[1]
+from testkit import ROOT
 
 
 def install(scratch: Path, tool: str, source: str, python: str) -> Path:

@@ -3,11 +3,10 @@
 import os
 import re
 import shutil
-from pathlib import Path
 
+from testkit import ROOT
 from testkit.tiny_model import LETTERS
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -16,9 +16,9 @@ import psutil
 from inflight_common.host.network import free_port
 from inflight_common.runtime.process import python_command
 from inflight_common.runtime.waiting import Wait
+from testkit import ROOT
 from testkit.processes import ending_with_us
 
-ROOT = Path(__file__).parents[1]
 KEY = "key-of-the-tests"
 MAX_SEQ_LEN = 256
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-ROOT = Path(__file__).resolve().parent.parent
+from testkit import ROOT
+
 # pip installs the checkout with hatchling and editables. The rest run the tests.
 TOOLS = ["pip", "hatchling", "editables", "pytest", "pytest-timeout", "pytest-xdist"]
 # The checks run without these. The first choice with which the wheels fit is taken.

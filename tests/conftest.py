@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from loguru import logger
 
 from testkit.tiny_model import build_tiny_model, half_sure_echo
 
@@ -31,6 +32,38 @@ def tiny_model(tmp_path_factory):
 def echo_model(tmp_path_factory):
     """The folder of a tiny model that answers a letter with a letter, often the wrong one."""
     return build_tiny_model(tmp_path_factory.mktemp("echo"), lesson=half_sure_echo, lesson_steps=100)
+
+
+@pytest.fixture(scope="session")
+def micro_model(tmp_path_factory):
+    from testkit.store.rehearsal import build_micro_model
+
+    return build_micro_model(tmp_path_factory.mktemp("micro"))
+
+
+@pytest.fixture(scope="session")
+def calm(micro_model, tmp_path_factory):
+    """Ten rehearsed steps that nothing disturbed, with all their weights."""
+    from testkit.store.rehearsal import Rehearsal, rehearsal_config
+
+    run = tmp_path_factory.mktemp("calm") / "run"
+    return Rehearsal(rehearsal_config(run, micro_model, max_steps=10, keep={"weights": "all"})).run()
+
+
+@pytest.fixture
+def logged():
+    lines = []
+    handler = logger.add(lines.append, level="INFO", format="{message}")
+    yield lines
+    logger.remove(handler)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m quick` doesn't import the files that it would take nothing from."""
+    is_test_file = collection_path.match("test_*.py")
+    if config.option.markexpr == "quick" and is_test_file and "mark.quick" not in collection_path.read_text():
+        return True
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

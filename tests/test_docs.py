@@ -13,7 +13,8 @@ import pytest
 
 from contracts.config import load_config
 from inflight_rl.cli import COMMANDS
-from testkit.manual import PAGES, ROOT, blocks
+from testkit import ROOT
+from testkit.manual import PAGES, blocks
 from testkit.runs import rl, rl_lines
 from testkit.workers import Table
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from testkit import gpu_parts, wheels
+from testkit import ROOT, gpu_parts, wheels
 from testkit.servers import wait_until_gone
 
 LISTED = """Package            Version      Editable project location
@@ -26,12 +26,12 @@ def test_every_gpu_test_is_in_exactly_one_part(request):
     files = [word for words in gpu_parts.parts("cuda").values() for word in words if word.startswith("tests/")]
     assert len(files) == len(set(files))
     marked = {item.path for item in request.session.items if item.get_closest_marker("gpu")}
-    marked.add(gpu_parts.ROOT / "tests/inference/embedded/model/test_runner.py")  # its mark is imported
-    assert marked <= {gpu_parts.ROOT / name for name in files}
+    marked.add(ROOT / "tests/inference/embedded/model/test_runner.py")  # its mark is imported
+    assert marked <= {ROOT / name for name in files}
 
 
 def test_with_no_gpu_the_checks_fail_rather_than_skip():
-    command = [sys.executable, "-S", gpu_parts.ROOT / "scripts" / "gpu_checks.py"]  # -S: with nothing installed
+    command = [sys.executable, "-S", ROOT / "scripts" / "gpu_checks.py"]  # -S: with nothing installed
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=hidden, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "")

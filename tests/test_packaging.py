@@ -10,8 +10,9 @@ import zipfile
 
 import pytest
 
+from testkit import ROOT
 from testkit.installing import install, run_uv
-from testkit.manual import ROOT, blocks, newcomers_folder
+from testkit.manual import blocks, newcomers_folder
 from testkit.servers import free_port
 
 

@@ -5,14 +5,15 @@ pytest $(python tests/test_scenarios.py)
 
 import ast
 from functools import cache
-from pathlib import Path
 
 import pytest
 
 from contracts.config import Config, load_config
 from inflight_common.errors import ConfigError
+from testkit import ROOT
 
-ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.quick
+
 
 EXACTNESS = "end_to_end/test_exactness.py"
 CALLS = "orchestrator/worker/test_calls.py"
@@ -52,10 +53,10 @@ SCENARIOS = {
         "orchestrator/scheduling/core/test_journal.py::test_scored_groups_survive_a_restart_and_the_others_run_again",
         "orchestrator/scheduling/core/test_examples.py::test_the_last_epoch_drains_into_a_last_batch_and_stays_finished",
         "contracts/store/test_damage.py::test_the_surplus_of_a_stopped_run_is_trained",
-        "contracts/store/test_going_back.py::test_an_epoch_that_ended_with_a_batch_stays_ended_until_more_are_asked_for",
+        "inflight_rl/lineage/test_going_back.py::test_an_epoch_that_ended_with_a_batch_stays_ended_until_more_are_asked_for",
     ],
     "a run goes back to an earlier checkpoint": [
-        "contracts/store/test_going_back.py::test_after_a_rewind_nothing_of_the_abandoned_versions_is_trained_on",
+        "inflight_rl/lineage/test_going_back.py::test_after_a_rewind_nothing_of_the_abandoned_versions_is_trained_on",
         "contracts/store/test_fixture.py::test_after_a_rewind_a_server_that_stayed_up_serves_no_abandoned_version",
     ],
     "a kill separates the weights from the data position": [

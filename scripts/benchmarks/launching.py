@@ -16,9 +16,8 @@ from contracts.records import Rollout
 from contracts.store.folder import RunFolder
 from inflight_common.host.network import free_port
 from inflight_common.runtime.waiting import Wait
+from testkit import ROOT
 from testkit.servers import wait_until_gone
-
-ROOT = Path(__file__).absolute().parents[2]
 
 
 def environment(**variables: str) -> dict[str, str]:

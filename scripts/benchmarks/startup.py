@@ -9,8 +9,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks.launching import ROOT, Training, environment
+from scripts.benchmarks.launching import Training, environment
 from scripts.benchmarks.race.arms import config_for
+from testkit import ROOT
 from testkit.figure import Figure
 from testkit.race.task import MODEL, Race
 

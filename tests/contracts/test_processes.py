@@ -8,6 +8,8 @@ from inflight_common.errors import ConfigError, RunError
 from inflight_common.runtime.waiting import Wait
 from inflight_common.runtime.watchdog import Watchdog
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def processes(tmp_path):

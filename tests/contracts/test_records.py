@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from contracts.records import Body, Call, label_version, link_calls, pack_floats, pack_ids, unpack_ids, weights_label
 from testkit.malformed import examples
+
+pytestmark = pytest.mark.quick
 
 IDS = st.lists(st.sampled_from([0, 1, 256, 70_000]), min_size=1, max_size=8)
 

@@ -9,8 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from orchestrator.worker.envs.interface import Reply
-
-ROOT = Path(__file__).parents[2]
+from testkit import ROOT
 
 
 class ScriptedPolicy:

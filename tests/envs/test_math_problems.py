@@ -14,6 +14,8 @@ from math_problems.problems import FAMILIES
 from orchestrator.worker.envs import discovery
 from tests.envs.support import play, question
 
+pytestmark = pytest.mark.quick
+
 
 class ByOtherMeans:
     """Solves each family from the numbers in its question's text, by counting or by another method."""

@@ -6,7 +6,7 @@ import pytest
 from orchestrator.worker.envs import discovery
 from tests.envs.support import ScriptedPolicy, play, question
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 
 
 @pytest.fixture(scope="module")

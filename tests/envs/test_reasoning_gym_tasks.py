@@ -7,13 +7,14 @@ import pytest
 from orchestrator.worker.envs import discovery
 from tests.envs.support import play, question
 
-pytestmark = pytest.mark.usefixtures("reasoning_gym")
+with_the_extra = pytest.mark.usefixtures("reasoning_gym")
 
 
 def load(**args):
     return discovery.load("reasoning_gym_tasks", {"train": 10, "held_out": 2, **args})
 
 
+@with_the_extra
 @pytest.mark.anyio
 async def test_a_task_takes_its_settings_and_grades_the_tagged_answer():
     env = load(tasks={"gcd": {"min_numbers": 3, "max_numbers": 3}})
@@ -27,6 +28,7 @@ async def test_a_task_takes_its_settings_and_grades_the_tagged_answer():
             assert (await play(env, example, hedge)).reward == 0
 
 
+@with_the_extra
 @pytest.mark.anyio
 async def test_each_default_task_accepts_its_own_answer_and_scores_what_it_cannot_parse_0():
     env = load(train=18)
@@ -35,6 +37,7 @@ async def test_each_default_task_accepts_its_own_answer_and_scores_what_it_canno
         assert (await play(env, example, "<answer>2 x two</answer>")).reward == 0
 
 
+@with_the_extra
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -49,9 +52,10 @@ def test_refusals(args, message):
         load(**args)
 
 
+@pytest.mark.quick
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.delitem(sys.modules, "reasoning_gym_tasks", raising=False)
     monkeypatch.setitem(sys.modules, "reasoning_gym.factory", None)
     with pytest.raises(ImportError) as raised:
         load()
-    assert "Run: uv sync --inexact --extra reasoning-gym" in discovery.explain(raised.value)
+    assert "uv sync --inexact --extra reasoning-gym" in discovery.explain(raised.value)

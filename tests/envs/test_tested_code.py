@@ -27,6 +27,7 @@ def sandbox(bubblewrap):
     return Sandbox(cpu_s=1, memory_mib=128)
 
 
+@pytest.mark.quick
 def test_references_match_values_worked_by_hand():
     numbers = [4, -7, 4, 6, 3, 9, -2]
     assert [step(numbers, 3) for step in STEPS.values()] == [
@@ -111,6 +112,7 @@ async def test_a_cancelled_call_leaves_no_process(sandbox, monkeypatch):
     wait_until_gone(running)
 
 
+@pytest.mark.quick
 def test_it_is_refused_without_a_working_sandbox(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SandboxError, match="apt-get install bubblewrap"):

@@ -13,6 +13,8 @@ from inflight_common.host.cuda_driver import check_driver
 from inflight_common.host.gpus import visible_gpus
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("variable", "visible"),

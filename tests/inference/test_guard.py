@@ -17,6 +17,8 @@ from inference import guard
 from inference.guard import Guard, Rules
 from testkit.malformed import assert_clear, bodies, examples, nested
 
+pytestmark = pytest.mark.quick
+
 GENERATION = ["/v1/chat/completions", "/v1/completions", "/v1/models", "/tokenize", "/metrics"]
 OTHERS = ["/collective_rpc", "/v1/load_lora_adapter", "/a-route-of-a-later-release", "/health/x", "/v1/models/x", "/"]
 

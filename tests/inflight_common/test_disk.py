@@ -10,6 +10,8 @@ from contracts.store import files
 from inflight_common.errors import ConfigError, ExitCode, RunError
 from inflight_common.host.disk import full_disk
 
+pytestmark = pytest.mark.quick
+
 TENSORS = {"weight": torch.zeros(2**20)}
 WRITERS = {
     "ours": lambda path: files.commit_file(path, [bytes(2**22)]),

@@ -16,7 +16,7 @@ from inflight_common.errors import ConfigError
 from inflight_common.http import ConnectError, Connections, TransportError
 from testkit.servers import free_port
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"

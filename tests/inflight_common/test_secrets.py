@@ -9,6 +9,8 @@ from contracts.config import load_config
 from inflight_common.errors import ConfigError
 from inflight_common.secrets import MOVED_PREFIX, redact, redact_json, redact_transcript, resolve, without_references
 
+pytestmark = pytest.mark.quick
+
 KEY = "pl4nted" * 4
 BASE = {"output_dir": "run", "model": {"name": "m"}, "orchestrator": {"env": [{"id": "a"}]}}
 

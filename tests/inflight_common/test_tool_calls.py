@@ -2,6 +2,8 @@ import pytest
 
 from inflight_common.tool_calls import certain_content, split_tool_calls
 
+pytestmark = pytest.mark.quick
+
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
 
 

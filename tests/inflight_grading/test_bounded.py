@@ -4,6 +4,8 @@ import pytest
 
 from inflight_grading.bounded import MEMORY_BYTES, verdict
 
+pytestmark = pytest.mark.quick
+
 
 def test_too_much_memory_is_a_no():
     assert verdict("builtins:bytearray", 2 * MEMORY_BYTES).result() is False

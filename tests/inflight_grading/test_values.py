@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from inflight_grading.values import states_value
 
-pytestmark = pytest.mark.xdist_group("grading")  # they share the parser's process
+pytestmark = [pytest.mark.xdist_group("grading"), pytest.mark.quick]  # they share the parser's process
 examples = settings(max_examples=150, deadline=None, derandomize=True)
 GRADERS = st.sampled_from([{}, {"decimal_mark": "."}])  # math, and number
 RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")

@@ -10,6 +10,7 @@ from inflight_rl.cli import COMMANDS
 RL = str(Path(sys.executable).with_name("rl"))
 
 
+@pytest.mark.quick
 def test_help_lists_every_command_and_imports_none_of_them():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", RL, "--help"], capture_output=True, text=True, check=True
@@ -20,6 +21,7 @@ def test_help_lists_every_command_and_imports_none_of_them():
     assert not imported & {"contracts", "pydantic", "loguru", "orchestrator", "torch"}
 
 
+@pytest.mark.quick
 def test_version_is_the_installed_one():
     done = subprocess.run([sys.executable, "-P", "-m", "inflight_rl", "--version"], capture_output=True, text=True)
     assert done.stdout == f"inflight-rl {importlib.metadata.version('inflight-rl')}\n"
@@ -31,6 +33,7 @@ def test_each_command_has_help_under_its_own_name(command):
     assert done.stdout.startswith(f"usage: rl {command} ")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("words", "advice"),
     [

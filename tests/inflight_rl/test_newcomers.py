@@ -15,6 +15,8 @@ from orchestrator.scheduling.preflight import warn_of_likely_mistakes
 from testkit.messages import names
 from testkit.runs import rl
 
+pytestmark = pytest.mark.quick
+
 TRAIN, EXAMPLES = "train rl.toml", "examples rl.toml"
 ROWS = "What is 1 + 1?,2\n" * 9
 

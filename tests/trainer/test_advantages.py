@@ -6,6 +6,8 @@ from inflight_common.errors import ConfigError, RunError
 from orchestrator.scheduling.advantages import assign_advantages
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 
 def group(rewards, weights=None, **columns):
     rollouts = [

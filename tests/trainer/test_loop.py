@@ -24,6 +24,8 @@ from trainer.loop import train
 from trainer.saving import publish
 from trainer.world import World
 
+pytestmark = pytest.mark.quick
+
 
 def run_trainer(name, run, trainer=None, **top):
     config = make_config(name, run, {"lr": 1e-3, **(trainer or {})}, **{"stall_timeout_s": 120, **top})

@@ -10,6 +10,8 @@ from contracts.config.algorithm import AlgorithmConfig
 from testkit.messages import naming
 from trainer.losses import Objective, Tokens
 
+pytestmark = pytest.mark.quick
+
 # Two calls of two tokens. Trainer over old policy: 2, 1, 0.5, 0.9. Old policy over sampler: 3, 1, 0.8, 0.4.
 PI, OLD, MU = [0.6, 0.1, 0.2, 0.18], [0.3, 0.1, 0.4, 0.2], [0.1, 0.1, 0.5, 0.5]
 MOVING = {"minibatches": 2}

@@ -5,6 +5,8 @@ from inflight_common.errors import RunError
 from tests.trainer.support import make_config
 from trainer.sync_check import Evidence, WeightSyncCheck
 
+pytestmark = pytest.mark.quick
+
 NONE = Evidence()
 
 

@@ -16,8 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from contracts.store import files
-from scripts.benchmarks.launching import ROOT, Training, environment
+from scripts.benchmarks.launching import Training, environment
 from scripts.benchmarks.peers import peer_python
+from testkit import ROOT
 from testkit.race.judge import Judge
 from testkit.race.standings import Curve
 from testkit.race.task import MAX_TOKENS, MODEL, Race

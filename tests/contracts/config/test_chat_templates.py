@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+import pytest
+
 from contracts.config.model import ModelConfig
 from inflight_common.tool_calls import split_tool_calls
 from testkit.tiny_model import CHAT_TEMPLATE, build_tokenizer
+
+pytestmark = pytest.mark.quick
 
 CONFIG = ModelConfig(name="model", chat_template="smollm2-tools")
 CHAT = [{"role": "user", "content": "Weather?"}, {"role": "assistant", "content": "Where?"}]

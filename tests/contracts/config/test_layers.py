@@ -10,6 +10,8 @@ from contracts.config.schema import field_at
 from inflight_common.errors import ConfigError
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 BASE = """\
 output_dir = "run"
 max_steps = 5

@@ -10,6 +10,8 @@ from contracts.config.inference import VllmConfig
 from contracts.config.vllm_args import apply_overrides
 from inflight_common.errors import ConfigError
 
+pytestmark = pytest.mark.quick
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 LONG = {"max_position_embeddings": 2048, "rope_parameters": YARN | {"rope_theta": 5e5}}
 

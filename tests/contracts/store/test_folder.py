@@ -14,6 +14,8 @@ from inflight_common.errors import ConfigError
 from testkit.messages import naming
 from testkit.runs import merged
 
+pytestmark = pytest.mark.quick
+
 A = {"id": "a", "args": {"n": 1}}
 
 

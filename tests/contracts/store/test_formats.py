@@ -15,6 +15,8 @@ from orchestrator.scheduling.core.events import Ticket
 from testkit.messages import names
 from testkit.store.rehearsal import made_up_group
 
+pytestmark = pytest.mark.quick
+
 GROUPS = [made_up_group(Ticket(group_id, "e", 0, 1, 0), "a") for group_id in (7, 8)]
 
 

@@ -111,6 +111,7 @@ def test_a_seal_of_any_bytes_or_with_any_value_in_it(data):
     assert read(seal=checked_json.line(seal)) or all(seal[key] == 1 for key in ("step", "chunks", "groups"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -132,6 +133,7 @@ def test_a_call_that_makes_no_sense_is_explained(change, named):
     assert named in read(chunk_of([GROUP, msgspec.msgpack.encode(body)]))
 
 
+@pytest.mark.quick
 def test_deep_nesting_is_an_error_like_any_other():
     body = SOUND.decode_body()
     body.transcripts[0] = b'[{"content":' + b"[" * 200_000

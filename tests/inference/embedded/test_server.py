@@ -172,6 +172,7 @@ def test_tool_arguments_that_nest_too_deeply_within_their_text_count_as_none(htt
     assert http.post("/v1/chat/completions", json=CHAT | {"messages": messages}).is_success
 
 
+@pytest.mark.quick
 def test_health_fails_while_the_engine_is_stuck_but_not_while_it_obeys_a_long_command(tiny_model):
     service = service_for(tiny_model, health_timeout_s=0.05)
     engine = service.engine
@@ -205,6 +206,7 @@ def test_a_reload_keeps_the_heartbeat_going_until_its_own_deadline(tiny_model, r
     assert command.result() == beating
 
 
+@pytest.mark.quick
 def test_requests_without_a_seed_draw_from_the_runs_seed_and_the_servers_address(tiny_model):
     def reply(**settings):
         service = service_for(tiny_model, **settings)
@@ -317,6 +319,7 @@ def test_sigterm_answers_running_requests_and_ends_quietly(tiny_model, tmp_path)
     assert "in bfloat16" in serving
 
 
+@pytest.mark.quick
 def test_the_cache_has_the_configured_size_and_must_hold_one_sequence(tiny_model):
     def cache_tokens(gib):
         inference = {"kv_cache_gib": gib, "dtype": "float32"}

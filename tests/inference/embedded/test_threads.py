@@ -2,6 +2,8 @@ import pytest
 
 from inference.embedded.threads import Reading, threads_for
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("cores", "own_s", "idle_s", "threads"),

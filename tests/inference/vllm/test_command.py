@@ -8,6 +8,8 @@ from inference.vllm.installation import Installation, find_vllm
 from inflight_common.errors import ConfigError
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 FOR_CPUS = Installation("/venv/bin/python", "0.35.0+cpu", on_cpu=True)
 FOR_GPUS = Installation("/venv/bin/python", "0.35.0", on_cpu=False)
 

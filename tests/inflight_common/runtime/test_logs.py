@@ -8,6 +8,8 @@ import pytest
 from inflight_common.runtime.logs import output_to, parse_line
 from inflight_common.runtime.managed import ManagedProcess
 
+pytestmark = pytest.mark.quick
+
 SECRET = "correct-horse-battery"
 PROGRAM = """
 import logging, os, sys, warnings

@@ -2,6 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.quick
+
 
 def test_a_terminal_that_lacks_a_character_does_not_end_a_run():
     program = "from inflight_common.runtime.process import run_main; run_main('test', lambda: print('0.5 \\u00b1 0.1'))"

@@ -7,6 +7,8 @@ from contracts.store.processes import Processes
 from inflight_common.errors import RunError
 from inflight_common.runtime import waiting
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_replay_may_outlast_the_deadline_as_long_as_each_of_its_steps_keeps_it(tmp_path, monkeypatch):
     clock, processes = SimpleNamespace(now=0.0), Processes(tmp_path)

@@ -10,7 +10,7 @@ import pytest
 import inflight_rl
 from inflight_rl import ConfigError, Env, Run, RunError, evaluate, train, train_async
 from inflight_rl.api.arguments import build_config
-from testkit.manual import ROOT
+from testkit import ROOT
 from testkit.messages import naming
 from testkit.runs import write_config
 
@@ -81,6 +81,7 @@ def test_the_commands_refusal_is_raised_with_its_cause(tmp_path, tiny_model):
         train(envs="larger-numbr", model=tiny_model, output_dir=tmp_path)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -98,6 +99,7 @@ def test_mistakes_name_their_fix(call, message):
         call()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("envs", "labels"),
     [
@@ -119,6 +121,7 @@ def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):
     assert b"contracts.py hides inflight-rl's package contracts. Rename it." in done.stderr
 
 
+@pytest.mark.quick
 def test_the_public_names_are_those_of_the_manual():
     table = (ROOT / "docs" / "python.md").read_text().partition("| name | what it is |")[2].partition("\n\n")[0]
     listed = [name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)", row.split("|")[1])]

@@ -6,7 +6,8 @@ import nbformat
 from nbclient import NotebookClient
 
 from inflight_rl import Run
-from testkit.manual import ROOT, blocks, newcomers_folder
+from testkit import ROOT
+from testkit.manual import blocks, newcomers_folder
 
 AFTERWARDS = """
 import asyncio, json, sys

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from testkit import ROOT
 from testkit.runs import rl, write_config
-from testkit.servers import ROOT
 
 ECHO = "testkit.envs.echo"
 MISTAKEN = """

@@ -12,6 +12,8 @@ from inflight_common.errors import ConfigError
 from inflight_rl.commands import metrics, rollouts, status
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 REPLY = "héllo \x1b[2J \x9b2J \u2028 \n"
 
 

@@ -67,6 +67,7 @@ def start(tmp_path, tiny_model):
         training.kill()
 
 
+@pytest.mark.quick
 def test_a_run_finishes_and_a_second_start_only_says_so(start, tmp_path):
     training = start(max_steps=2, orchestrator={"eval": {}})
     training.wait_for_parts()

@@ -13,6 +13,8 @@ from inflight_rl.data.rows import rollout_rows
 from testkit.invented_runs import encoded_group, new_folder, write_step
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 TEXT = "héllo \x1b[2J \u2028 \n=1+1"
 CALLS = [{"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}]
 PLAIN = [{"role": "user", "content": "2024-01-01"}, {"role": "assistant", "content": TEXT}]

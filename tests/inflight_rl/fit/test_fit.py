@@ -42,6 +42,7 @@ def figures(placement, gpu_gib=80):
     return figures_of(placement, by_formula(placement)(placement.config, False), gpu_gib)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "gpus", "expected"),
     [("1gpu", None, (1, 1, 1)), ("1gpu", 4, (2, 2, 4)), ("8gpu", None, (4, 4, 8)), ("4nodes", None, (16, 16, 32))],
@@ -51,11 +52,13 @@ def test_the_config_alone_says_which_gpus_train_and_serve(placed, name, gpus, ex
     assert (placement.trainer_gpus, placement.server_gpus, placement.gpus) == expected
 
 
+@pytest.mark.quick
 def test_more_ranks_than_gpus_are_refused(placed):
     with pytest.raises(ConfigError, match=r"trainer\.ranks"):
         placed("8gpu", gpus=2)
 
 
+@pytest.mark.quick
 def test_the_figures_of_qwen3_8b_are_those_worked_out_on_paper(placed):
     found = figures(placed("8gpu"))
     layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288) + 2 * 4096 + 2 * 128
@@ -122,6 +125,7 @@ def test_the_command_traces_a_model_with_no_weights_and_confirms_its_advice(tmp_
     assert change["trainer_peak_gib"] <= found["trainer_room_gib"] < found["trainer_peak_gib"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("flag", ["--gpu-gib=0", "--gpu-gib=nan", "--gpus=0"])
 def test_impossible_hardware_is_refused(flag):
     with pytest.raises(ConfigError, match="--gpu"):

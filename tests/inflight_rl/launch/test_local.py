@@ -5,6 +5,8 @@ from inflight_common.errors import ConfigError
 from inflight_rl.launch.local import local_parts
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 TENSOR = "--inference.vllm.tensor_parallel_size"
 COPIES = "--inference.vllm.data_parallel_size"
 

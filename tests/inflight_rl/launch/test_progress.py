@@ -6,6 +6,8 @@ from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from inflight_rl.launch.progress import is_finished
 
+pytestmark = pytest.mark.quick
+
 
 def finished(path, *, max_steps=5, max_epochs=None, published=5, checkpointed=5, evaluated=5, seal=None, damaged=None):
     orchestrator = {"max_epochs": max_epochs, "eval": None if evaluated is None else {}}

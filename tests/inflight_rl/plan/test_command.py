@@ -59,10 +59,12 @@ def test_a_file_saved_on_windows_reads_the_same(plan, encoding):
     assert plan(SMALL.replace("\n", "\r\n").encode(encoding), "--json") == plan(SMALL, "--json")
 
 
+@pytest.mark.quick
 def test_a_name_cannot_drive_the_terminal(plan):
     assert "\x1b" not in plan(SMALL.replace("[small]", '["\\u001b[2J"]'))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [

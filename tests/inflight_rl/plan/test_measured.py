@@ -21,6 +21,8 @@ from orchestrator.scheduling.core.lane import LaneSpec
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.policies import scheduling_policy
 
+pytestmark = pytest.mark.quick
+
 KEYS = {"batch_size": 16, "rollouts_per_example": 4, "max_inflight_rollouts": 32, "max_staleness": 2}
 EPOCH_S = 1.8e9
 

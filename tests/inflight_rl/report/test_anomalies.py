@@ -103,6 +103,7 @@ def test_honest_learning_is_not_pointed_out(name):
     assert [anomaly.text for seed in SEEDS for anomaly in anomalies(seed, *HONEST[name])] == []
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("words", HACKED)
 def test_a_change_that_begins_after_step_30_is_dated(words):
     for seed in SEEDS:
@@ -110,6 +111,7 @@ def test_a_change_that_begins_after_step_30_is_dated(words):
         assert 28 <= anomaly.shift.start <= 37
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("words", [each for each in HACKED if "reply" not in each])
 def test_each_figure_is_the_mean_of_the_steps_that_stand_beside_it(words):
     rows, groups = history(0, *HACKED[words])

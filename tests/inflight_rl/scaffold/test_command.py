@@ -32,6 +32,7 @@ def test_a_new_package_passes_its_test_and_once_installed_is_listed_and_runs(tmp
     assert names(rl("envs").stdout, "source", "can't be read")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["My Task", "2048", "class", "json", "qa", "trainer", 'a"b', "", "mine"])
 def test_a_name_that_would_not_work_is_refused_and_nothing_is_overwritten(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)

@@ -12,6 +12,8 @@ from inflight_common.errors import ConfigError
 from inflight_rl.commands import init, schema
 from orchestrator.worker.envs import discovery
 
+pytestmark = pytest.mark.quick
+
 CONFIGS = Path(__file__).parents[3] / "configs"
 
 

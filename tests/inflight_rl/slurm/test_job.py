@@ -14,6 +14,8 @@ from inflight_rl.slurm.allocation import Node, node_parts
 from inflight_rl.slurm.client import ask_slurm
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 TEXT = 'output_dir = "run"\nmodel.name = "m"\ntrainer.nodes = 2\ncluster.slurm.inference_nodes = 2\n'
 NODES = [Node(f"n{number}", f"n{number}-ib") for number in range(4)]
 AWKWARD = 'it\'s "a" $(touch made) `touch made` #1 %j'

@@ -69,6 +69,7 @@ def test_the_budget_recovers_with_progress_and_ends_the_run_without(bench):
     assert (caught.value.exit_code, bench.lives) == (1, {"trainer": 3})
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("fate", "code", "words"),
     [

@@ -20,6 +20,8 @@ from orchestrator.scheduling.reporting.live_status import LiveStatus, ServerStat
 from testkit.messages import names
 from testkit.watched import add_evaluation, add_step, edit_code, new_run
 
+pytestmark = pytest.mark.quick
+
 NAMES = ["[bold red]x[/]", "日本語の環境", *(f"env{index}" for index in range(30))]
 
 

@@ -10,6 +10,8 @@ from inflight_common.errors import DiskFullError
 from orchestrator.scheduling.disk_space import check_disk_space, estimate, tensor_shapes
 from testkit.workers import caught_warnings
 
+pytestmark = pytest.mark.quick
+
 SHAPES = {"embed.weight": [100, 10], "layers.0.q_proj.weight": [20, 10], "layers.0.up_proj.weight": [40, 10], "n": [10]}
 
 

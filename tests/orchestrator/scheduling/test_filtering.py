@@ -4,6 +4,8 @@ from contracts.config import Config
 from contracts.records import Group, Rollout
 from orchestrator.scheduling.advantages import teaches_despite_equal_rewards
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("algorithm", "lengths", "distill_weight", "teaches"),

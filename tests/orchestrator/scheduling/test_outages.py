@@ -14,6 +14,8 @@ from orchestrator.scheduling.outages import Outage, OutageTooLongError
 from orchestrator.worker.envs.remote.servers import FrameworkError
 from orchestrator.worker.unreachable import is_unreachable
 
+pytestmark = pytest.mark.quick
+
 REQUEST = httpx.Request("POST", "http://127.0.0.1/v1")
 
 

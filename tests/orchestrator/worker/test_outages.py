@@ -11,8 +11,8 @@ from inflight_common.errors import RunError
 from inflight_common.host.network import free_port
 from inflight_common.runtime.process import python_command
 from inflight_rl.env import Env
+from testkit import ROOT
 from testkit.frameworks.servers import listening
-from testkit.manual import ROOT
 from testkit.workers import Table, collect_step, json_lines
 from tests.orchestrator.worker.test_failures import ECHO, counts, faulty, rewards, until
 

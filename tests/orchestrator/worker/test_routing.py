@@ -15,7 +15,7 @@ from orchestrator.worker.calls import routing
 from orchestrator.worker.calls.routing import CallError, Failover, Router
 from testkit.workers import make_config
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 
 
 @asynccontextmanager

@@ -8,6 +8,8 @@ from orchestrator.worker.calls.transcript import Transcript
 from orchestrator.worker.envs.interface import Reply
 from orchestrator.worker.envs.thinking import Parts
 
+pytestmark = pytest.mark.quick
+
 DRAFT, CALL = ({"function": {"name": name, "arguments": "{}"}} for name in ("draft", "real"))
 QUESTION = {"role": "user", "content": "q"}
 

@@ -107,6 +107,7 @@ def test_processes_that_ask_at_once_share_one_build(tmp_path):
     assert sum("building its virtual environment" in log for log in logs) == 1
 
 
+@pytest.mark.quick
 def test_waiting_has_a_deadline_and_an_unfinished_build_is_made_again(tmp_path, cache):
     venv = {"install": [str(wheel(tmp_path, "spoken", {"spoken.py": "WORD = 'whole'"}))]}
     python_of(venv)

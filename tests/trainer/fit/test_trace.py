@@ -32,6 +32,7 @@ def test_the_formula_is_within_5_percent_of_the_trace(tmp_path, name, tokens, tr
     )
 
 
+@pytest.mark.quick
 def test_the_count_is_that_of_torchs_allocator():
     def step():
         layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))

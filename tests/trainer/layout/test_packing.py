@@ -8,6 +8,8 @@ from trainer.layout.packing import plan
 from trainer.layout.paths import Path
 from trainer.layout.tree import Tree
 
+pytestmark = pytest.mark.quick
+
 
 def group(index, prompt, answers):
     return [Path.of_text([index] * prompt + [100 + branch] * (size + 1)) for branch, size in enumerate(answers)]

@@ -7,6 +7,8 @@ from tests.trainer.support import make_config
 from trainer.model import resources
 from trainer.world import World
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("dtype", "half_flops", "warned"), [("bfloat16", 10, True), ("bfloat16", 300, False), ("auto", 10, False)]

@@ -11,6 +11,8 @@ from tests.trainer.support import make_config
 from trainer.process.failures import describe, reported_failure
 from trainer.world import ConnectError
 
+pytestmark = pytest.mark.quick
+
 CONFIG = make_config("any")
 
 

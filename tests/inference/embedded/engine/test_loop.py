@@ -14,6 +14,8 @@ from tests.inference.embedded.harness import (
     tokens,
 )
 
+pytestmark = pytest.mark.quick
+
 PROMPT = list(range(1, 41))
 
 

@@ -7,6 +7,8 @@ import torch
 from inference.embedded.engine.sampling import Distribution, Draw, sample, score
 from tests.inference.embedded.harness import DEVICES
 
+pytestmark = pytest.mark.quick
+
 CHANCES = [0.1, 0.4, 0.2, 0.3]
 LOGITS = torch.tensor([CHANCES[::-1], CHANCES]).log() + 7
 

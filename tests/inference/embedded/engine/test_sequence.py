@@ -4,6 +4,8 @@ from inference.embedded.engine.sampling import TokenLogprobs
 from inference.embedded.engine.sequence import SamplingParams, Sequence
 from testkit.tiny_model import build_tokenizer
 
+pytestmark = pytest.mark.quick
+
 TOKENIZER = build_tokenizer()
 
 

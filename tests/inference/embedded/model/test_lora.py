@@ -5,6 +5,8 @@ from inference.embedded.model.lora import read_adapter
 from inflight_common.errors import ConfigError
 from tests.inference.embedded.harness import DEVICES, drain, error_against, random_model, start_engine, submit
 
+pytestmark = pytest.mark.quick
+
 
 def save_adapter(model, folder, **options):
     config = LoraConfig(

@@ -19,6 +19,8 @@ from tests.inference.embedded.harness import (
     tokens,
 )
 
+pytestmark = pytest.mark.quick
+
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 ARCHITECTURES = {
     "llama": {},

@@ -6,6 +6,8 @@ import pytest
 
 from inference.embedded.model.tiles import CPU_COSTS, GPU_COSTS, Span, stack_tiles
 
+pytestmark = pytest.mark.quick
+
 
 def random_spans(rng):
     fresh = iter(rng.sample(range(20_000), 20_000))

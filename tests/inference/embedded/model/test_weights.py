@@ -8,6 +8,8 @@ from inference.embedded.model.weights import load_model, reload_weights
 from inflight_common.errors import ConfigError
 from tests.inference.embedded.harness import DEVICES, random_model
 
+pytestmark = pytest.mark.quick
+
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 

@@ -2,6 +2,8 @@ import pytest
 
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("keys", "slots"),

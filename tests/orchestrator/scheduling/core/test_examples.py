@@ -9,6 +9,8 @@ from orchestrator.scheduling.core.order import shuffled
 from testkit.messages import naming
 from testkit.scheduling.bench import Bench, lane
 
+pytestmark = pytest.mark.quick
+
 
 def drawn(bench):
     return [example for step in bench.examples() for _, example in step]

@@ -10,6 +10,8 @@ from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.policies import scheduling_policy
 from testkit.scheduling.bench import Bench, lane
 
+pytestmark = pytest.mark.quick
+
 
 def restore(bench, snapshot):
     return Scheduler(scheduling_policy(bench.config), bench.lanes, seed=0, max_steps=None, stored=merge([snapshot]))

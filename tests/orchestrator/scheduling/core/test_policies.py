@@ -9,6 +9,8 @@ from orchestrator.scheduling.core.events import DiscardGroup, VersionServed
 from testkit.messages import naming
 from testkit.scheduling.bench import Bench
 
+pytestmark = pytest.mark.quick
+
 # With the imports that the first release documented.
 FRESHEST = """
 from orchestrator.scheduling.journal import Place

@@ -26,6 +26,8 @@ from orchestrator.scheduling.policies import scheduling_policy
 from testkit.messages import names, naming
 from testkit.scheduling.bench import Bench, lane
 
+pytestmark = pytest.mark.quick
+
 
 def started(decisions):
     return [(each.ticket.group_id, each.index) for each in decisions if isinstance(each, StartRollout)]

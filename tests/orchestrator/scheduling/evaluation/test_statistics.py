@@ -8,6 +8,8 @@ from contracts.store.evaluations import ranked_rewards
 from contracts.store.retention import best_versions
 from orchestrator.scheduling.evaluation.statistics import pass_at, summarise
 
+pytestmark = pytest.mark.quick
+
 PAIRS = EvalConfig(rollouts_per_example=2)
 
 

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from loguru import logger
 
 from contracts.config import Config
 from contracts.store.folder import RunFolder
@@ -20,13 +19,7 @@ from orchestrator.worker.fingerprinting import _hashes
 from testkit.messages import names, naming
 from testkit.scheduling.bench import Bench, lane
 
-
-@pytest.fixture
-def logged():
-    lines = []
-    handler = logger.add(lines.append, level="INFO", format="{message}")
-    yield lines
-    logger.remove(handler)
+pytestmark = pytest.mark.quick
 
 
 def hashed(rows):

@@ -4,6 +4,8 @@ from contracts.records import Group, Rollout
 from orchestrator.scheduling.reporting.batch import batch_metrics
 from orchestrator.scheduling.reporting.progress import say
 
+pytestmark = pytest.mark.quick
+
 
 def group(env, version, rewards, **fields):
     rollouts = [

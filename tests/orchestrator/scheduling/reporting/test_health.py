@@ -16,6 +16,8 @@ from orchestrator.scheduling.reporting.progress import ProgressPrinter, step_lin
 from testkit.runs import merged
 from testkit.watched import add_evaluation, edit_code, new_run
 
+pytestmark = pytest.mark.quick
+
 TEACHER = {"url": "http://127.0.0.1:1/v1"}
 
 

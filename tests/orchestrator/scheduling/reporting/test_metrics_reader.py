@@ -3,6 +3,8 @@ import pytest
 from orchestrator.scheduling.reporting.metrics_reader import MetricsReader
 from testkit.watched import add_evaluation, add_step, new_run
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("bytes_at_once", [1, 300, 2**20])
 def test_each_step_comes_once_and_whole_however_it_is_cut(tmp_path, monkeypatch, bytes_at_once):

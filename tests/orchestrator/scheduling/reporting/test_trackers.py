@@ -107,6 +107,7 @@ def test_a_mean_is_sent_with_what_it_leaves_out_also_from_an_evaluation_that_is_
         assert curve(folder, "eval/a") == [(1, 0.75)]
 
 
+@pytest.mark.quick
 def test_a_rewound_run_gets_a_new_curve(tmp_path):
     _, folder = new_run(tmp_path)
     assert "--trackers.tensorboard true" in rl("track", folder.path, check=False).stderr
@@ -154,6 +155,7 @@ def test_training_outlasts_every_outage_and_the_trackers_catch_up(config_for, se
         assert secret.encode() not in b"".join(server.received)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "value"), [("tensorboard", True), ("wandb", {})])
 def test_a_missing_client_is_refused_with_the_install_command(tmp_path, monkeypatch, name, value):
     monkeypatch.setattr("inflight_common.extras.find_spec", lambda module: None)

@@ -8,6 +8,8 @@ from inflight_common.runtime import clock
 from orchestrator.scheduling.servers.checksums import LiveWeightsCheck
 from testkit.workers import caught_warnings
 
+pytestmark = pytest.mark.quick
+
 ONE = {"model.safetensors": "1"}
 TWO = {"model.safetensors": "2"}
 THREE = {"model.safetensors": "3"}

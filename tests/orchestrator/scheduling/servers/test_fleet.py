@@ -5,6 +5,8 @@ from inflight_common.errors import RunError
 from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.probes import ProbeCheck
 
+pytestmark = pytest.mark.quick
+
 
 def fleet_at(*versions, published):
     fleet = Fleet([str(index) for index in range(len(versions))], published, lambda routes: None)

@@ -15,6 +15,8 @@ from orchestrator.scheduling.servers.transfer import SharedFolder
 from orchestrator.scheduling.servers.vllm import VllmBackend, control_client
 from testkit.sleeping_server import sleeping_servers
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def server():

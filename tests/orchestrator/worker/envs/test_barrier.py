@@ -7,7 +7,7 @@ from orchestrator.worker.envs.barrier import GroupBarrier
 from orchestrator.worker.envs.interface import DeadlineError
 from testkit.messages import naming
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 
 
 def join(barrier, index, group_id=0):

@@ -6,6 +6,8 @@ import pytest
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs import discovery
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 from inflight_rl.env import Env
 

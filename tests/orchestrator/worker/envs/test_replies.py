@@ -10,7 +10,7 @@ from orchestrator.worker.envs import discovery
 from orchestrator.worker.envs.verifiers.adapter import VerifiersEnvironment
 from testkit.workers import cut_off
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 HELLO = [{"role": "user", "content": "hello"}]
 LOOK = {"name": "look", "description": "Have a look.", "parameters": {"type": "object", "properties": {}}}
 STRICT = {"type": "function", "function": {**LOOK, "strict": True}, "strict": True}

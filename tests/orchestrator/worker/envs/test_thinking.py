@@ -5,6 +5,8 @@ import pytest
 from orchestrator.worker.envs.chat_template import ChatTemplate
 from orchestrator.worker.envs.thinking import Parts, split_thinking
 
+pytestmark = pytest.mark.quick
+
 CHATML = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 R1 = ["<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>", "<think>"]
 CALL = '<tool_call>{"name": "write", "arguments": {"text": "</think>"}}</tool_call>'

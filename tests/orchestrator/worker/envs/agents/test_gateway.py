@@ -14,7 +14,7 @@ from orchestrator.worker.envs.agents import routes
 from orchestrator.worker.envs.agents.protocol import AgentProtocol, CallRequest
 from testkit.workers import caught_warnings, cut_off, tool_call
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 HELLO = [{"role": "user", "content": "hello"}]
 
 

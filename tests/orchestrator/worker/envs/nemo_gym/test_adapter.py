@@ -124,6 +124,7 @@ def test_without_the_package_the_error_says_how_to_get_it(rows, monkeypatch):
         discovery.load("nemo-gym", {"path": rows, "configs": ["tally.yaml"]})
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("line", "fault"), [("{", "not JSON"), ("{}", "responses_create")])
 def test_a_bad_row_is_reported_with_its_line(tmp_path, line, fault):
     write_rows(path := tmp_path / "rows.jsonl", ROW)

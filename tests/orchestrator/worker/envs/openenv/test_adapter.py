@@ -113,12 +113,14 @@ def test_a_server_that_does_not_start_stops_the_loading(tmp_path):
         pass
 
 
+@pytest.mark.quick
 def test_held_out_seeds_are_not_trained_on():
     env = discovery.load("openenv", {"url": "http://127.0.0.1:1", "resets": 50, "held_out": 5})
     seeds = [example["reset"]["seed"] for held_out in (False, True) for example in env.examples(held_out)]
     assert len(set(seeds)) == 55
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("args", "message"),
     [

@@ -19,7 +19,7 @@ from testkit.messages import naming
 from testkit.runs import rl_lines, write_config
 from testkit.workers import caught_warnings
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 ROWS = [{"prompt": "Say a.", "answer": "a"}]
 
 

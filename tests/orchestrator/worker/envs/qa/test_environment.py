@@ -9,6 +9,8 @@ from orchestrator.worker.envs import discovery
 from testkit.runs import rl_lines, write_config
 from tests.envs.support import question
 
+pytestmark = pytest.mark.quick
+
 
 def questions_file(path, questions):
     path.write_text("question,answer\n" + "".join(f"{each},007\n" for each in questions))

@@ -24,6 +24,7 @@ def load(tmp_path):
     return load
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("args", "row", "right", "wrong"),
     [
@@ -122,12 +123,14 @@ async def test_what_counts_as_right(load, args, row, right, wrong):
     assert rewards == {**dict.fromkeys(right, 1), **dict.fromkeys(wrong, 0)}
 
 
+@pytest.mark.quick
 def test_choices_are_shown_with_their_letters(load):
     (example,) = load([{**CITIES, "answer": "Paris"}], grader="choice").examples(False)
     assert question(example).startswith("Which?\n\nA. Rome\nB. Paris\nC. A coruna\n")
     assert example["answer"] == "B"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("grader", "rows", "message"),
     [
@@ -144,6 +147,7 @@ def test_an_answer_that_cannot_be_graded_is_refused(load, grader, rows, message)
         load(rows, grader=grader)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("args", "answer", "endless"),
     [({"grader": "math"}, "2", "\\boxed{9^{9^{9^9}}}"), ({"grader": "regex"}, r"^(\d+ ?)+$", "1" * 60 + "!")],
@@ -202,6 +206,7 @@ def judge():
         server.shutdown()
 
 
+@pytest.mark.quick
 async def test_a_judge_decides_and_anything_but_a_verdict_is_a_failure(load, judge, monkeypatch):
     url = f"http://127.0.0.1:{judge.server_port}/v1"
     args = {"grader": "judge", "judge_model": "wise", "judge_url": url, "judge_key_env": "JUDGE_KEY"}

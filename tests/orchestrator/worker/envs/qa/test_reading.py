@@ -9,6 +9,8 @@ import pytest
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.qa import load_environment
 
+pytestmark = pytest.mark.quick
+
 PAIRS = [("Bond, James?", "007"), ('"Café" means?', "1.50"), ("Two\nlines", "NA")]
 CSV = 'question,answer\n"Bond, James?",007\n"""Café"" means?",1.50\n"Two\nlines",NA\n'
 SEMICOLONS = 'question;answer\nBond, James?;007\n"""Café"" means?";1.50\n"Two\nlines";NA\n'

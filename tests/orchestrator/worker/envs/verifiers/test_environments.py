@@ -11,7 +11,7 @@ from orchestrator.worker.envs.interface import PromptTooLongError
 from orchestrator.worker.envs.verifiers.adapter import VerifiersEnvironment
 from testkit.workers import caught_warnings, tool_call
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 
 
 def adapted(kind, *rewards, **options):

@@ -14,7 +14,7 @@ from verifiers.legacy.rubrics import math_rubric
 
 from orchestrator.worker.envs.verifiers.adapter import VerifiersEnvironment
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 
 
 def scored_by(rubric, answer="a"):

@@ -49,6 +49,7 @@ def test_after_a_rewind_nothing_of_the_abandoned_versions_is_trained_on(finished
     assert damaged_files(again.folder) == []
 
 
+@pytest.mark.quick
 def test_a_rewind_destroys_nothing(run):
     before = contents(run)
     rewind.rewind(run, 5)
@@ -64,6 +65,7 @@ def test_a_checkpoint_is_enough_to_go_back_to(run, micro_model, calm):
     assert_ends_as(calm, Rehearsal(rehearsal_config(run, micro_model, **TEN_STEPS)).run())
 
 
+@pytest.mark.quick
 def test_a_rewind_that_cannot_be_made_changes_nothing(run, micro_model):
     for step in (-1, 11):
         with pytest.raises(ConfigError, match="Choose from 0 to 10"):
@@ -116,6 +118,7 @@ def test_a_fork_goes_on_from_the_checkpoint_with_other_environments(run, micro_m
         RunFolder.claim(rehearsal_config(new, micro_model, max_steps=99, seed=3))
 
 
+@pytest.mark.quick
 def test_a_fork_that_cannot_be_made_leaves_nothing(run, tmp_path):
     new = tmp_path / "new"
     with pytest.raises(ConfigError, match="Choose from 5, 10"):

@@ -4,6 +4,8 @@ from contracts.config import Config, load_config
 from inflight_common.errors import ConfigError
 from testkit.messages import naming
 
+pytestmark = pytest.mark.quick
+
 BASE = 'output_dir = "run"\n[model]\nname = "m"\n[orchestrator]\nbatch_size = 16\n[[orchestrator.env]]\nid = "a"\n'
 
 
