@@ -96,7 +96,7 @@ def collect_step(folder, server, envs, meanwhile=None, **settings):
                 fleet,
                 write,
             )
-            tasks.start_soon(driver.keep_time)
+            tasks.start_soon(driver.run_timers)
             driver.handle(events.VersionServed(0))
             if meanwhile:
                 await meanwhile(registry)

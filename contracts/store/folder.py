@@ -45,7 +45,7 @@ class RunFolder(RunLayout):
             folder._refuse_foreign_files()
             folder._make_key()
             folder.lineages.add(Lineage())
-            folder.mend_records()
+            folder.repair_records()
             folder._take_for(config)
         except OSError as error:
             raise ConfigError(
@@ -95,7 +95,7 @@ class RunFolder(RunLayout):
             logger.log(level, "resuming with changes: {}", "; ".join(map(str, changes)))
         self.starts.add(role, config, self.lineages.newest(), self.trained_step() + 1, first_batch, environments)
 
-    def mend_records(self) -> None:
+    def repair_records(self) -> None:
         self.starts.repair()
         self.lineages.repair(start.lineage for start in self.starts.all())
 

@@ -80,7 +80,7 @@ async def _run_round(config: Config, endpoint: Servers, version: int, logs: Path
     async with attending(config, endpoint, version, pool) as fleet, anyio.create_task_group() as background:
         scheduler = Scheduler(scheduling_policy(config.orchestrator), [], seed=config.seed, max_steps=None)
         driver = Driver(config, "", scheduler, pool, fleet, write=lambda *_: None)
-        background.start_soon(driver.keep_time)
+        background.start_soon(driver.run_timers)
         evaluation = EvalRound(version, settings, {env.label: pool.loaded(env.label, True) for env in envs})
         driver.evaluate(evaluation)
         driver.handle(events.VersionServed(0))

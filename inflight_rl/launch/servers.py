@@ -26,7 +26,7 @@ from inflight_rl.launch.download import download_model
 from orchestrator.scheduling.servers.backend import ADAPTER, ServerError
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.servers.sync import watch_for_outage
-from orchestrator.scheduling.servers.vllm import VllmBackend, control_client
+from orchestrator.scheduling.servers.vllm import VllmBackend
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 _RETRY_S = 0.2
@@ -103,7 +103,7 @@ async def attending(config: Config, endpoint: Servers, version: int, pool: Worke
     inference = config.inference
     if endpoint.is_running and "start_timeout_s" not in inference.model_fields_set:
         inference = inference.model_copy(update={"start_timeout_s": _FIRST_ANSWER_S})
-    async with pool.running(), control_client() as client, anyio.create_task_group() as background:
+    async with pool.running(), Connections() as client, anyio.create_task_group() as background:
         fleet = Fleet(endpoint.urls, version, pool.set_routes)
         for server in fleet.servers.values():
             background.start_soon(_attend, server, endpoint, version, fleet, client, config)

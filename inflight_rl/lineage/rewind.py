@@ -12,7 +12,7 @@ def rewind(run: Path, step: int) -> int:
     folder = RunFolder.open(run)
     folder.saved_config()  # refuses a folder of batches alone
     folder.processes.await_vacancy(lambda process: process.role in rewinding.RUN_ROLES)
-    folder.mend_records()
+    folder.repair_records()
     rewinding.finish(folder)
     trained = folder.trained_step()
     if not folder.origin <= step <= trained:

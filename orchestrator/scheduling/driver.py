@@ -83,7 +83,7 @@ class Driver:
             limits = next(each for each in self._config.orchestrator.evaluated_envs if each.label == env)
             self.handle(events.EvalRequested(evaluation.version, env, loaded.eval_examples, size, limits))
 
-    async def keep_time(self) -> None:
+    async def run_timers(self) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._wake_scheduler)
             while True:

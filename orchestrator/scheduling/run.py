@@ -12,6 +12,7 @@ from contracts.config import Config
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
+from inflight_common.http import Connections
 from inflight_common.runtime.waiting import Wait
 from orchestrator.scheduling.batching import write_batches
 from orchestrator.scheduling.core import events
@@ -28,7 +29,7 @@ from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage
 from orchestrator.scheduling.servers.teachers import check_teachers
 from orchestrator.scheduling.servers.transfer import SharedFolder
-from orchestrator.scheduling.servers.vllm import VllmBackend, control_client
+from orchestrator.scheduling.servers.vllm import VllmBackend
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 
@@ -84,7 +85,7 @@ class Orchestrator:
             logger.info("resuming after step {}", fleet.published)
         evals, key = self._schedule_evaluations(), folder.key(config)
         pruner, transfer = Pruner(config, folder, fleet, evals), SharedFolder(folder.weights, config.model.name)
-        async with control_client() as client, anyio.create_task_group() as background:
+        async with Connections() as client, anyio.create_task_group() as background:
             start = background.start_soon
             for url, server in fleet.servers.items():
                 backend = VllmBackend(client, url, key, config.inference)
@@ -93,7 +94,7 @@ class Orchestrator:
             start(publish_live_status, self._scheduler, fleet, driver.metrics, lambda: evals and evals.running)
             start(self._printer.monitor.watch, driver.metrics.collecting)
             await check_teachers(client, config, fleet, key)
-            for task in (self._writer.run, driver.keep_time, driver.metrics.watch_loop, pruner.run):
+            for task in (self._writer.run, driver.run_timers, driver.metrics.watch_loop, pruner.run):
                 start(task)
             start(self._follow_servers, evals, background)
             await self._follow_trainer()

@@ -1,7 +1,5 @@
 """The scheduler's language: events go in, decisions come out."""
 
-from dataclasses import dataclass, field
-
 from msgspec import Struct
 
 from contracts.config.scheduling import LaneConfig
@@ -22,33 +20,28 @@ class Ticket(Struct, frozen=True):
 # Events. One that names a group which is no longer open is ignored.
 
 
-@dataclass(frozen=True, slots=True)
-class Tick:
+class Tick(Struct, frozen=True):
     """Nothing happened but time: the start, or a `WakeAt` that came due."""
 
 
-@dataclass(frozen=True, slots=True)
-class VersionServed:
+class VersionServed(Struct, frozen=True):
     """New groups can run on this version."""
 
     version: int
 
 
-@dataclass(frozen=True, slots=True)
-class VersionPublished:
+class VersionPublished(Struct, frozen=True):
     """The trainer has finished this step."""
 
     version: int
 
 
-@dataclass(frozen=True, slots=True)
-class RolloutEnded:
+class RolloutEnded(Struct, frozen=True):
     group_id: int
     index: int
 
 
-@dataclass(frozen=True, slots=True)
-class RolloutsFailed:
+class RolloutsFailed(Struct, frozen=True):
     """These rollouts, running or ended, are no good. Any scoring of their group is over."""
 
     group_id: int
@@ -57,24 +50,21 @@ class RolloutsFailed:
     final: bool = False  # give the group up, whatever retries are left
 
 
-@dataclass(frozen=True, slots=True)
-class ExampleUnusable:
+class ExampleUnusable(Struct, frozen=True):
     """No retry can help, as with a prompt longer than the context. It is left out until the config changes."""
 
     group_id: int
     lasting: bool = True  # if not, the cause may lie outside the config, so the next start tries it again
 
 
-@dataclass(frozen=True, slots=True)
-class GroupScored:
+class GroupScored(Struct, frozen=True):
     group_id: int
     rewards: tuple[float, ...]
     tokens: int
     teaches: bool = False  # even if its rewards are all equal
 
 
-@dataclass(frozen=True, slots=True)
-class EvalRequested:
+class EvalRequested(Struct, frozen=True):
     """Run a group on each of an environment's first `examples` held-out examples, ahead of all training."""
 
     version: int
@@ -84,8 +74,7 @@ class EvalRequested:
     limits: LaneConfig | None = None  # the caps of an environment that is not trained on
 
 
-@dataclass(frozen=True, slots=True)
-class LaneSetAside:
+class LaneSetAside(Struct, frozen=True):
     """Train on no more of an environment until a restart. Its scored groups still train, and no example is lost."""
 
     env: str
@@ -107,58 +96,50 @@ Event = (
 # Decisions. A driver carries them out in order.
 
 
-@dataclass(frozen=True, slots=True)
-class StartRollout:
+class StartRollout(Struct, frozen=True):
     ticket: Ticket
     index: int
 
 
-@dataclass(frozen=True, slots=True)
-class ScoreGroup:
+class ScoreGroup(Struct, frozen=True):
     """All of the group's rollouts have ended."""
 
     ticket: Ticket
 
 
-@dataclass(frozen=True, slots=True)
-class DiscardGroup:
+class DiscardGroup(Struct, frozen=True):
     """Cancel whatever of the group still runs, and forget it. Its slots are already counted as free."""
 
     ticket: Ticket
     reason: str  # "failed", "unusable", "constant" or "evicted"
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(Struct, frozen=True):
     """Append this to the journal. After a restart, `journal.merge` makes the scheduler's `stored` of the entries."""
 
     entry: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class WriteChunk:
+class WriteChunk(Struct, frozen=True):
     step: int
     index: int
     group_ids: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class SealStep:
+class SealStep(Struct, frozen=True):
     step: int
     chunks: int
     ends_data: bool = False  # `max_epochs` ran out: no step follows
-    position: bytes = field(default=b"", compare=False, repr=False)  # the snapshot as the step was sealed
+    position: bytes = b""  # the snapshot as the step was sealed
 
 
-@dataclass(frozen=True, slots=True)
-class WakeAt:
+class WakeAt(Struct, frozen=True):
     """Send a `Tick` at this time, unless a later `WakeAt` replaces it."""
 
     time_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class Warn:
+class Warn(Struct, frozen=True):
     message: str
 
 

@@ -12,7 +12,7 @@ from contracts.config import Config
 from contracts.store.edits import Edit, edits
 from contracts.store.evaluations import ranked_rewards
 from contracts.store.folder import RunFolder
-from contracts.store.metrics import Row, Writer
+from contracts.store.metrics import Row
 from contracts.store.retention import best_versions
 from inflight_common.secrets import redact
 from inflight_common.text import counted, printable
@@ -37,20 +37,9 @@ class ProgressPrinter:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder, self._config = folder, config
         self.monitor = HealthMonitor(folder, config)
-        self._offsets: dict[Writer, int] = {}
-        self._rows: dict[int, Row] = {}
-        for writer in ("trainer", "orchestrator"):  # a resume reads no history
-            self._offsets[writer] = folder.metrics.end(writer)
-            if row := folder.metrics.last(writer):
-                self._rows.setdefault(row["step"], {}).update(row)
 
     def show_step(self, step: int) -> None:
-        for writer, offset in self._offsets.items():
-            rows, self._offsets[writer] = self._folder.metrics.read(writer, offset)
-            for each, row in rows.items():
-                self._rows.setdefault(each, {}).update(row)
-        say(step_line(self._config, self._rows.get(step, {"step": step})))
-        self._rows = {each: row for each, row in self._rows.items() if each > step}
+        say(step_line(self._config, self.monitor.row(step)))
         self.monitor.log_changes()
 
     def show_summary(self, step: int) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from contracts.config.inference import InferenceConfig
 from inflight_common.errors import ConfigError
 from inflight_common.http import Connections, TransportError
-from orchestrator.protocol.replies import Completion, error_message
+from orchestrator.protocol.replies import Choice, error_message
 from orchestrator.scheduling.servers.backend import ADAPTER, ServedModel, ServerError
 
 _BASE_LABEL = "default"  # what a server calls the weights it started with
@@ -23,27 +23,6 @@ T = TypeVar("T")
 
 class _NoRouteError(ConfigError):
     pass
-
-
-class _Models(msgspec.Struct):
-    data: list[ServedModel]
-
-
-class _Tokens(msgspec.Struct):
-    tokens: list[int]
-
-
-class _WeightInfo(msgspec.Struct):
-    weight_version: str
-
-
-class _Checksums(msgspec.Struct):
-    checksums: dict[str, str]
-
-
-def control_client() -> Connections:
-    """Each request brings its own key and deadline."""
-    return Connections()
 
 
 class VllmBackend:
@@ -59,7 +38,7 @@ class VllmBackend:
         await self._request("GET", "/health")
 
     async def models(self) -> list[ServedModel]:
-        return self._decode(await self._request("GET", f"{self._api}/models"), _Models).data
+        return _field(await self._request("GET", f"{self._api}/models"), "data", list[ServedModel])
 
     async def model(self) -> ServedModel:
         if base := next((model for model in await self.models() if model.parent is None), None):
@@ -68,10 +47,10 @@ class VllmBackend:
 
     async def ids(self, text: str) -> list[int]:
         request = {"prompt": text, "add_special_tokens": False}
-        return self._decode(await self._request("POST", "/tokenize", request), _Tokens).tokens
+        return _field(await self._request("POST", "/tokenize", request), "tokens", list[int])
 
     async def label(self) -> str:
-        return self._decode(await self._request("GET", "/weight_info"), _WeightInfo).weight_version
+        return _field(await self._request("GET", "/weight_info"), "weight_version", str)
 
     async def has_base_weights(self) -> bool:
         return await self.label() == _BASE_LABEL
@@ -92,7 +71,7 @@ class VllmBackend:
         route = "/adapter_checksums" if adapter else "/weight_checker"
         with suppress(_NoRouteError):
             content = await self._request("POST", route, {"action": "checksum"}, self._config.reload_timeout_s)
-            return self._decode(content, _Checksums).checksums
+            return _field(content, "checksums", dict[str, str])
         return None
 
     async def load(
@@ -138,8 +117,8 @@ class VllmBackend:
         request["priority"] = -1  # ahead of the rollouts that wait
         content = await self._request("POST", "/v1/completions", request, self._config.reload_timeout_s)
         try:
-            return self._decode(content, Completion).choices[0].logprobs_of_prompt(ids)
-        except (KeyError, ValueError):
+            return _field(content, "choices", list[Choice])[0].logprobs_of_prompt(ids)
+        except (LookupError, ValueError):
             raise ServerError("it gave no prompt_logprobs") from None
 
     async def _request(self, method: str, path: str, body: Any = None, timeout_s: float | None = None) -> bytes:
@@ -168,9 +147,9 @@ class VllmBackend:
             raise ServerError(f"{route} answered HTTP {status}: {error_message(content)}")
         return content
 
-    @staticmethod
-    def _decode(content: bytes, kind: type[T]) -> T:
-        try:
-            return msgspec.json.decode(content, type=kind)
-        except msgspec.DecodeError as error:
-            raise ServerError(f"its reply is not vLLM's: {error}") from None
+
+def _field(content: bytes, name: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(msgspec.json.decode(content, type=dict[str, msgspec.Raw])[name], type=kind)
+    except (msgspec.DecodeError, KeyError) as error:
+        raise ServerError(f'its reply is not vLLM\'s: it has no valid "{name}" ({error})') from None

@@ -8,7 +8,8 @@ import openai
 import pytest
 
 from contracts.config.inference import InferenceConfig
-from orchestrator.scheduling.servers.vllm import ServerError, VllmBackend, control_client
+from inflight_common.http import Connections
+from orchestrator.scheduling.servers.vllm import ServerError, VllmBackend
 from tests.inference.conformance.harness import TOLERANCE, close_to, streamed_tokens
 
 PROMPT = [40, 41, 42, 43, 44]
@@ -61,7 +62,7 @@ def test_checksums_follow_the_live_adapter(control, models):
 
 def test_the_orchestrator_can_probe_and_leaves_no_server_paused(server, control, models, tmp_path):
     async def act():
-        async with control_client() as client:
+        async with Connections() as client:
             ours = VllmBackend(client, server.url, server.key, InferenceConfig())
             with pytest.raises(ServerError):
                 await ours.load("1", weights=str(tmp_path / "gone"))

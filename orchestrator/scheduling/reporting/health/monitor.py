@@ -1,6 +1,7 @@
 """Follows a run's metrics, and logs each problem as it appears and as it ends."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
 
 import anyio
@@ -16,6 +17,7 @@ from orchestrator.scheduling.reporting.metrics_reader import MetricsReader
 
 LOG_PREFIX = "health: "
 _INTERVAL_S = 2.0
+_RECENT_STEPS = 64
 _GROWTH = 10  # a problem is logged again once it has cost this many times as much
 
 
@@ -23,6 +25,7 @@ class HealthMonitor:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
         self._reader, self._health = MetricsReader(folder), Health(config, edits(folder))
+        self._recent = deque[Row](maxlen=_RECENT_STEPS)
         self._lock = threading.Lock()
         self._resumed_at = max(folder.batches.newest(), folder.weights.newest()) + 1
         self._logged: dict[tuple[str, str | None], int] = {}  # the count that each had then
@@ -32,6 +35,12 @@ class HealthMonitor:
         while True:
             await anyio.sleep(_INTERVAL_S)
             await anyio.to_thread.run_sync(self.log_changes, collecting(), abandon_on_cancel=True)
+
+    def row(self, step: int) -> Row:
+        """Of a step that has just been published."""
+        with self._lock:
+            self._read()
+            return next((row for row in self._recent if row["step"] == step), {"step": step})
 
     def log_changes(self, collecting: Mapping[str, Row] | None = None) -> None:
         with self._lock:
@@ -48,6 +57,7 @@ class HealthMonitor:
 
     def _read(self) -> None:
         for steps, evaluations in self._reader.read():
+            self._recent += steps
             for row in (*steps, *evaluations):
                 self._health.add(row)
 

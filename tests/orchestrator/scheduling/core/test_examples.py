@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest.mock import ANY
 
 import pytest
 
@@ -48,7 +49,7 @@ def test_the_last_epoch_drains_into_a_last_batch_and_stays_finished(examples, si
 def test_the_data_can_end_with_an_empty_step():
     bench = Bench(lane(examples=2), batch_size=2, max_epochs=1, max_retries=0)
     bench.finish(0)
-    assert SealStep(2, chunks=0, ends_data=True) in bench.send(ExampleUnusable(1))
+    assert SealStep(2, chunks=0, ends_data=True, position=ANY) in bench.send(ExampleUnusable(1))
 
 
 def run_with_failures(bench, fails):

@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 from statistics import fmean
+from unittest.mock import ANY
 
 import pytest
 
@@ -43,7 +44,7 @@ def test_a_slot_is_freed_by_its_rollout_and_not_by_its_group():
 
 def test_a_straggler_is_overtaken_until_its_last_legal_step_and_then_waited_for():
     bench = Bench(batch_size=2, max_staleness=1)
-    assert SealStep(1, 1) in bench.finish(1)
+    assert SealStep(1, 1, position=ANY) in bench.finish(1)
     bench.send(VersionServed(1))
     bench.finish(2)
     assert (bench.scheduler.sealed_step, bench.scheduler.idle_reason) == (1, "staleness")

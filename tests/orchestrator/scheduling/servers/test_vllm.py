@@ -8,11 +8,12 @@ import pytest
 from contracts.config import Config
 from contracts.config.inference import InferenceConfig
 from inflight_common.errors import RunError
+from inflight_common.http import Connections
 from orchestrator.scheduling.servers.backend import ServerError
 from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage
 from orchestrator.scheduling.servers.transfer import SharedFolder
-from orchestrator.scheduling.servers.vllm import VllmBackend, control_client
+from orchestrator.scheduling.servers.vllm import VllmBackend
 from testkit.sleeping_server import sleeping_servers
 
 pytestmark = pytest.mark.quick
@@ -27,7 +28,7 @@ def server():
 @pytest.fixture
 async def control(server):
     server.state(faults={}, label="default", paused=False, routes=[])
-    async with control_client() as client:
+    async with Connections() as client:
         yield VllmBackend(client, server.url, "", InferenceConfig())
 
 
