@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class Question(Struct):
+class SizeRequest(Struct):
     config: dict[str, Any]  # with the ranks that the run would have
     trace: bool  # or use the formula, which takes no time
 
@@ -20,6 +20,6 @@ class Sizes(Struct, kw_only=True):
     kv_values: int  # cached for a token, by each of those heads, over all layers
 
 
-class Answer(Struct):
+class SizeReply(Struct):
     sizes: Sizes | None = None
     refusal: str = ""

@@ -98,7 +98,7 @@ class Processes:
         files.make_folder(self.path)
         path = self.path / f"{name}.json"
         with path.open("a+b") as file:
-            self._outwait(lambda: [] if _try_lock(file.fileno(), fcntl.LOCK_EX) else [_read(path)])
+            self._wait_for_exit(lambda: [] if _try_lock(file.fileno(), fcntl.LOCK_EX) else [_read(path)])
             file.truncate(0)
             listing = Listing(path, Process(role, pid, socket.gethostname(), name, restarts=restarts, life=life))
             listing.update()
@@ -122,7 +122,7 @@ class Processes:
         listed = [replace(each, state="silent") if each.life in silent else each for each in alive]
         return [*(replace(each, parts=[]) for each in listed), *(part for part in parts if part.life not in lives)]
 
-    def is_mending(self, role: str) -> bool:
+    def is_restarting(self, role: str) -> bool:
         """Whether a supervisor has noticed trouble with a part in this role, and will have it back."""
         parts = [part for process in self.alive() for part in process.parts if part.role == role]
         return any(part.state in ("silent", "restarting", "starting") for part in parts)
@@ -136,11 +136,11 @@ class Processes:
         rank = self.last("rank-0")
         return rank.step if rank else None
 
-    def await_vacancy(self, unwelcome: Callable[[Process], bool]) -> None:
+    def wait_until_gone(self, which: Callable[[Process], bool]) -> None:
         """For a supervisor. The parts of the one before it are on their way out, since it has the lock."""
-        self._outwait(lambda: [each for each in self.alive() if unwelcome(each)], orphans_leave=True)
+        self._wait_for_exit(lambda: [each for each in self.alive() if which(each)], orphans_leave=True)
 
-    def _outwait(self, holders: Callable[[], Sequence[Process | None]], orphans_leave: bool = False) -> None:
+    def _wait_for_exit(self, holders: Callable[[], Sequence[Process | None]], orphans_leave: bool = False) -> None:
         """Wait for those that are leaving. One that shows by its heartbeat that it works on is refused at once."""
         deadline, first = clock.now() + _LEAVING_S, dict[tuple[str, int], int]()
         while found := holders():

@@ -84,7 +84,7 @@ def _run(work: Callable[[Path], T], config: Config, scratch: Path, stop: threadi
 
 
 def _train_in_child(config: Path) -> None:
-    from inflight_rl.launch import training  # not in the caller, whose own `inference.py` may hide ours
+    from inflight_rl import training  # not in the caller, whose own `inference.py` may hide ours
 
     training.train(load_config(config))
 

@@ -14,7 +14,7 @@ def main(argv: list[str]) -> None:
     mode.add_argument("--in-job", action="store_true", help="train in the current Slurm job, and submit none")
     config, arguments = parse_config_arguments(parser, argv)
 
-    from inflight_rl.launch.training import dry_run, train
+    from inflight_rl.training import dry_run, train
 
     if arguments.dry_run:
         print(redact(dry_run(config, [word for word in argv if word != "--dry-run"])), end="")

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from contracts.config import Config
-from contracts.sizes import Answer, Question, Sizes
+from contracts.sizes import SizeReply, SizeRequest, Sizes
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.runtime.managed import ManagedProcess
 from inflight_common.runtime.process import python_command
@@ -28,13 +28,13 @@ def sizer() -> Iterator[Sizer]:
         assert process.stdin is not None
         assert process.stdout is not None
         with suppress(BrokenPipeError):
-            process.stdin.write(msgspec.json.encode(Question(config.as_written(), trace)) + b"\n")
+            process.stdin.write(msgspec.json.encode(SizeRequest(config.as_written(), trace)) + b"\n")
             process.stdin.flush()
         if not select.select([process.stdout], [], [], _TIMEOUT_S)[0]:
             raise RunError(f"the trace of the trainer's step took over {_TIMEOUT_S} s.")
         if not (line := process.stdout.readline()):
             raise RunError(f"the process that traces the trainer's step {process.wait()}.")
-        answer = msgspec.json.decode(line, type=Answer)
+        answer = msgspec.json.decode(line, type=SizeReply)
         if answer.sizes is None:
             raise ConfigError(answer.refusal)
         return answer.sizes

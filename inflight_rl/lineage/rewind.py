@@ -11,7 +11,7 @@ def rewind(run: Path, step: int) -> int:
     """Returns how many steps the trainer has to replay to get there. Servers may stay up."""
     folder = RunFolder.open(run)
     folder.saved_config()  # refuses a folder of batches alone
-    folder.processes.await_vacancy(lambda process: process.role in rewinding.RUN_ROLES)
+    folder.processes.wait_until_gone(lambda process: process.role in rewinding.RUN_ROLES)
     folder.repair_records()
     rewinding.finish(folder)
     trained = folder.trained_step()

@@ -14,7 +14,7 @@ FAILURES = "failures.jsonl"
 JUDGES = "judges.jsonl"
 
 
-def keep(path: Path, env: str, **fields: Any) -> None:
+def append(path: Path, env: str, **fields: Any) -> None:
     try:
         [told] = redact_json([msgspec.json.encode(fields, enc_hook=repr)])  # before the checksum is taken
         line = checked_json.line({"time": time.time(), "env": env, **msgspec.json.decode(told)})

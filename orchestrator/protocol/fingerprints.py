@@ -22,7 +22,7 @@ class Fingerprints(Struct):
     code: dict[str, str]  # a digest for each module
 
 
-def edit_between(before: Fingerprints | None, now: Fingerprints | None) -> str | None:
+def what_changed(before: Fingerprints | None, now: Fingerprints | None) -> str | None:
     """What differs between two loads of one environment."""
     if before is None or now is None:
         return None

@@ -184,7 +184,7 @@ class FailurePolicy:
         where = {"position": ticket.example, "group_id": ticket.group_id}
         for index in indices:
             what = {"kind": death.kind, "cause": redact(death.cause), "traceback": redact(death.output)}
-            archive.keep(self._archive, ticket.env, **where, index=index, **what)
+            archive.append(self._archive, ticket.env, **where, index=index, **what)
         self._note(ticket, failure)
         return failure
 

@@ -90,7 +90,7 @@ class Orchestrator:
             for url, server in fleet.servers.items():
                 backend = VllmBackend(client, url, key, config.inference)
                 start(ServerSync(server, backend, transfer, fleet, config, folder.lineage).run)
-            start(watch_for_outage, fleet, config.inference, lambda: folder.processes.is_mending("inference"))
+            start(watch_for_outage, fleet, config.inference, lambda: folder.processes.is_restarting("inference"))
             start(publish_live_status, self._scheduler, fleet, driver.metrics, lambda: evals and evals.running)
             start(self._printer.monitor.watch, driver.metrics.collecting)
             await check_teachers(client, config, fleet, key)

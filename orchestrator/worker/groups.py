@@ -277,7 +277,7 @@ class Groups:
 
     def _keep(self, name: str, group: _Group, index: int, **fields: Any) -> None:
         where = {"example_id": group.example_id, "group_id": group.group_id, "index": index}
-        archive.keep(Path(self._settings.logs, name), self._settings.label, **where, **fields)
+        archive.append(Path(self._settings.logs, name), self._settings.label, **where, **fields)
 
 
 def _is_due_again(scoring: asyncio.Task[Failed | None] | None) -> bool:

@@ -39,7 +39,7 @@ def test_a_holder_that_is_on_its_way_out_is_waited_for(processes):
 def test_a_holder_that_is_frozen_is_named(processes, monkeypatch):
     monkeypatch.setattr(listings, "_LEAVING_S", 0.1)
     with processes.hold_for(1, "trainer", "trainer"), pytest.raises(ConfigError, match=r"a frozen trainer \(pid 1 on"):
-        processes.await_vacancy(bool)
+        processes.wait_until_gone(bool)
 
 
 def test_time_in_which_the_observer_stood_still_too_is_no_silence(monkeypatch):

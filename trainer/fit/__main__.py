@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from contracts.config import Config
-from contracts.sizes import Answer, Question, Sizes
+from contracts.sizes import SizeReply, SizeRequest, Sizes
 from inflight_common.errors import ConfigError
 from inflight_common.runtime.process import run_main
 from trainer.fit.trace import GPU, traced_peak
@@ -67,13 +67,13 @@ def _serve() -> None:
     answers, model = os.fdopen(os.dup(1), "wb", buffering=0), None
     os.dup2(2, 1)  # a user's loss may print
     for line in sys.stdin.buffer:
-        question = msgspec.json.decode(line, type=Question)
+        question = msgspec.json.decode(line, type=SizeRequest)
         config = Config.model_validate(question.config)
         try:
             model = model or skeleton(config)  # all questions are about one model
-            answer = Answer(sizes(config, model, question.trace))
+            answer = SizeReply(sizes(config, model, question.trace))
         except ConfigError as error:
-            answer = Answer(refusal=str(error))
+            answer = SizeReply(refusal=str(error))
         answers.write(msgspec.json.encode(answer) + b"\n")
 
 

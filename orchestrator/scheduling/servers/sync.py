@@ -161,11 +161,11 @@ async def _comes_back_by_loading(fleet: Fleet, config: InferenceConfig) -> bool:
     return bool(fleet.routes)
 
 
-async def watch_for_outage(fleet: Fleet, config: InferenceConfig, is_mending: Callable[[], bool] = bool) -> None:
+async def watch_for_outage(fleet: Fleet, config: InferenceConfig, is_restarting: Callable[[], bool] = bool) -> None:
     """Ends the run when no server has taken calls for too long. One that is being restarted gets a start's time."""
 
     def has_changed() -> bool:
-        return bool(fleet.routes) or (not starting and is_mending())
+        return bool(fleet.routes) or (not starting and is_restarting())
 
     starting = True
     while True:

@@ -23,7 +23,7 @@ from inflight_common.runtime.process import python_command
 from inflight_common.runtime.restarts import RestartPolicy
 from inflight_common.runtime.watchdog import Watchdog, is_stopped
 from orchestrator.protocol import activity, channel
-from orchestrator.protocol.fingerprints import edit_between
+from orchestrator.protocol.fingerprints import what_changed
 from orchestrator.protocol.messages import Command, Heartbeat, Load, Loaded, LoadFailed, Notice, Report, SetRoutes
 from orchestrator.scheduling.workers import venvs
 
@@ -195,7 +195,7 @@ class WorkerHandle:
                 f'"{self.label}" had {self.loaded.train_examples} examples, and now loads {loaded.train_examples}. '
                 "An environment must load the same examples every time: give it a seed."
             )
-        if self.loaded and (edit := edit_between(self.loaded.fingerprints, loaded.fingerprints)):
+        if self.loaded and (edit := what_changed(self.loaded.fingerprints, loaded.fingerprints)):
             raise CrashError(
                 f'{edit} of "{self.label}" changed while the run was going. Started again, the run takes the change in.'
             )

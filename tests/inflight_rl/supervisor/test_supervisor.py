@@ -132,7 +132,7 @@ def test_the_trainers_nodes_are_restarted_together_and_readers_see_it(bench):
 
     def restarting():
         seen[:] = [(each.role, each.state, each.restarts) for each in bench.folder.processes.overview() if not each.pid]
-        return seen == [("trainer", "restarting", 1)] * 2 and bench.folder.processes.is_mending("trainer")
+        return seen == [("trainer", "restarting", 1)] * 2 and bench.folder.processes.is_restarting("trainer")
 
     reader = threading.Thread(target=Wait("the restart", 60, "").block_until, args=[restarting], daemon=True)
     reader.start()

@@ -10,7 +10,7 @@ import pytest
 from datasets import Dataset
 
 from inflight_rl.env import Env
-from orchestrator.protocol.fingerprints import Rows, each_content, edit_between
+from orchestrator.protocol.fingerprints import Rows, each_content, what_changed
 from orchestrator.worker import fingerprinting
 from orchestrator.worker.code_digest import code_digests
 from orchestrator.worker.fingerprinting import fingerprint, overlap
@@ -68,8 +68,8 @@ def test_rows_made_on_demand_are_read_only_if_that_is_quick_and_repeats(monkeypa
     monkeypatch.setattr(fingerprinting.time, "monotonic", itertools.count(step=0.1).__next__)
     endless = OnDemand(10**12, abs)
     assert (prints(endless).rows.contents, overlap(endless, [{"prompt": "-1"}], 1)) == (b"", 0)
-    assert edit_between(prints(endless), prints(endless)) is None
-    assert edit_between(prints(endless), prints(OnDemand(10**12, hex))) == "the examples"
+    assert what_changed(prints(endless), prints(endless)) is None
+    assert what_changed(prints(endless), prints(OnDemand(10**12, hex))) == "the examples"
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from inflight_common.runtime.logs import log_to_file
 from inflight_rl.launch.download import download_model
 from inflight_rl.launch.launch_files import save_launch_file
 from inflight_rl.launch.local import local_parts
-from inflight_rl.launch.progress import is_finished
 from inflight_rl.slurm import allocation, job
 from inflight_rl.supervisor.part import Part
+from inflight_rl.supervisor.progress import is_finished
 from inflight_rl.supervisor.supervisor import Supervisor
 from orchestrator.scheduling.preflight import check_environments
 from orchestrator.scheduling.reporting.trackers.running import check_trackers
@@ -43,7 +43,7 @@ def train(config: Config, in_job: bool = False) -> None:
             print(f"This run finished at step {step}. The model is in {folder.weights.folder(step)}")
             return
         roles = {"orchestrator", "trainer", *([] if config.inference.urls else ["inference"])}
-        folder.processes.await_vacancy(lambda process: process.role in roles)
+        folder.processes.wait_until_gone(lambda process: process.role in roles)
         # The parts read this copy, so they agree even if the user's file is edited.
         arguments = [str(save_launch_file(folder, config.as_json(), ".json"))]
         if in_job or not config.cluster.slurm:
