@@ -52,7 +52,7 @@ class Load(Struct, kw_only=True):
     rollout_timeout_s: float
     scoring_timeout_s: float
     timeout_reward: float | None
-    replay_timeouts: bool
+    cache_replies: bool  # so that a rollout which timed out runs again on the same ones
     scoring_retries: int
     max_concurrent_scoring: int | None
     threads: bool
@@ -128,7 +128,7 @@ class Failed(Struct, tag=True, kw_only=True):
     traceback: str = ""
     unreachable: bool = False  # a service that the environment depends on did not answer
     kept: bool = False  # only scoring failed, so `ScoreAll` can try again. A new `RunRollout` of one forgets it.
-    replayable: bool = False  # its next `RunRollout` gets the same replies, which is no retry
+    replies_cached: bool = False  # its next `RunRollout` gets the same replies, and uses up no retry
 
 
 class ScoredGroup(Struct, tag=True, kw_only=True):

@@ -225,7 +225,7 @@ class Driver:
                 self.handle(events.RolloutEnded(failure.group_id, index))
         elif failure.kind != "scoring_retry":
             group.started.difference_update(failure.indices)
-            free = failure.kind == "no_server" or failure.replayable
+            free = failure.kind == "no_server" or failure.replies_cached
             self._fail(group, failure.indices, charged=not free, final=verdict == "give_up")
 
     def _try_again(self, group: _Open, failure: messages.Failed) -> None:

@@ -120,7 +120,7 @@ class Groups:
                 return self._failure(group, [job.index], PromptTooLongError(f"it {excess}"), "too_long")
             group.example = example
         earlier = group.late.get(job.index)
-        cache = ReplyCache(self._router, earlier) if self._settings.replay_timeouts and not job.evaluation else None
+        cache = ReplyCache(self._router, earlier) if self._settings.cache_replies and not job.evaluation else None
         policy = RecordingPolicy(cache or self._router, self._settings, job, self._env.needs_token_ids)
         played, error = await self._play(example, job, policy)
         group.played[job.index] = played
@@ -133,7 +133,7 @@ class Groups:
                 played.timed_out = True
             else:
                 if cache and policy.calls:
-                    group.late[job.index], failure.replayable = cache.replies, True
+                    group.late[job.index], failure.replies_cached = cache.replies, True
                 return failure
         if self._teacher and not job.evaluation:
             played.teaching = group.tasks.start(self._teacher.grade(policy.calls))
@@ -208,7 +208,7 @@ class Groups:
         if not (failures := [outcome for outcome in outcomes if outcome]):
             return None
         others_were_scored = any(each.score for each in group.played.values())
-        penalizes = self._settings.replay_timeouts and others_were_scored and not self._env.needs_group(group.example)
+        penalizes = self._settings.cache_replies and others_were_scored and not self._env.needs_group(group.example)
         if penalizes and all(failure.kind == "timeout" for failure in failures):  # so the replies are the cause
             for each in unscored:
                 each.timed_out |= each.score is None

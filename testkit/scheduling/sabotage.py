@@ -41,7 +41,14 @@ class Bug:
 
 BUGS = [
     Bug("a discarded group keeps its slots", "cap", Slots, "cancel", "list(group.running)", "[]"),
-    Bug("a step leaves one place too few for older groups", "bound", Reserve, "may_pick", "free_places = -1", "free_places = 0"),
+    Bug(
+        "a step leaves one place too few for older groups",
+        "bound",
+        Reserve,
+        "may_pick",
+        "free_places = -1",
+        "free_places = 0",
+    ),
     Bug("a fraction of a share is not carried over", "shares", mix, "charge", "credit -= 1", "credit = 0"),
     Bug("a scored group is not journaled", "accounting", Lane, "accept", "self._keep(place)", "pass"),
     Bug(

@@ -124,7 +124,7 @@ def worker_settings(
         rollout_timeout_s=env.rollout_timeout_s or orchestrator.rollout_timeout_s,
         scoring_timeout_s=env.scoring_timeout_s,
         timeout_reward=env.timeout_reward,
-        replay_timeouts=env.on_timeout == "penalize" and env.timeout_reward is None and env.score,
+        cache_replies=env.on_timeout == "penalize" and env.timeout_reward is None and env.score,
         scoring_retries=orchestrator.max_retries,
         max_concurrent_scoring=scoring and len(range(index, scoring, env.workers)),
         threads=env.threads,
