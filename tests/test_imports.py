@@ -5,8 +5,10 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import grimp
+import pytest
 
 
+@pytest.mark.quick
 def test_the_modules_can_be_put_in_an_order_in_which_each_imports_only_earlier_ones():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
     graph = grimp.build_graph(*project["tool"]["importlinter"]["root_packages"], cache_dir=None)

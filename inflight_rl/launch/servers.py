@@ -26,7 +26,7 @@ from inflight_rl.launch.download import download_model
 from orchestrator.scheduling.servers.backend import ADAPTER, ServerError
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.servers.sync import watch_for_outage
-from orchestrator.scheduling.servers.vllm import VllmBackend
+from orchestrator.scheduling.servers.vllm import VllmClient
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 _RETRY_S = 0.2
@@ -119,7 +119,7 @@ async def _attend(
     server: Server, endpoint: Servers, version: int, fleet: Fleet, client: Connections, config: Config
 ) -> None:
     """Keeps a server in the routes for as long as it answers. It is never told to change its weights."""
-    control = VllmBackend(client, server.url, endpoint.key, config.inference)
+    control = VllmClient(client, server.url, endpoint.key, config.inference)
     while True:
         try:
             if endpoint.adapter and not server.model:
@@ -136,14 +136,14 @@ async def _attend(
         await _wait_out(control)
 
 
-async def _only_model(control: VllmBackend, config: Config) -> str:
+async def _only_model(control: VllmClient, config: Config) -> str:
     names = [model.id for model in await control.models() if model.parent is None]
     if len(names) != 1 and config.model.name not in names:
         raise ConfigError(f"{control.url} lists {len(names)} models. Name one with --served-model.")
     return names[0] if len(names) == 1 else config.model.name
 
 
-async def _wait_out(control: VllmBackend) -> None:
+async def _wait_out(control: VllmClient) -> None:
     """Until it answers again. The fleet's deadline for an outage ends this wait."""
     while True:
         await anyio.sleep(_RETRY_S)

@@ -29,7 +29,7 @@ from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage
 from orchestrator.scheduling.servers.teachers import check_teachers
 from orchestrator.scheduling.servers.transfer import SharedFolder
-from orchestrator.scheduling.servers.vllm import VllmBackend
+from orchestrator.scheduling.servers.vllm import VllmClient
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 
@@ -88,7 +88,7 @@ class Orchestrator:
         async with Connections() as client, anyio.create_task_group() as background:
             start = background.start_soon
             for url, server in fleet.servers.items():
-                backend = VllmBackend(client, url, key, config.inference)
+                backend = VllmClient(client, url, key, config.inference)
                 start(ServerSync(server, backend, transfer, fleet, config, folder.lineage).run)
             start(watch_for_outage, fleet, config.inference, lambda: folder.processes.is_restarting("inference"))
             start(publish_live_status, self._scheduler, fleet, driver.metrics, lambda: evals and evals.running)

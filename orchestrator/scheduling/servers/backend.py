@@ -18,7 +18,7 @@ class ServedModel(msgspec.Struct):
     parent: str | None = None  # set on adapters
 
 
-class ServerBackend(Protocol):
+class BackendClient(Protocol):
     async def check_health(self) -> None: ...
 
     async def model(self) -> ServedModel: ...

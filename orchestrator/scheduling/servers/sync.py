@@ -12,7 +12,7 @@ from contracts.config.inference import InferenceConfig
 from contracts.records import weights_label
 from inflight_common.errors import RunError, leaf_errors
 from inflight_common.runtime.waiting import Wait
-from orchestrator.scheduling.servers.backend import ADAPTER, ServerBackend, ServerError
+from orchestrator.scheduling.servers.backend import ADAPTER, BackendClient, ServerError
 from orchestrator.scheduling.servers.checksums import LiveWeightsCheck
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.servers.probes import ProbeCheck
@@ -27,7 +27,7 @@ class ServerSync:
     def __init__(
         self,
         server: Server,
-        backend: ServerBackend,
+        backend: BackendClient,
         transfer: WeightTransfer,
         fleet: Fleet,
         config: Config,

@@ -9,7 +9,7 @@ from inflight_common.http import Connections
 from inflight_common.runtime.waiting import Wait
 from orchestrator.scheduling.servers.backend import ServerError
 from orchestrator.scheduling.servers.fleet import Fleet
-from orchestrator.scheduling.servers.vllm import VllmBackend
+from orchestrator.scheduling.servers.vllm import VllmClient
 
 # Words, digits, code, other scripts, and the markers of the common chat templates.
 _SAMPLE = (
@@ -22,11 +22,11 @@ async def check_teachers(client: Connections, config: Config, fleet: Fleet, key:
     for env in config.orchestrator.env:
         if env.teacher is None:
             continue
-        teacher = VllmBackend(client, env.teacher.url, env.teacher.key(key), config.inference)
+        teacher = VllmClient(client, env.teacher.url, env.teacher.key(key), config.inference)
         wait = Wait(f"the teacher at {teacher.url}", config.inference.start_timeout_s, "Start it, or correct its url.")
         while True:
             await fleet.changed.until(lambda: fleet.routes)
-            student = VllmBackend(client, fleet.routes[0].url, key, config.inference)
+            student = VllmClient(client, fleet.routes[0].url, key, config.inference)
             try:
                 model, theirs, ours = await teacher.model(), await teacher.ids(_SAMPLE), await student.ids(_SAMPLE)
                 break

@@ -1,4 +1,4 @@
-"""The `ServerBackend` for vLLM's routes, which the embedded server has too."""
+"""The `BackendClient` for vLLM's routes, which the embedded server has too."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -25,7 +25,7 @@ class _NoRouteError(ConfigError):
     pass
 
 
-class VllmBackend:
+class VllmClient:
     def __init__(self, client: Connections, url: str, key: str, config: InferenceConfig) -> None:
         self.url = url
         self._root = url.removesuffix("/v1")

@@ -9,7 +9,7 @@ import pytest
 
 from contracts.config.inference import InferenceConfig
 from inflight_common.http import Connections
-from orchestrator.scheduling.servers.vllm import ServerError, VllmBackend
+from orchestrator.scheduling.servers.vllm import ServerError, VllmClient
 from tests.inference.conformance.harness import TOLERANCE, close_to, streamed_tokens
 
 PROMPT = [40, 41, 42, 43, 44]
@@ -63,7 +63,7 @@ def test_checksums_follow_the_live_adapter(control, models):
 def test_the_orchestrator_can_probe_and_leaves_no_server_paused(server, control, models, tmp_path):
     async def act():
         async with Connections() as client:
-            ours = VllmBackend(client, server.url, server.key, InferenceConfig())
+            ours = VllmClient(client, server.url, server.key, InferenceConfig())
             with pytest.raises(ServerError):
                 await ours.load("1", weights=str(tmp_path / "gone"))
             found = await ours.label(), control.http.get("/is_paused").json()["is_paused"], await ours.copies()

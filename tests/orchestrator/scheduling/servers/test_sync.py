@@ -10,6 +10,8 @@ from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync
 from orchestrator.scheduling.servers.transfer import StagedWeights
 
+pytestmark = pytest.mark.quick
+
 
 class Engine:
     def __init__(self, is_fresh):

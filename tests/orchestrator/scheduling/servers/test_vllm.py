@@ -13,7 +13,7 @@ from orchestrator.scheduling.servers.backend import ServerError
 from orchestrator.scheduling.servers.fleet import Fleet
 from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage
 from orchestrator.scheduling.servers.transfer import SharedFolder
-from orchestrator.scheduling.servers.vllm import VllmBackend
+from orchestrator.scheduling.servers.vllm import VllmClient
 from testkit.sleeping_server import sleeping_servers
 
 pytestmark = pytest.mark.quick
@@ -29,7 +29,7 @@ def server():
 async def control(server):
     server.state(faults={}, label="default", paused=False, routes=[])
     async with Connections() as client:
-        yield VllmBackend(client, server.url, "", InferenceConfig())
+        yield VllmClient(client, server.url, "", InferenceConfig())
 
 
 @pytest.mark.anyio
