@@ -12,8 +12,9 @@ from pathlib import Path
 from inflight_rl.plan.advice import Adviser
 from inflight_rl.plan.workloads import Workload, read_workloads
 from scripts.benchmarks import long_rollouts, scale
+from testkit import ROOT
 
-_WORKLOADS = Path(__file__).parents[1] / "configs" / "workloads.toml"
+_WORKLOADS = ROOT / "configs" / "workloads.toml"
 _ASSUMED = {
     "tokens_per_s": (50, "sampled by one rollout"),
     "rollouts_per_gpu": (64, "at that speed"),

@@ -13,6 +13,7 @@ import time
 from itertools import takewhile
 from pathlib import Path
 
+from testkit import ROOT
 from testkit.chaos.deck import deal
 from testkit.chaos.faults import Chaos
 from testkit.tiny_model import build_tiny_model
@@ -26,7 +27,7 @@ def main() -> int:
     parser.add_argument("--slow-at-once", type=int, default=5, help="faults of the trainer or server in one burst")
     parser.add_argument("--seconds", type=float, default=math.inf, help="after this long, go on to the last steps")
     arguments = parser.parse_args()
-    os.chdir(Path(__file__).parents[1])  # the environment is found from there
+    os.chdir(ROOT)  # the environment is found from there
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     scratch, started = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
 

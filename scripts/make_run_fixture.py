@@ -19,8 +19,8 @@ from pathlib import Path
 
 from contracts.store.folder import RunFolder
 from inflight_common.errors import DamagedFileError
+from inflight_common.host.network import free_port
 from testkit.runs import Part, rl, rl_lines
-from testkit.servers import free_port
 from testkit.store.fixtures import waiting_groups
 from testkit.store.rehearsal import build_micro_model
 from testkit.tiny_model import LETTERS, half_sure_echo

@@ -12,11 +12,11 @@ from statistics import fmean
 
 from contracts.config import load_config
 from inflight_common.errors import RunError
+from inflight_common.host.network import free_port
 from inflight_common.runtime.process import run_main
 from testkit import ROOT
 from testkit.runs import command, rl_lines
 from testkit.served import TOLERANCE, check_calls, vllm_overrides
-from testkit.servers import free_port
 
 _RISE = 0.2
 _STEPS = 20  # every step's weights are kept for the check, at 0.5 GB each

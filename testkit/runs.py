@@ -7,9 +7,9 @@ from pathlib import Path
 
 import tomli_w
 
+from inflight_common.host.network import free_port
 from inflight_common.runtime.waiting import Wait
 from testkit.processes import ending_with_us
-from testkit.servers import free_port
 
 SCRIPTS = Path(sys.executable).parent
 

@@ -10,10 +10,10 @@ import zipfile
 
 import pytest
 
+from inflight_common.host.network import free_port
 from testkit import ROOT
 from testkit.installing import install, run_uv
 from testkit.manual import blocks, newcomers_folder
-from testkit.servers import free_port
 
 
 @pytest.fixture(scope="module")

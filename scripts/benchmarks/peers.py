@@ -5,9 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
+from testkit import ROOT
 from testkit.installing import run_uv
 
-PEERS = Path(__file__).absolute().parents[2] / ".venv-peers"
+PEERS = ROOT / ".venv-peers"
 
 
 def peer_python(name: str, *requirements: str) -> Path:

@@ -13,12 +13,13 @@ from inflight_rl.plan.simulation import simulate
 from inflight_rl.plan.trace import summarize
 from inflight_rl.plan.workloads import Workload, read_workloads
 from scripts.benchmarks.orchestration.rig import REPEATS
+from testkit import ROOT
 from testkit.figure import Figure
 from testkit.runs import Part, trained_groups, write_config
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer
 
-WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
+WORKLOADS = ROOT / "configs" / "workloads.toml"
 STEPS = 12
 SCALE = 0.02
 SHRINK = 4  # of batches and slots, so that the workloads can run side by side on two cores

@@ -4,7 +4,6 @@ import random
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
-from pathlib import Path
 
 from inflight_rl.plan.advice import Adviser
 from inflight_rl.plan.scenario import Scenario
@@ -13,9 +12,10 @@ from inflight_rl.plan.trace import Prediction, summarize
 from inflight_rl.plan.workloads import read_workloads
 from orchestrator.scheduling.core import events
 from scripts.benchmarks.orchestration.rig import REPEATS
+from testkit import ROOT
 from testkit.figure import Figure
 
-_WORKLOADS = Path(__file__).parents[2] / "configs" / "workloads.toml"
+_WORKLOADS = ROOT / "configs" / "workloads.toml"
 
 
 class DropStale:

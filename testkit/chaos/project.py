@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
+from inflight_common.host.network import free_port
 from testkit.chaos.env import is_long, pool_of
 from testkit.runs import write_config
-from testkit.servers import free_port
 
 EDITS = ["shuffle", "add-rows", "remove-rows", "typo", "reward", "max_seq_len"]
 GRACE_S = 30

@@ -1,15 +1,13 @@
 """Plays an environment with replies that are fixed in advance, and provides what the packages need."""
 
 import json
-import shutil
-import subprocess
 import sys
 import tomllib
 from importlib.util import find_spec
-from pathlib import Path
 
 from orchestrator.worker.envs.interface import Reply
 from testkit import ROOT
+from testkit.installing import run_uv
 
 
 class ScriptedPolicy:
@@ -47,11 +45,6 @@ def question(example):
     return example["prompt"][-1]["content"]
 
 
-def uv(*arguments):
-    program = shutil.which("uv") or Path(sys.executable).with_name("uv")
-    subprocess.run([program, *map(str, arguments)], check=True, timeout=240)
-
-
 def provide_reasoning_gym():
     """Where the extra is not installed, fetch it but for pycosat, which needs a C compiler and serves one task."""
     if find_spec("reasoning_gym"):
@@ -64,6 +57,6 @@ def provide_reasoning_gym():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "left-out.txt").write_text("pycosat\n")
         options = ["--no-config", "--python", sys.executable, "--target", folder, "--excludes", folder / "left-out.txt"]
-        uv("pip", "install", "--quiet", *options, *extra)
+        run_uv("pip", "install", *options, *extra)
         (folder / "pycosat.py").touch()  # reasoning-gym imports it whatever the task
     sys.path.append(str(folder))

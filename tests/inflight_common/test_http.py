@@ -13,8 +13,8 @@ import uvloop
 
 from inflight_common import http
 from inflight_common.errors import ConfigError
+from inflight_common.host.network import free_port
 from inflight_common.http import ConnectError, Connections, TransportError
-from testkit.servers import free_port
 
 pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from contracts.config import load_config
+from inflight_common.host.network import free_port
 from inflight_rl.launch.local import local_parts
 from testkit.runs import rl, rl_lines
-from testkit.servers import free_port
 from tests.envs.support import provide_reasoning_gym
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -5,7 +5,7 @@ import os
 from functools import partial
 
 from contracts.store.folder import RunFolder
-from testkit.servers import free_port
+from inflight_common.host.network import free_port
 from tests.trainer.support import TEXT, learner_gradients, make_config
 from trainer.loop import train
 from trainer.model.load import load_policy

@@ -14,7 +14,7 @@ import httptools
 import msgspec
 import uvloop
 
-from orchestrator.worker.__main__ import raise_open_file_limit
+from inflight_common.host.open_files import raise_open_file_limit
 from testkit.sleeping_server import App
 
 PROMPT_TOKENS = 128

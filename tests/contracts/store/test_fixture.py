@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from contracts.store import checked_json
 from contracts.store.folder import RunFolder
+from inflight_common.host.network import free_port
 from testkit.runs import Part, rl, rl_lines, trained_groups
-from testkit.servers import free_port
 from testkit.store.damage_search import damaged_files
 from testkit.store.rehearsal import identity
 from tests.trainer.support import plain_logprobs

@@ -2,7 +2,7 @@ import shutil
 
 from safetensors import safe_open
 
-from testkit.manual import ROOT
+from testkit import ROOT
 from testkit.runs import rl
 
 

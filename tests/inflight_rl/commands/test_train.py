@@ -163,7 +163,7 @@ def assert_refused(config_file, overrides, *facts):
         (["--trainer.rnaks", "2"], "Did you mean ranks?"),
         (["--orchestrator.batch_size", "18"], "16 or 20"),
         (["--orchestrator.env.0.id", "word-recal"], "Did you mean word-recall?"),
-        (["--model.name", "./missing"], "no folder"),
+        (["--model.name", "./missing"], "/missing"),
         (["--in-job"], "inside a Slurm job"),
     ],
 )

@@ -3,7 +3,6 @@
 import json
 import re
 from functools import cache
-from pathlib import Path
 
 import pytest
 
@@ -13,12 +12,11 @@ from inflight_rl.commands import fit
 from inflight_rl.fit.figures import figures_of
 from inflight_rl.fit.placement import place
 from inflight_rl.fit.suggestions import smallest_change
+from testkit import ROOT
 from testkit.model_shapes import shape_folder
 from testkit.runs import rl
 from trainer.fit.__main__ import sizes
 from trainer.model.load import skeleton
-
-ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture

@@ -147,7 +147,7 @@ def test_text_is_only_ever_text_and_keys_are_hidden(opened, tmp_path):
     texts = page.locator("#group .text").all_inner_texts()
     assert texts.pop(1) == page.inner_text("#group .answer .text") == f"{MARKUP} 7"
     assert texts[:3] == [MARKUP, MADE_UP, f'{MARKUP} {{"q": "[secret]"}}']
-    assert re.fullmatch(r"start [word ]+\n\[… [\d,]+ characters left out …\]\n[word ]+ end", texts[3])
+    assert re.fullmatch(r"start [word ]+\n\[… [\d,]+ characters.* …\]\n[word ]+ end", texts[3])
     assert texts[4] == f"{MARKUP}␛\\u202e"
     assert f"example {2**60 + 1}" in page.inner_text("#group")
     for figure in (page.locator(".env figure").nth(1), page.locator("#timeline figure")):

@@ -6,9 +6,9 @@ import pytest
 
 from inflight_common.errors import ConfigError
 from inflight_rl.commands.new_env import main
+from testkit.installing import run_uv
 from testkit.messages import names
 from testkit.runs import rl
-from tests.envs.support import uv
 
 
 def test_a_new_package_passes_its_test_and_once_installed_is_listed_and_runs(tmp_path, monkeypatch, tiny_model):
@@ -18,7 +18,7 @@ def test_a_new_package_passes_its_test_and_once_installed_is_listed_and_runs(tmp
     tested = subprocess.run([sys.executable, "-m", "pytest", "-q", "my-task"], capture_output=True, text=True)
     assert "3 passed" in tested.stdout, tested.stdout
 
-    uv("pip", "install", "--quiet", "--python", sys.executable, "--target", "site", "./my-task")
+    run_uv("pip", "install", "--python", sys.executable, "--target", tmp_path / "site", tmp_path / "my-task")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     listed = {row["id"]: row for row in map(json.loads, rl("envs", "--json").stdout.splitlines())}
     assert (listed["my-task"]["package"], listed["my-task"]["summary"]) == ("my-task", "Name the first of two words.")

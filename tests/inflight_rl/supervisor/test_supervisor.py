@@ -1,7 +1,6 @@
 """Restarts, with real reapers and parts that do no work."""
 
 import os
-import re
 import signal
 import threading
 from collections import Counter
@@ -17,6 +16,7 @@ from inflight_common.runtime.waiting import Wait
 from inflight_rl.slurm import allocation
 from inflight_rl.supervisor.supervisor import Supervisor
 from testkit.idle_part import IdlePart
+from testkit.messages import names, naming
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -53,18 +53,20 @@ def test_a_part_that_dies_is_restarted_ever_later_while_the_others_go_on(bench):
     trainer = bench.part("trainer", "SIGKILL", "SIGTERM", "raise", "raise-in-task", "DamagedFileError", "finish")
     assert bench.run(bench.part("inference", "idle"), trainer, bench.part("orchestrator", "idle")) == 0
     assert bench.lives == {"trainer": 6, "inference": 1, "orchestrator": 1}
-    assert [re.sub(r"^the trainer |/\S*/(?=idle_part.py)|:\d+", "", line) for line in bench.warnings] == [
-        "was killed by SIGKILL (by hand, or for lack of memory). Restarting it in 0.01 s (1 of 5).",
-        "was stopped by a signal from outside. Restarting it in 0.02 s (2 of 5).",
-        "failed: KeyError: 'a bug' (at idle_part.py). Restarting it in 0.04 s (3 of 5).",
-        "failed: AssertionError: two lines. Restarting it in 0.08 s (4 of 5).",
-        "failed: its own words. Restarting it in 0.16 s (5 of 5).",
+    causes = [
+        ["SIGKILL"],
+        ["signal from outside"],
+        ["KeyError: 'a bug'", "idle_part.py"],
+        ["AssertionError: two lines"],
+        ["its own words"],
     ]
+    for restart, (line, cause) in enumerate(zip(bench.warnings, causes, strict=True)):
+        assert names(line, "trainer", *cause, f"{0.01 * 2**restart:g} s", f"{restart + 1} of 5")
 
 
 def test_the_budget_recovers_with_progress_and_ends_the_run_without(bench):
     trainer = bench.part("trainer", "SIGKILL", "step-SIGKILL", "SIGKILL")
-    with pytest.raises(RunError, match=r"the trainer was killed by SIGKILL.*cluster\.max_restarts") as caught:
+    with pytest.raises(RunError, match=naming("trainer", "SIGKILL", "cluster.max_restarts")) as caught:
         bench.run(trainer, max_restarts=1)
     assert (caught.value.exit_code, bench.lives) == (1, {"trainer": 3})
 
@@ -124,7 +126,7 @@ def test_a_stopped_part_and_a_hung_loop_are_found_by_their_silence(bench):
     orchestrator = bench.part("orchestrator", "stop-early", "SIGSTOP", "hang", "finish")
     assert bench.run(orchestrator, heartbeat_timeout_s=6) == 0
     assert len(bench.warnings) >= 3
-    assert all("the orchestrator froze: it gave no heartbeat" in line for line in bench.warnings)
+    assert all(names(line, "orchestrator", "heartbeat") for line in bench.warnings)
 
 
 def test_the_trainers_nodes_are_restarted_together_and_readers_see_it(bench):

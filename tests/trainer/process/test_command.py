@@ -11,8 +11,8 @@ import pytest
 from contracts.store import files
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
+from inflight_common.host.network import free_port
 from inflight_common.runtime.waiting import Wait
-from testkit.servers import free_port
 from tests.trainer.support import assert_probe_holds, default_gradient, random_groups, start_trainer, write_step
 
 

@@ -6,13 +6,13 @@ import sys
 import pytest
 
 from inflight_common.errors import ConfigError
+from inflight_common.host.network import free_port
 from orchestrator.worker.envs import discovery
 from testkit.frameworks import venvs
 from testkit.frameworks.bench import NO_ROOM, bench, in_turn
 from testkit.frameworks.gym.rows import write_rows
 from testkit.frameworks.servers import listening
 from testkit.messages import naming
-from testkit.servers import free_port
 from testkit.workers import tool_call
 
 GYM = venvs.HERE / "gym"

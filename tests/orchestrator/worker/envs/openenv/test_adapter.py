@@ -5,12 +5,12 @@ import threading
 import pytest
 
 from inflight_common.errors import ConfigError
+from inflight_common.host.network import free_port
 from orchestrator.worker.envs import discovery
 from testkit.frameworks.bench import NO_ROOM, bench, in_turn
 from testkit.frameworks.servers import listening
 from testkit.frameworks.venvs import HERE, OPENENV, python_of
 from testkit.messages import naming
-from testkit.servers import free_port
 from testkit.workers import cut_off, tool_call
 
 FAULTS = ["raise", "bad_observation", "nan"]

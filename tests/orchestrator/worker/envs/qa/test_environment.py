@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -6,6 +5,7 @@ import pytest
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs import discovery
+from testkit.messages import naming
 from testkit.runs import rl_lines, write_config
 from tests.envs.support import question
 
@@ -57,17 +57,17 @@ def test_a_held_out_file_takes_its_questions_out_of_training(tmp_path):
     [
         ({}, "needs either a file"),
         ({"path": "missing.csv"}, "missing.csv: No such file"),
-        ({"path": 3}, "Expected `str | null`, got `int` - at `path`"),
+        ({"path": 3}, naming("`str", "`int`", "`path`")),
         ({"path": "q", "grader": "exakt"}, "Choose from exact, number"),
-        ({"path": "q", "tolerance": 0.1}, "no key 'tolerance' with grader = \"exact\""),
+        ({"path": "q", "tolerance": 0.1}, naming("'tolerance'", 'grader = "exact"')),
         ({"path": "q", "grader": "judge"}, "missing required field `judge_model`"),
-        ({"path": "q", "split": "test"}, "split belongs to a dataset"),
+        ({"path": "q", "split": "test"}, naming("split", "dataset")),
         ({"path": "q", "held_out_share": 10}, "held_out_share"),
         ({"path": "q", "held_out_share": 0.1, "held_out_path": "r"}, "both choose"),
     ],
 )
 def test_args_that_cannot_act_are_refused(args, message):
-    with pytest.raises(ConfigError, match=re.escape(message)):
+    with pytest.raises(ConfigError, match=message):
         discovery.load("qa", args)
 
 

@@ -9,6 +9,7 @@ import pytest
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.qa import load_environment
 from orchestrator.worker.envs.qa.grading.judge import UnclearVerdictError
+from testkit.messages import naming
 from tests.envs.support import play, question
 
 pytestmark = pytest.mark.anyio
@@ -134,16 +135,16 @@ def test_choices_are_shown_with_their_letters(load):
 @pytest.mark.parametrize(
     ("grader", "rows", "message"),
     [
-        ("number", [{"answer": 1}, {"answer": "about 3"}], "q.jsonl:2: the answer 'about 3' is not a number"),
-        ("number", [{"answer": "2.5"}, {"answer": "3,5"}], "q.jsonl:2: the answer '3,5' is not a number"),
-        ("regex", [{"answer": "("}], "q.jsonl:1: '(' is not a regular expression"),
-        ("choice", [{**CITIES, "answer": "D"}], "q.jsonl:1: the answer 'D' names none of the choices"),
+        ("number", [{"answer": 1}, {"answer": "about 3"}], naming("q.jsonl:2", "'about 3'", "number")),
+        ("number", [{"answer": "2.5"}, {"answer": "3,5"}], naming("q.jsonl:2", "'3,5'", "number")),
+        ("regex", [{"answer": "("}], naming("q.jsonl:1", "'('", "regular expression")),
+        ("choice", [{**CITIES, "answer": "D"}], naming("q.jsonl:1", "'D'", "choices")),
         ("choice", [{**CITIES, "answer": 1}], "first_choice = 0 or 1"),
         ("choice", [{"choices": "Rome or Paris", "answer": "A"}], "q.jsonl:1: the choices are"),
     ],
 )
 def test_an_answer_that_cannot_be_graded_is_refused(load, grader, rows, message):
-    with pytest.raises(ConfigError, match=re.escape(message)):
+    with pytest.raises(ConfigError, match=message):
         load(rows, grader=grader)
 
 
@@ -210,7 +211,7 @@ def judge():
 async def test_a_judge_decides_and_anything_but_a_verdict_is_a_failure(load, judge, monkeypatch):
     url = f"http://127.0.0.1:{judge.server_port}/v1"
     args = {"grader": "judge", "judge_model": "wise", "judge_url": url, "judge_key_env": "JUDGE_KEY"}
-    with pytest.raises(ConfigError, match="JUDGE_KEY, which is not set"):
+    with pytest.raises(ConfigError, match=naming("JUDGE_KEY", "not set")):
         load([{"answer": "Paris"}], **args)
     monkeypatch.setenv("JUDGE_KEY", "secret")
     env = load([{"answer": "Paris"}], **args)

@@ -7,11 +7,11 @@ from itertools import count
 import pytest
 
 from contracts.records import unpack_ids
+from inflight_common.host.network import free_port
 from orchestrator.protocol.messages import Failed
 from testkit.frameworks.bench import NO_ROOM, bench, in_turn
 from testkit.frameworks.servers import listening
 from testkit.frameworks.venvs import HERE
-from testkit.servers import free_port
 
 SERVE = "from verifiers.legacy.serve import ZMQEnvServer; ZMQEnvServer.run_server('longest_reply', address={!r})"
 

@@ -3,12 +3,12 @@
 import pytest
 
 from inflight_common.errors import ConfigError
+from inflight_common.host.network import free_port
 from orchestrator.worker.envs import discovery
 from testkit.frameworks.bench import bench, in_turn
 from testkit.frameworks.servers import listening
 from testkit.frameworks.venvs import CACHE, VERIFIERS_V1, python_of
 from testkit.messages import names
-from testkit.servers import free_port
 from testkit.workers import cut_off, tool_call
 
 LOCAL = {"runtime": {"type": "subprocess"}}
