@@ -15,7 +15,6 @@ from contracts.config.preflight import check_port
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
-from inflight_common.runtime.process import ORPHAN_GRACE_S
 from testkit.chaos.audit import Audit
 from testkit.chaos.deck import ends_command
 from testkit.chaos.launch import Launch
@@ -25,7 +24,7 @@ from testkit.chaos.witness import Ending, Witness, digest
 from testkit.runs import Part
 
 _RECOVERY_S = 180
-_ORPHANS_S = ORPHAN_GRACE_S + 15
+_ORPHANS_S = 20  # a managed process has 5 s of grace once its parent is dead, and then its descendants are ended
 _SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP, "pause": signal.SIGSTOP}
 
 
