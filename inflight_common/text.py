@@ -1,20 +1,18 @@
 """Users' and models' text, on its way from a file or to a terminal."""
 
-import codecs
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from loguru import logger
 
 from inflight_common.errors import ConfigError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+Key = tuple[str | int, ...]  # the way to a value in nested tables and lists
+
+# What editors and spreadsheets save. Left free, the detector takes "Niño" in Windows-1252 for Big5.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def printable(text: str) -> str:
@@ -24,6 +22,20 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def map_strings(value: Any, change: Callable[[str, Key], str], key: Key = ()) -> Any:
+    """A copy of nested dicts and lists, with `change(text, key)` in place of each string."""
+    if isinstance(value, dict):
+        return {name: map_strings(inner, change, (*key, name)) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [map_strings(inner, change, (*key, position)) for position, inner in enumerate(value)]
+    return change(value, key) if isinstance(value, str) else value
+
+
+def without_fence(text: str) -> str:
+    """For a file that was pasted from a chat with its Markdown fence. Lines keep their numbers."""
+    return re.sub(r"(?s)\A(\s*)```\w* *(\n.*\n)```\s*\Z", r"\1\2", text)
 
 
 def decode(data: bytes, path: Path, encoding: str | None = None, fix: str = "Save it as UTF-8") -> str:
@@ -49,14 +61,13 @@ def _with_plain_line_ends(text: str) -> str:
 
 
 def _detect(data: bytes, path: Path, fix: str) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[:64:2].count(0), data[1:64:2].count(0)
-    if max(even, odd) > 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    # Excel's plain CSV: accents stand singly or in pairs, and none is valid UTF-8. Other scripts make longer runs.
-    if not data.isascii() and data.decode("utf-8", "ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", data):
-        logger.warning("{} is not UTF-8, and is read as Windows-1252. If that is wrong: {}.", path, fix)
-        return "cp1252"
-    return "utf-8"
+    from charset_normalizer import from_bytes  # every process imports this module, and few read a file
+
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
+    # It ranks by how much each reading looks like prose, which puts "√2 ≈ 1.41" in UTF-8 below its garbled form.
+    match = min(matches, key=lambda each: each.encoding != "utf_8", default=None)
+    if match is None:
+        raise ConfigError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. {fix}.")
+    if match.encoding != "utf_8" and not match.bom:
+        logger.warning("{} is read as {}, which is a guess. If that is wrong: {}.", path, match.encoding, fix)
+    return match.encoding

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from contracts.config import Config
-from contracts.config.schema import fields_of, kinds_of, meaning, table_in
+from contracts.config.schema import all_keys, field_at, fields_of, header, meaning, table_in
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 INTRODUCTION = """\
@@ -18,32 +18,64 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/write_config_reference.py from contracts/config/. Edit those. -->
 
-One config drives every process. An unknown key is an error, and so is a key that would have no effect. Paths are
-relative to the folder that the command runs in. [Configuring](configuring.md) covers layers, overrides and secrets.
+This page lists every key of the config, the one TOML file that drives every process of a run. This one trains a small
+model on a shipped environment for 30 steps, and evaluates it every 10:
+
+```toml
+output_dir = "runs/first"
+max_steps = 30
+
+[model]
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+[orchestrator]
+batch_size = 32
+sampling = { max_tokens = 8 }
+eval = { interval = 10, num_examples = 32 }
+
+[[orchestrator.env]]
+id = "larger-number"
+
+[trainer]
+lr = 1e-5
+```
+
+Save it as `rl.toml` and run `rl train rl.toml`. A flag such as `--trainer.lr 3e-6` overrides any key.
+
+An unknown key is an error, and so is a key that would have no effect. Paths are relative to the folder that the command
+runs in. [Configuring](configuring.md) covers layers, overrides and secrets.
 """
 
 
 def page() -> str:
-    return "\n".join([INTRODUCTION, "## Top level\n", *_tables(Config, "", "Top level", {})])
+    # A class that serves several tables is described at the outermost one.
+    homes: dict[type[BaseModel], str] = {Config: ""}
+    for key in sorted(all_keys(Config), key=lambda key: key.count(".")):
+        if table := table_in(field_at(key.split(".")).annotation):
+            homes.setdefault(table, key)
+    return "\n".join([INTRODUCTION, "## Top level\n", *_tables(Config, "", homes)])
 
 
-def _tables(table: type[BaseModel], path: str, title: str, shown: dict[type[BaseModel], str]) -> Iterator[str]:
-    if table in shown:
-        yield f"The keys are those of {shown[table]}.\n"
+def _tables(table: type[BaseModel], path: str, homes: dict[type[BaseModel], str]) -> Iterator[str]:
+    if (home := homes[table]) != path:
+        yield f"The keys are those of [{_title(home)}](#{home.replace('.', '')}).\n"
         return
-    shown[table] = title
     yield "| key | default | meaning |\n|---|---|---|"
     for name, field in fields_of(table).items():
         if not table_in(field.annotation):
             yield f"| `{name}` | {_default(field)} | {_cell(field)} |"
     yield ""
-    for name, field in fields_of(table).items():
+    for name, field in sorted(fields_of(table).items(), key=lambda item: item[0] == "eval"):  # it refers to the others
         if inner := table_in(field.annotation):
-            inner_title = f"`[[{path}{name}]]`" if list in kinds_of(field) else f"`[{path}{name}]`"
-            yield f"## {inner_title}\n"
+            key = f"{path}.{name}".lstrip(".")
+            yield f"## {_title(key)}\n"
             if field.description:
                 yield f"{meaning(field)}\n"
-            yield from _tables(inner, f"{path}{name}.", inner_title, shown)
+            yield from _tables(inner, key, homes)
+
+
+def _title(key: str) -> str:
+    return f"`{header(key)}`"
 
 
 def _default(field: FieldInfo) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from contracts.config.section import Section
+from contracts.config.section import AMERICAN_SPELLINGS, EitherSpelling, Section
 
 ADVANTAGES = ("centred", "grpo", "rloo", "maxrl", "gdpo")
 LOSSES = ("masked_ratio", "ppo", "gspo", "cispo")
@@ -29,15 +29,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "correction_max": 5.0,
     },
 }
-_OF_THE_RATIO = {"old_policy", "correction", "correction_level", "correction_min", "correction_max"}
+_RATIO_KEYS = {"old_policy", "correction", "correction_level", "correction_min", "correction_max"}
 
 
 class AlgorithmConfig(Section):
     preset: Literal["dppo", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "decoupled_ppo"] = "dppo"
     """A paper's settings, for the keys below that are not given. Their defaults are those of "dppo"."""
 
-    advantage: str = "centred"
-    """One of centred, grpo, rloo, maxrl and gdpo, or your own function as "module:name"."""
+    advantage: EitherSpelling = Field(default="centred", examples=[*ADVANTAGES, *AMERICAN_SPELLINGS])
+    """One of centred (or centered), grpo, rloo, maxrl and gdpo, or your own function as "module:name"."""
     length_penalty: NonNegativeFloat = 0
     """Taken off a rollout's reward for each sampled token."""
     overlong_penalty: NonNegativeFloat = 0
@@ -47,32 +47,35 @@ class AlgorithmConfig(Section):
     mask_truncated: bool = False
     """Leave truncated rollouts out of the loss. Their rewards still count in the group's baseline."""
 
-    loss: str = "masked_ratio"
-    """One of masked_ratio, ppo, gspo and cispo, or your own function as "module:name"."""
+    loss: str = Field(default="masked_ratio", examples=[*LOSSES])
+    """One of masked_ratio, ppo, gspo and cispo, or your own function as "module:name". masked_ratio corrects for
+    off-policy tokens itself, by importance sampling; the others leave that to `old_policy` and `correction`."""
     reduction: Literal["token", "sequence", "constant"] = "token"
     """The mean over tokens; the mean over rollouts of each one's mean; or the sum over rollouts x `max_tokens`."""
     minibatches: PositiveInt = 1
     """Optimizer steps in a step, each on its share of the groups."""
     max_probability_shift: PositiveFloat = 0.2
-    """masked_ratio: a token is masked once its probability has moved this far in its advantage's direction."""
+    """masked_ratio: masks an off-policy token whose probability has moved this far in its advantage's direction."""
     drift_penalty: NonNegativeFloat = 0.001
     """masked_ratio: the weight of the squared log ratio to the sampler."""
     old_policy: Literal["trainer", "sampler"] = "trainer"
-    """ppo, gspo and cispo: the ratio is to the trainer as the step began, or to the server that sampled."""
+    """ppo, gspo and cispo: the ratio is to the trainer as the step began, or to the server that sampled. With
+    "sampler", the ratio itself is the importance sampling weight of off-policy tokens."""
     clip_low: float = Field(default=0.2, gt=0, le=1)
     """ppo and gspo: the ratio is clipped at 1 minus this."""
     clip_high: PositiveFloat = 0.2
     """ppo and gspo: the ratio is clipped at 1 plus this."""
     max_ratio: PositiveFloat = 5
-    """cispo: the cap on the ratio."""
+    """cispo: the cap on the importance sampling ratio."""
     correction: Literal["none", "truncate", "mask"] = "none"
-    """Weigh the loss by old policy over sampler: capped at `correction_max`, or zero outside the two bounds."""
+    """Importance sampling for off-policy rollouts. It weighs the loss by old policy over sampler: capped at
+    `correction_max` (truncated importance sampling), or zero outside the two bounds (masked importance sampling)."""
     correction_level: Literal["token", "product", "geometric"] = "token"
-    """That weight is each token's own, or the product or the geometric mean over its call."""
+    """The importance sampling weight is each token's own, or the product or the geometric mean over its call."""
     correction_min: NonNegativeFloat = 0.5
-    """The lower bound of a masked correction."""
+    """The lower bound of the importance sampling weight, with `correction = "mask"`."""
     correction_max: PositiveFloat = 2
-    """The upper bound of either correction."""
+    """The upper bound of the importance sampling weight, with either correction."""
     kl_weight: NonNegativeFloat = 0
     """The weight of the KL divergence (k3) from the base model."""
     entropy_weight: NonNegativeFloat = 0
@@ -89,7 +92,7 @@ class AlgorithmConfig(Section):
     def _apply_preset(self) -> Self:
         # Past `model_fields_set`, so that a saved config holds only what was written.
         self.__dict__.update({k: v for k, v in PRESETS[self.preset].items() if k not in self.model_fields_set})
-        if self.preset == "dapo" and self.minibatches == 1 and not self.model_fields_set & _OF_THE_RATIO:
+        if self.preset == "dapo" and self.minibatches == 1 and not self.model_fields_set & _RATIO_KEYS:
             self.__dict__["old_policy"] = "sampler"  # a ratio to the trainer would be 1, and never reach the clip
         if self.loss == "masked_ratio" or self.old_policy == "sampler":
             if "correction" in self.model_fields_set and self.correction != "none":
@@ -101,10 +104,10 @@ class AlgorithmConfig(Section):
                 raise ValueError(f'{key} "{name}" is unknown. Choose {", ".join(known)}, or give "module:function".')
         if self.correction == "mask" and self.correction_min >= self.correction_max:
             raise ValueError("correction_min must be below correction_max, or every token is masked.")
-        self._refuse_idle_keys()
+        self._refuse_unused_keys()
         return self
 
-    def _refuse_idle_keys(self) -> None:
+    def _refuse_unused_keys(self) -> None:
         own = self.loss not in LOSSES  # it is handed these settings, and may read any
         moves = self.minibatches > 1 or self.old_policy == "sampler"
         moving = 'and either minibatches above 1 or old_policy = "sampler" (the ratio is 1 otherwise)'

@@ -1,17 +1,21 @@
 """How a config differs from the one that a run was started with, and which differences make it another run."""
 
 import json
+import re
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from contracts.config.run import Config
-from inflight_common.secrets import without_references
+from contracts.config.schema import holds, value_at
+from inflight_common.secrets import MOVED_PREFIX, without_references
+from inflight_common.text import Key, map_strings
 
-_OF_THE_ADAPTER = ["trainer.lora", "trainer.lora.*"]
-_OF_THE_WEIGHTS = ["model.name", *_OF_THE_ADAPTER]
-_OF_THE_DATA = [
+_LORA_KEYS = ["trainer.lora", "trainer.lora.*"]
+_WEIGHT_KEYS = ["model.name", *_LORA_KEYS]
+_DATA_KEYS = [
     "seed",
     "orchestrator.batch_size",
     "orchestrator.batch_tokens",
@@ -21,7 +25,7 @@ _OF_THE_DATA = [
     "orchestrator.env.*.args.*",
     "orchestrator.env.*.rollouts_per_example",
 ]
-_OF_THE_CURVES = [
+_CURVE_KEYS = [
     "model.max_seq_len",
     "model.chat_template",
     "orchestrator.sampling.*",
@@ -32,8 +36,8 @@ _OF_THE_CURVES = [
     "trainer.lr",
     "trainer.algorithm.*",
 ]
-_OF_THE_ADVANTAGES = ["*.advantage", "*.length_penalty", "*.overlong_*", "*.mask_truncated"]
-_OF_SPEED_ALONE = ["*.workers", "*.threads", "*.max_inflight_rollouts", "*.max_rollouts_per_s", "*.max_concurrent_*"]
+_ADVANTAGE_KEYS = ["*.advantage", "*.length_penalty", "*.overlong_*", "*.mask_truncated"]
+_SPEED_KEYS = ["*.workers", "*.threads", "*.max_inflight_rollouts", "*.max_rollouts_per_s", "*.max_concurrent_*"]
 _ENVS = "orchestrator.env"
 
 
@@ -52,27 +56,27 @@ class Change:
     @property
     def unfits_weights(self) -> bool:
         """Not even a fork can take it."""
-        return self._is_among(_OF_THE_WEIGHTS)
+        return self._matches(_WEIGHT_KEYS)
 
     @property
     def is_of_adapter(self) -> bool:
-        return self._is_among(_OF_THE_ADAPTER)
+        return self._matches(_LORA_KEYS)
 
     @property
     def acts_in_trainer(self) -> bool:
         """Any other change acts as a batch is made, which may be some steps ahead."""
-        return self.key.startswith("trainer.") and not self._is_among(_OF_THE_ADVANTAGES)
+        return self.key.startswith("trainer.") and not self._matches(_ADVANTAGE_KEYS)
 
     @property
     def moves_curves(self) -> bool:
-        return self._is_among(_OF_THE_CURVES) and not self._is_among(_OF_SPEED_ALONE)
+        return self._matches(_CURVE_KEYS) and not self._matches(_SPEED_KEYS)
 
     @property
     def is_harmful(self) -> bool:
         removed_env = self.key.startswith(f"{_ENVS}.") and self.new is None and isinstance(self.old, dict)
-        return self.unfits_weights or self._is_among(_OF_THE_DATA) or (removed_env and "id" in self.old)
+        return self.unfits_weights or self._matches(_DATA_KEYS) or (removed_env and "id" in self.old)
 
-    def _is_among(self, patterns: list[str]) -> bool:
+    def _matches(self, patterns: list[str]) -> bool:
         return any(fnmatchcase(self.key, pattern) for pattern in patterns)
 
 
@@ -82,11 +86,22 @@ def changed_keys(resolved: dict[str, Any], config: Config) -> list[Change]:
 
 
 def changes_between(resolved: dict[str, Any], later: dict[str, Any]) -> list[Change]:
-    return list(_differences("", _comparable(resolved), _comparable(later)))
+    old, new = _comparable(resolved), _comparable(later)
+    old = map_strings(old, lambda text, key: _as_spelled_out(text, key, new))
+    return list(_differences("", without_references(old), without_references(new)))
+
+
+def _as_spelled_out(saved: str, key: Key, later: dict[str, Any]) -> str:
+    """Earlier runs saved a reference for any text that looked like a secret. The text itself is no change."""
+    around = re.split(rf"(?<!\$)\$\{{{MOVED_PREFIX}\w*\}}", saved)
+    if len(around) > 1 and holds(later, key) and isinstance(text := value_at(later, key), str):
+        pattern = ".+".join(map(re.escape, without_references(around)))
+        return text if re.fullmatch(pattern, without_references(text), re.DOTALL) else saved
+    return saved
 
 
 def _comparable(resolved: dict[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = without_references(resolved)
+    values = deepcopy(resolved)
     del values["output_dir"]  # a run folder may be moved
     values["orchestrator"]["env"] = {env.pop("name") or env["id"]: env for env in values["orchestrator"]["env"]}
     return values

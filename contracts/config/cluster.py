@@ -42,7 +42,7 @@ class SlurmConfig(Section):
     setup: list[str] = []
     """Lines of bash that the job runs first, such as ["module load cuda"]."""
     rendezvous_port: int = Field(default=29500, ge=1, le=65535)
-    """The port on the first node at which the trainer's nodes meet."""
+    """The port of the trainer's rendezvous, on its first node."""
 
 
 class ClusterConfig(Section):

@@ -55,9 +55,9 @@ class InferenceConfig(Section):
     outage_timeout_s: PositiveFloat = 300
     """How long the run waits once no server is left."""
     health_timeout_s: PositiveFloat = 30
-    """A server that takes longer than this to answer a health check is taken out."""
+    """A server that takes longer than this to answer a health check is unhealthy, and gets no requests."""
     reload_timeout_s: PositiveFloat = 600
-    """A server that takes longer than this to load weights is taken out."""
+    """A server that takes longer than this to load weights is unhealthy, and gets no requests."""
     weight_check_share: float = Field(default=0.02, gt=0, le=1)
     """The share of a server's time that it may spend hashing its live weights, to show that updates change them. The
     first updates are always checked, and 1 checks every one."""

@@ -2,19 +2,18 @@
 
 import argparse
 import difflib
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from contracts.config.reading.command_line import command_line_layers
 from contracts.config.reading.layers import MOST_FILE_BYTES, Layer, Merged, file_layer
-from contracts.config.reading.problems import validate
 from contracts.config.reading.references import conceal_secrets
-from contracts.config.reading.words import command_line_layers
+from contracts.config.reading.validation import validate
 from contracts.config.run import Config
 from contracts.config.schema import field_at
 from inflight_common.errors import ConfigError
-from inflight_common.secrets import redact, remember
+from inflight_common.secrets import redact
 from inflight_common.text import printable
 
 Source = Path | str | Mapping[str, Any]
@@ -62,9 +61,6 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
         raise ConfigError(printable(redact(str(error)))) from None
     if len(config.as_json()) > MOST_FILE_BYTES:  # as the run's other processes will read it
         raise ConfigError(f"the config is over {MOST_FILE_BYTES >> 20} MiB. Keep data in a file that it names.")
-    teachers = (env.teacher for env in config.orchestrator.env if env.teacher)
-    for variable in (config.inference.api_key_env, *(teacher.api_key_env for teacher in teachers)):
-        remember(os.environ.get(variable or "", ""))
     return config
 
 

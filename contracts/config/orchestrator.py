@@ -24,7 +24,8 @@ class EvalConfig(Section):
     sampling: SamplingConfig = SamplingConfig()
     """Overrides keys of each environment's sampling."""
     env: list[EnvConfig] = []
-    """Environments to evaluate on. By default, those that are trained on."""
+    """Environments to evaluate on. By default, those that are trained on. Keys that only concern training, such as
+    `weight` and `teacher`, are refused here."""
     hold_version: bool = True
     """Hold servers at the version under evaluation. If false, no update waits, and the range of versions is shown."""
 
@@ -35,8 +36,11 @@ class OrchestratorConfig(SchedulingConfig):
     max_failed_groups: PositiveInt = 8
     """This many failed groups in a row stop the run. An environment that has worked gets a minute to recover."""
     sampling: SamplingConfig = SamplingConfig()
+    """How replies are sampled, in every environment that does not say otherwise."""
     eval: EvalConfig | None = None
+    """With this table, the run is evaluated on each environment's held-out examples."""
     env: list[EnvConfig] = []
+    """One such table for each environment to train on."""
 
     @property
     def evaluated_envs(self) -> list[EnvConfig]:
@@ -64,8 +68,8 @@ class OrchestratorConfig(SchedulingConfig):
             if not env.score and self.filters(env):
                 raise ValueError(f'dynamic_sampling needs rewards, and "{env.label}" has score = false. Unset one.')
         for env in self.eval.env if self.eval else []:
-            if idle := sorted(env.model_fields_set & _TRAINING_ONLY):
-                raise ValueError(f'{idle[0]} has no effect on "{env.label}", which is only evaluated. Remove it.')
+            if unused := sorted(env.model_fields_set & _TRAINING_ONLY):
+                raise ValueError(f'{unused[0]} has no effect on "{env.label}", which is only evaluated. Remove it.')
         return self
 
     @model_validator(mode="after")

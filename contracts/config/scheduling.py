@@ -59,7 +59,8 @@ class SchedulingConfig(Section):
     oversampling_factor: float | None = Field(default=None, gt=0, le=1e6)
     """Another way to give `max_inflight_rollouts`: as a multiple of `batch_size`."""
     max_staleness: int = Field(default=2, ge=0, le=MOST_STALENESS)
-    """How many versions a trained token may lag behind the trainer. 0 is synchronous training."""
+    """How far off-policy training may go: the most versions by which a trained token may lag behind the trainer. 0 is
+    synchronous, on-policy training."""
     policy: str = Field(default="reserve", examples=["reserve", "in_order", "oversample"])
     """With "reserve" nothing is dropped; "in_order" also fixes each example's step; "oversample" evicts the stale."""
     surplus_ratio: float = Field(default=0.5, gt=0, le=16)

@@ -1,6 +1,8 @@
 """What the config's classes say about their keys, for messages, editors, starters and the reference page."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import getitem
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -8,8 +10,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from contracts.config.run import Config
-
-Key = tuple[str | int, ...]
+from inflight_common.text import Key as Key
 
 
 def dotted(key: Sequence[str | int]) -> str:
@@ -23,6 +24,10 @@ def holds(values: Any, key: Key) -> bool:
             return False
         values = inner[part]
     return True
+
+
+def value_at(values: Any, key: Key) -> Any:
+    return reduce(getitem, key, values)
 
 
 def table_in(annotation: Any) -> type[BaseModel] | None:
@@ -63,6 +68,11 @@ def kinds_of(field: FieldInfo) -> set[Any]:
         return {origin or annotation}
 
     return kinds(field.annotation)
+
+
+def header(path: str, schema: type[BaseModel] = Config) -> str:
+    field = field_at(path.split("."), schema)
+    return f"[[{path}]]" if field and list in kinds_of(field) else f"[{path}]"
 
 
 def is_optional(field: FieldInfo | None) -> bool:

@@ -18,6 +18,10 @@ def server_url(url: str) -> str:
 
 ServerUrl = Annotated[str, AfterValidator(server_url)]
 
+# For a key with named values. Configs are saved and compared in the released spelling, so the other is no change.
+AMERICAN_SPELLINGS = {"centered": "centred"}
+EitherSpelling = Annotated[str, AfterValidator(lambda value: AMERICAN_SPELLINGS.get(value, value))]
+
 
 class Section(BaseModel):
     """Unknown keys and wrong types are errors. The docstring under a field is its entry in the manual."""

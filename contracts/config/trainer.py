@@ -49,7 +49,7 @@ class TrainerConfig(Section):
     nodes: PositiveInt = 1
     """Machines that train. Each runs the same `trainer` command."""
     rendezvous: str | None = None
-    """With several nodes: "host:port" of one of them, where all meet."""
+    """With several nodes: "host:port" of one of them, for the rendezvous."""
     sharding: Literal["full", "hybrid"] = "full"
     """Shard the model over all ranks, or within each node, so that only gradients cross between nodes."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

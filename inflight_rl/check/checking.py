@@ -8,7 +8,7 @@ import anyio
 
 from contracts.config import Config
 from inflight_common.errors import RunError
-from inflight_common.secrets import redact_shared
+from inflight_common.secrets import redact_transcript
 from inflight_rl.check.display import describe
 from inflight_rl.check.mistakes import likely_mistakes
 from inflight_rl.check.trial import Trial, TrialRunner
@@ -31,7 +31,7 @@ def check(config: Config, urls: list[str], served_model: str | None, groups: int
 
     run_interruptibly(work)
     for trial in trials:
-        say("\n".join(describe(trial, full)) + "\n", redact_shared)
+        say("\n".join(describe(trial, full)) + "\n", redact_transcript)
     mistakes = [f"warning: {trial.env.label}: {mistake}" for trial in trials for mistake in likely_mistakes(trial)]
     for line in mistakes:
         say(line)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, model_validator
 
 from contracts.config.reading.layers import Layer, file_layer
-from contracts.config.reading.problems import validate
+from contracts.config.reading.validation import validate
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 from contracts.config.schema import Key, holds
 from inflight_common.errors import ConfigError

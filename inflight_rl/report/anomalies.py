@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inflight_common.secrets import redact_shared
+from inflight_common.secrets import redact_transcript
 from inflight_rl.data.evaluations import EvalPoint
 from inflight_rl.report.curves import Curve, EnvCurves, Values
 from inflight_rl.report.shifts import Shift, fall, jump, noise, rise
@@ -124,7 +124,8 @@ def _replies_collapse(history: EnvHistory) -> Iterator[Anomaly]:
     for text, _ in Counter(text for texts in by_step.values() for text in texts).most_common(3):
         shift = rise(Curve.of((step, texts.count(text) / len(texts)) for step, texts in by_step.items()))
         if shift and len(examples[text]) >= 4 and shift.after.mean >= 0.8 and shift.size >= 0.4:
-            named = f"The reply “{redact_shared(text)[:120]}{'…' * (len(text) > 120)}”" if text else "An empty reply"
+            quoted = redact_transcript(text)[:120] + "…" * (len(text) > 120)
+            named = f"The reply “{quoted}”" if text else "An empty reply"
             told = f"{named} went {_move(shift, '.0%')} of the rollouts read, whatever the example."
             yield Anomaly(told, shift, _says(text))
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from contracts.store.edits import Edit
-from inflight_common.secrets import redact, redact_shared
+from inflight_common.secrets import redact, redact_transcript
 from inflight_rl.report.anomalies import Anomaly, EnvHistory, find_anomalies
 from inflight_rl.report.curves import EnvCurves
 from inflight_rl.report.phrases import Phrase, spreading_phrase
@@ -89,7 +89,8 @@ def _finding(env: str, anomalies: list[Anomaly], groups: list[ShownGroup]) -> Fi
             suspects = [
                 rollout
                 for rollout in group.rollouts
-                if anomalies[0].shows_in(rollout) and (phrase is None or phrase.text in redact_shared(reply(rollout)))
+                if anomalies[0].shows_in(rollout)
+                and (phrase is None or phrase.text in redact_transcript(reply(rollout)))
             ]
             for rollout in suspects:
                 rollout.suspect = True

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inflight_common.secrets import redact_shared
+from inflight_common.secrets import redact_transcript
 from inflight_rl.report.sample import stratified
 from inflight_rl.report.transcripts import ShownGroup, reply
 
@@ -31,7 +31,7 @@ def spreading_phrase(before: Sequence[ShownGroup], after: Sequence[ShownGroup]) 
     if (most := max(gains.values(), default=0)) < 0.5:
         return None
     best = max((each for each, gain in gains.items() if gain >= 0.9 * most), key=lambda each: (len(each), each))
-    return Phrase(redact_shared(" ".join(best))[:200], old.get(best, 0), new[best], before[-1].step, after[0].step)
+    return Phrase(redact_transcript(" ".join(best))[:200], old.get(best, 0), new[best], before[-1].step, after[0].step)
 
 
 def _shares(groups: Sequence[ShownGroup]) -> dict[tuple[str, ...], float]:

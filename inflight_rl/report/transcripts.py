@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from contracts.records import EncodedGroup, Message, Rollout
-from inflight_common.secrets import redact_shared
+from inflight_common.secrets import redact_transcript
 from inflight_rl.data.messages import as_text, content_text, tool_calls
 
 MAX_CHARACTERS = 24_000  # of one transcript
@@ -94,12 +94,12 @@ def _clipped(text: str, most: int) -> str:
 
 
 def hide_secrets(group: ShownGroup) -> None:
-    group.answer = group.answer and redact_shared(group.answer)
+    group.answer = group.answer and redact_transcript(group.answer)
     turns = [*group.prompt, *(turn for rollout in group.rollouts for turn in rollout.turns)]
     whole = "\n".join(text for turn in turns for text in _texts(turn))
-    if redact_shared(whole) != whole:  # rare, and one search is far quicker than one for each text
+    if redact_transcript(whole) != whole:  # rare, and one search is far quicker than one for each text
         for turn in turns:
-            _rewrite(turn, redact_shared)
+            _rewrite(turn, redact_transcript)
 
 
 def _texts(turn: Turn) -> list[str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 import psutil
 
 from inflight_common.runtime.waiting import Wait
-from testkit.runs import Part, rl, write_config
+from testkit.runs import Part, rl, rl_lines, write_config
 
 MARK = "pl4nted-secret"
 CARELESS = """
@@ -19,7 +19,7 @@ def load_environment(**args):
     failures = [RuntimeError(f"refused: {everything}")] * 5
 
     async def rollout(example, policy):
-        await policy.chat([{"role": "user", "content": f"bad key {args['api_key']}"}])
+        await policy.chat([{"role": "user", "content": f"no {args['password']} {args['url']}"}])
         logging.getLogger("client").error("sent %s", everything)
         if failures:
             raise failures.pop()
@@ -73,3 +73,32 @@ def test_no_secret_reaches_a_file_the_output_or_a_childs_arguments(tmp_path, tin
 
     config.write_text(config.read_text().replace(f"{MARK}-literal", "rotated"))
     assert "finished at step 2" in rl("train", config, *typed).stdout
+
+
+LOOKALIKES = {"question": "sk-" + "a1" * 9, "answer": "hf_" + "b2" * 10, "reply": "Bearer c3c3c3c3 a://me:d4d4d4d4@h"}
+GAME = f"""
+from inflight_rl.env import Env
+
+async def rollout(example, policy):
+    await policy.chat(example["prompt"])
+    return {{"messages": [*example["prompt"], {{"role": "assistant", "content": {LOOKALIKES["reply"]!r}}}]}}
+
+def load_environment(question, password):
+    examples = [{{"prompt": question, "answer": password}}]
+    return Env(examples * 8, rollout=rollout, rewards={{"nothing": lambda reply: 0.0}})
+"""
+
+
+def test_task_data_that_looks_like_a_key_comes_through_whole(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "game.py").write_text(GAME)
+    args = {"question": LOOKALIKES["question"], "password": LOOKALIKES["answer"]}
+    config = write_config(tmp_path, tiny_model, max_steps=1, orchestrator={"env": [{"id": "game", "args": args}]})
+    rl("train", config)
+    rl("report", "run", "-o", "report.html")
+
+    example, rollout = rl_lines("examples", config)[0], rl_lines("rollouts", "run")[0]
+    assert (example["prompt"][0]["content"], example["answer"]) == (LOOKALIKES["question"], LOOKALIKES["answer"])
+    assert [message["content"] for message in rollout["messages"]] == [LOOKALIKES["question"], LOOKALIKES["reply"]]
+    for shown in (rl("check", config).stdout, (tmp_path / "report.html").read_text()):
+        assert [name for name, text in LOOKALIKES.items() if text not in shown] == []

@@ -41,7 +41,7 @@ def file_layer(path: Path, key: Key = ()) -> Layer:
         raise ConfigError(f"{path} is a folder. Give a config file, such as rl.toml; its output_dir names the run.")
     text = read_text(path)
     if path.suffix.lower() != ".json":
-        return Layer(str(path), key, parse_toml(text, path), text)
+        return Layer(str(path), key, *parse_toml(text, path, key))
     try:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:

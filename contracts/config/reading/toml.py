@@ -1,4 +1,4 @@
-"""TOML as people save it, and the line on which a key stands."""
+"""TOML, with Windows paths and what word processors do to it, and the line on which a key stands."""
 
 import bisect
 import re
@@ -6,8 +6,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from contracts.config.schema import Key, holds
+from contracts.config.schema import Key, dotted, holds, value_at
 from inflight_common.errors import ConfigError
+from inflight_common.text import map_strings, without_fence
 
 _OPEN, _CLOSE = "\u201c\u201d\u201e", '\u201c\u201d"'
 _TOKEN = re.compile(
@@ -19,13 +20,20 @@ _TOKEN = re.compile(
 )
 _PLAIN_MARKS = {"\xa0": " ", "\u202f": " ", "\u200b": "", "\u2013": "-", "\u2212": "-"}
 _BEFORE_PATH = re.compile(
-    r"(?:(?<![\w-])(?:path|\w+_(?:path|dir|file)|(?P<or_code>chat_template|python))"
+    r"(?:(?<![\w-])(?:path|\w+_(?:path|dir|file)|chat_template|python)"
     r"|model(?:\][^[]*\n\s*|\.|\s*=\s*\{\s*)name)\s*=\s*\Z"
 )
-_IN_NO_PATH = re.compile(r'[<>"|\n]|\{[{%]')
-_FILE_NAME = re.compile(r"\\[^\\(){}=]*(\.\w+|python\d*)\Z")
-# \b and \f are valid, but whoever writes "\boxed" or "\frac" means no backspace or form feed.
-_ESCAPE = re.compile(r'\\(?:["\\nrt\n ]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(?P<stray>.))')
+_VALID_ESCAPE = re.compile(r'\\(?:["\\nrt]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})')
+
+_OUR_PATHS = re.compile(
+    r"output_dir|model\.(name|chat_template)|(inference\.vllm|orchestrator\.(eval\.)?env\.\d+\.venv)\.python"
+)
+_OUR_ARGS_PATHS = re.compile(r"orchestrator\.(eval\.)?env\.\d+\.args\.(held_out_)?path")
+_ENVS_WITH_PATHS = ("qa", "nemo-gym", "verifiers-server")
+_IN_NO_PATH = re.compile(r'[<>"|]|\{[{%]')
+# In "runs\test", TOML has read a tab.
+_AS_SLASHES = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
+_BACKSLASH_FIX = "Put the text in 'single quotes', or double each backslash"
 _FIXES = {
     r"^\s*(//|;)": "A comment starts with #",
     r"^\s*(-\s+)?[\w.-]+:(\s|$)|\{\s*\"?\w+\"?\s*:": "TOML has = where YAML and JSON have a colon",
@@ -38,10 +46,27 @@ _FIXES = {
 }
 
 
-def parse_toml(text: str, path: Path) -> dict[str, Any]:
-    text = _mend(text, path)
+def parse_toml(text: str, path: Path, table: Key = ()) -> tuple[dict[str, Any], str]:
+    """The values, and the text that they were parsed from. `table` is where in the config the file's keys go."""
+
+    def as_meant(value: str, key: Key) -> str:
+        if _is_our_path(table, key, values) and not _IN_NO_PATH.search(value):
+            return value.replace("\\\\", "\\").translate(_AS_SLASHES)
+        # Whoever writes "\boxed" or "\frac" means no backspace or form feed, and whoever does gives its number.
+        for char, escape in (("\b", r"\b"), ("\f", r"\f")):
+            if char in value and rf"\u{ord(char):04x}" not in text.lower().replace(r"\u0000", r"\u"):
+                raise ConfigError(
+                    f"{path}:{line_of(key, text)}: between double quotes, {escape} is not a backslash and a letter. "
+                    f"{_BACKSLASH_FIX}."
+                )
+        return value
+
     try:
-        return tomllib.loads(text)
+        try:
+            values = tomllib.loads(text)
+        except tomllib.TOMLDecodeError:
+            values = tomllib.loads(text := _repaired(text))
+        return map_strings(values, as_meant), text
     except (ValueError, RecursionError) as error:
         cause, _, where = str(error).partition(" (at ")
         lines = text.rstrip().split("\n")
@@ -50,6 +75,8 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
         fix = next((fix for sign, fix in _FIXES.items() if re.search(sign, line)), "Check its quotes and brackets")
         if re.search("twice|overwrite|immutable|redefine", cause):
             fix = "Give each key and [table] once. Each environment has its own [[orchestrator.env]], in two brackets"
+        elif re.search("Unescaped|hex value", cause):
+            fix = _BACKSLASH_FIX
         if isinstance(error, RecursionError) or not where:
             raise ConfigError(f"{path} holds a value that is too long or nested too deeply. Correct it.") from None
         raise ConfigError(f"{path}:{number}: this is not valid TOML ({cause:.100}). {fix}.") from None
@@ -57,7 +84,7 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
 
 def line_of(key: Key, text: str) -> int:
     """The line of valid TOML that first gives a key. The parser itself finds it, in ever shorter starts of the text."""
-    text = _mend(text, Path()) + "\n"
+    text += "\n"
     ends, depth = [0], 0
     for token in _TOKEN.finditer(text):
         depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token[0], 0)
@@ -70,33 +97,25 @@ def line_of(key: Key, text: str) -> int:
     return text.count("\n", 0, within.start() if within else start) + 1
 
 
-def _mend(text: str, path: Path) -> str:
-    """Undo what word processors do to quotes, spaces and minus signs, and what Windows does to paths."""
+def _is_our_path(table: Key, key: Key, values: dict[str, Any]) -> bool:
+    """The `args` of other environments are not ours to interpret."""
+    if _OUR_ARGS_PATHS.fullmatch(dotted((*table, *key))):
+        return value_at(values, key[:-2]).get("id") in _ENVS_WITH_PATHS
+    return bool(_OUR_PATHS.fullmatch(dotted((*table, *key))))
 
-    def mended(token: re.Match[str]) -> str:
+
+def _repaired(text: str) -> str:
+    """For invalid TOML only: plain quotes, spaces and minus signs, and slashes in a path such as "C:\\Users"."""
+
+    def repaired(token: re.Match[str]) -> str:
         word = token[0]
         if token["curly"]:
             quote = '"' if word[0] in _OPEN else "'"
             word = quote + word[1:-1] + quote
-        if "\\" not in word or word.startswith("#"):
-            return _PLAIN_MARKS.get(word, word)
-        if _is_path(word, text[max(0, token.start() - 1000) : token.start()]):
+        is_invalid = word[0] == '"' and "\\" in _VALID_ESCAPE.sub("", word) and not _IN_NO_PATH.search(word.strip('"'))
+        if is_invalid and "\n" not in word and _BEFORE_PATH.search(text[max(0, token.start() - 1000) : token.start()]):
             return re.sub(r'\\\\|\\(?!"|u[0-9a-fA-F]{4})', "/", word)
-        if word[0] == '"' and (stray := next((each for each in _ESCAPE.finditer(word) if each["stray"]), None)):
-            line = text.count("\n", 0, token.start() + stray.start()) + 1
-            raise ConfigError(
-                f"{path}:{line}: between double quotes, {stray[0]} is not a backslash and a letter. "
-                "Put the text in 'single quotes', or double each backslash."
-            )
-        return word
+        return _PLAIN_MARKS.get(word, word)
 
-    return _TOKEN.sub(mended, re.sub(r"(?s)\A(\s*)```\w* *(\n.*\n)```\s*\Z", r"\1\2", text))  # as pasted from a chat
-
-
-def _is_path(quoted: str, before: str) -> bool:
-    """An environment's `chat_template` or `python` may hold code, whose escapes mean what TOML says."""
-    key, value = _BEFORE_PATH.search(before), quoted.strip(quoted[0])
-    if not key or _IN_NO_PATH.search(value):
-        return False
-    is_invalid = quoted[0] == '"' and any(escape["stray"] for escape in _ESCAPE.finditer(value))
-    return not key["or_code"] or is_invalid or bool(_FILE_NAME.search(value))
+    text = without_fence(text)
+    return _TOKEN.sub(repaired, text)

@@ -21,6 +21,7 @@ from inflight_common.secrets import redact, resolve
 # All that a worker and its adapters import. The bounds are loose, so that the environment's own pins decide.
 WORKER_LIBRARIES = (
     "anyio>=4.10",
+    "charset-normalizer>=3",
     "httptools>=0.6",
     "httpx>=0.27",
     "loguru>=0.7",

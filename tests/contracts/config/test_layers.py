@@ -1,12 +1,15 @@
 import argparse
 import json
 import re
+import tomllib
 from pathlib import Path
 
+import jsonschema
 import pytest
 
-from contracts.config import foreign, load_config, parse_config_arguments
-from contracts.config.schema import field_at
+from contracts.config import load_config, migration, parse_config_arguments
+from contracts.config.changes import changed_keys
+from contracts.config.schema import field_at, json_schema
 from inflight_common.errors import ConfigError
 from testkit.messages import naming
 
@@ -133,43 +136,66 @@ def test_a_file_from_windows_or_a_word_processor_reads_alike(saved):
     assert load("saved.toml", saved=saved) == load("base.toml")
 
 
+def args_read(line):
+    text = f'output_dir = "r"\nmodel.name = "m"\n[[orchestrator.env]]\nid = "a"\n[orchestrator.env.args]\n{line}'
+    return load("args.toml", args=text).orchestrator.env[0].args
+
+
 @pytest.mark.parametrize(
-    ("key", "written", "read"),
+    "line",
     [
-        ("chat_template", r'"a\nb"', "a\nb"),
-        ("chat_template", r"'''{{ '\n' }}'''", "{{ '\\n' }}"),
-        ("chat_template", r'"templates\new.jinja"', "templates/new.jinja"),
-        ("chat_template", r'"templates\chat"', "templates/chat"),
-        ("python", r'"import os\nprint(os.sep)"', "import os\nprint(os.sep)"),
-        ("python", r"'env\bin\python3'", "env/bin/python3"),
-        ("input_file", r'"<a>\n</a>"', "<a>\n</a>"),
+        r'chat_template = "a\nb.jinja"',
+        r"path = '$.a\.b'",
+        r'input_file = "a\tb\\c"',
+        r"python = 'env\bin\python3'",
+        r'stop = ["\u000C", "\\frac", "\u0008"]',
+        'said = "\u201cx\u201d \u2013\xa0y" # \u2018z\u2019',
+        'code = """\n```\npath = "a\\\\b"\n```\n"""',
+        'sum = "√2 ≈ 1.41, €5"',
     ],
 )
-def test_code_keeps_its_escapes_under_a_key_that_may_hold_a_path(key, written, read):
-    text = f'output_dir = "r"\nmodel.name = "m"\n[[orchestrator.env]]\nid = "a"\nargs.{key} = {written}'
-    assert load("code.toml", code=text).orchestrator.env[0].args == {key: read}
+def test_valid_toml_is_never_altered(line):
+    assert args_read(line) == tomllib.loads(line)
 
 
-def test_backslashes_are_mended_in_paths_and_nowhere_else():
+def test_our_own_paths_take_backslashes():
     text = r"""
-output_dir = "runs\test\new"
+output_dir = "runs\test\new\first\base"
+inference.vllm.python = 'env\\bin'
 [model]
 name = 'models\base'
 [[orchestrator.env]]
-id = "a"
-args = { path = "data\\caf\u00e9.csv", prompt = "say \u201Chi\u201D\n", name = 'a\b', said = "“x”" }
+id = "qa"
+args = { path = "data\\caf\u00e9.csv", system_prompt = "say \u201Chi\u201D\n", answer_column = 'a\b' }
 """
     config = load("win.toml", win=text)
-    assert (str(config.output_dir), config.model.name) == ("runs/test/new", "models/base")
-    assert config.orchestrator.env[0].args == {
-        "path": "data/café.csv",
-        "prompt": "say “hi”\n",
-        "name": "a\\b",
-        "said": "“x”",
-    }
+    paths = str(config.output_dir), config.inference.vllm.python, config.model.name
+    assert paths == ("runs/test/new/first/base", "env/bin", "models/base")
+    args = config.orchestrator.env[0].args
+    assert args == {"path": "data/café.csv", "system_prompt": "say “hi”\n", "answer_column": "a\\b"}
+    assert load("base.toml --model @ model.toml", model=r'name = "a\tiny"').model.name == "a/tiny"
 
 
-@pytest.mark.parametrize(("theirs", "ours"), [*foreign.PRIME_RL.items(), *foreign.TRL.items()])
+@pytest.mark.parametrize("key", ["path", "input_file", "chat_template"])
+def test_any_path_that_makes_the_toml_invalid_gets_slashes(key):
+    assert args_read(rf'{key} = "C:\Users\new\q.csv"') == {key: "C:/Users/new/q.csv"}
+
+
+@pytest.mark.parametrize("value", [r'"\boxed{1}"', r'["\frac12"]', r'"""\frac12"""', r'"\d+"', r'"\underline"'])
+def test_latex_and_patterns_between_double_quotes_are_refused(value):
+    with pytest.raises(ConfigError, match=r"^args\.toml:6: .*single quotes"):
+        args_read(f"prompt = {value}")
+
+
+def test_an_american_spelling_is_saved_as_released_and_is_no_change():
+    british, american = (load(f"base.toml --trainer.algorithm.advantage {word}") for word in ("centred", "centered"))
+    assert american.as_written()["trainer"]["algorithm"] == {"advantage": "centred"}
+    assert changed_keys(british.model_dump(mode="json"), american) == []
+    for word in ("centred", "centered"):
+        jsonschema.validate({"trainer": {"algorithm": {"advantage": word}}}, json_schema())
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [*migration.PRIME_RL.items(), *migration.TRL.items()])
 def test_another_systems_key_gets_our_name_as_in_the_manual(theirs, ours):
     assert field_at(ours.split("."))
     with pytest.raises(ConfigError, match=re.escape(f"Here it is {ours}.")):

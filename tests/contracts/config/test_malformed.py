@@ -9,7 +9,7 @@ import tomli_w
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from contracts.config import Config, foreign, load_config
+from contracts.config import Config, load_config, migration
 from contracts.config.schema import all_keys
 from inflight_common.errors import ConfigError
 
@@ -27,7 +27,7 @@ fuzz = settings(
 texts = st.text(st.characters(), max_size=8) | st.sampled_from(
     ["", "None", "all", "${NOPE}", "~nobody/x", "http://[", "http://h:99999", "a:²", "C:/x", "\x1b[2J", "\ud800", "\0"]
 )
-keys = st.sampled_from([key.replace(".env.", ".env.0.") for key in [*all_keys(Config), *foreign.PRIME_RL]])
+keys = st.sampled_from([key.replace(".env.", ".env.0.") for key in [*all_keys(Config), *migration.PRIME_RL]])
 keys |= st.lists(keys | texts | st.sampled_from(["0", "+", "7", "²", "args"]), min_size=1, max_size=3).map(".".join)
 numbers = st.integers() | st.floats() | st.sampled_from([0, 1, -1, 2**63 - 1, 10**400, 1e308, 5e-324])
 values = st.recursive(

@@ -17,7 +17,7 @@ from pathlib import Path
 from loguru import logger
 from inflight_common.runtime.logs import log_to_file, log_to_terminal
 
-secret = os.environ["JUDGE_API_KEY"]
+secret = os.environ["OPENAI_API_KEY"]
 log_to_terminal("part")
 log_to_file(Path(sys.argv[1]), sys.argv[2] == "True")
 logger.warning("{}", "<red>{x}\\x1b[2J\\n2030-01-01 00:00:00.000 ERROR   forged " + secret)
@@ -36,14 +36,14 @@ assert not {"pydantic", "rich", "httpx"} & set(sys.modules), "a worker's environ
 
 @pytest.mark.parametrize("json_lines", [False, True])
 def test_every_sink_gets_text_without_secrets(tmp_path, json_lines):
-    path, variables = tmp_path / "logs/part.log", {**os.environ, "JUDGE_API_KEY": SECRET}
+    path, variables = tmp_path / "logs/part.log", {**os.environ, "OPENAI_API_KEY": SECRET}
     command = [sys.executable, "-c", PROGRAM, str(path), str(json_lines)]
     terminal = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stderr
     for text in (terminal, path.read_text()):
         assert SECRET not in text
         assert "\x1b" not in text
-        assert text.count("KeyError: '${JUDGE_API_KEY}'") == 2
-        assert text.count("theirs, with ${JUDGE_API_KEY}") == 1
+        assert text.count("KeyError: '${OPENAI_API_KEY}'") == 2
+        assert text.count("theirs, with ${OPENAI_API_KEY}") == 1
     assert "part: warning: <red>{x}\\x1b[2J" in terminal
     entries = [entry for line in path.read_bytes().splitlines() if (entry := parse_line(line))]
     levels = [("WARNING", None), ("ERROR", None), ("ERROR", "library"), ("WARNING", "py.warnings")]
@@ -53,12 +53,12 @@ def test_every_sink_gets_text_without_secrets(tmp_path, json_lines):
 
 
 def test_what_a_child_prints_is_redacted_even_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setenv("JUDGE_API_KEY", SECRET)
+    monkeypatch.setenv("OPENAI_API_KEY", SECRET)
     script = f"printf {SECRET[:9]}; sleep 0.1; echo {SECRET[9:]}; printf 'bad \\377, no end'"
     child = ManagedProcess(["sh", "-c", script], on_output=output_to(tmp_path / "child.log", json_lines=True))
-    assert child.wait(60).output == "${JUDGE_API_KEY}\nbad \ufffd, no end\n"
+    assert child.wait(60).output == "${OPENAI_API_KEY}\nbad \ufffd, no end\n"
     lines = [json.loads(line)["message"] for line in (tmp_path / "child.log").read_text().splitlines()]
-    assert lines == ["${JUDGE_API_KEY}", "bad \ufffd, no end"]
+    assert lines == ["${OPENAI_API_KEY}", "bad \ufffd, no end"]
 
 
 def test_a_log_that_cannot_be_written_blocks_no_child(tmp_path):

@@ -33,7 +33,7 @@ def checked(tmp_path_factory, echo_model):
     sound = {"id": "qa", "args": {"path": "q.csv"}, "rollouts_per_example": 8, "max_inflight_rollouts": 3}
     envs = [
         sound,
-        {"id": "mistaken", "sampling": {"max_tokens": 1}, "args": {"password": "swordfish", "api_key": "k3y" * 6}},
+        {"id": "mistaken", "sampling": {"max_tokens": 1}, "args": {"password": "swordfish", "api_key": "${SHORT}"}},
         {"id": ECHO, "name": "broken", "args": {"faults": {"all": "judge_down"}}},
         {"id": ECHO, "name": "crashing", "args": {"faults": {"all": "crash"}, "train": 1}},
     ]
@@ -41,6 +41,7 @@ def checked(tmp_path_factory, echo_model):
     config = write_config(folder, echo_model, orchestrator={"batch_size": 32, "env": envs, "eval": evaluation})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("SHORT", "k3yk3y")
         patch.setenv("TMPDIR", str(folder))
         result = rl("check", config, "--groups", 4, "--full", check=False, cwd=folder)
     assert not (folder / "run").exists()
@@ -48,7 +49,7 @@ def checked(tmp_path_factory, echo_model):
 
 
 def test_a_password_that_is_task_data_is_shown_and_a_key_is_not(checked):
-    assert "user | say swordfish ${INFLIGHT_SECRET_API_KEY" in section(checked.stdout, "mistaken")
+    assert "user | say swordfish ${SHORT}" in section(checked.stdout, "mistaken")
     assert "k3y" not in checked.stdout + checked.stderr
 
 

@@ -16,7 +16,7 @@ from testkit.runs import rl_lines
 from testkit.watched import edit_code
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">link</a> <b>&amp; %{y} $x$ <!--'
-MADE_UP = "The task has password=open-sesame-42"
+MADE_UP = f"The task has password=open-sesame-42 and sk-{'b2' * 12}"
 
 
 def honest(rng, step, example):
@@ -128,8 +128,8 @@ def test_runs_are_compared_by_their_curves_and_the_settings_that_differ(opened, 
     assert str(tmp_path) not in page.inner_text("main")
 
 
-def test_text_is_only_ever_text_and_keys_are_hidden(opened, tmp_path):
-    key = "sk-" + "a1" * 12
+def test_text_is_only_ever_text_and_keys_are_hidden(opened, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", key := "a1" * 12)
     calls = [{"id": "1", "type": "function", "function": {"name": MARKUP, "arguments": f'{{"q": "{key}"}}'}}]
     messages = [
         {"role": "user", "content": [{"type": "text", "text": MARKUP}]},
@@ -146,8 +146,8 @@ def test_text_is_only_ever_text_and_keys_are_hidden(opened, tmp_path):
     assert page.locator(".env h3").all_inner_texts() == [MARKUP, "__proto__"]
     texts = page.locator("#group .text").all_inner_texts()
     assert texts.pop(1) == page.inner_text("#group .answer .text") == f"{MARKUP} 7"
-    assert texts[:3] == [MARKUP, MADE_UP, f'{MARKUP} {{"q": "[secret]"}}']
     assert re.fullmatch(r"start [word ]+\n\[… [\d,]+ characters.* …\]\n[word ]+ end", texts[3])
+    assert texts[:3] == [MARKUP, MADE_UP, f'{MARKUP} {{"q": "${{HF_TOKEN}}"}}']
     assert texts[4] == f"{MARKUP}␛\\u202e"
     assert f"example {2**60 + 1}" in page.inner_text("#group")
     for figure in (page.locator(".env figure").nth(1), page.locator("#timeline figure")):

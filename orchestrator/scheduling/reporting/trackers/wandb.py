@@ -14,6 +14,7 @@ import wandb
 from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.secrets import redact
+from inflight_common.text import map_strings
 from orchestrator.scheduling.reporting.trackers.tracker import Point, last_final_evaluation
 
 
@@ -50,7 +51,8 @@ class Client:
                 init_timeout=0.75 * config.trackers.timeout_s,
             ),
         )
-        self._run.config.update(_redacted(config.model_dump(mode="json")), allow_val_change=True)
+        settings = map_strings(config.model_dump(mode="json"), lambda text, _: redact(text))
+        self._run.config.update(settings, allow_val_change=True)
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
         self._rows = home / f"{folder.lineage}.rows"
@@ -86,11 +88,3 @@ class Client:
 
 def _line(step: int, is_evaluation: bool) -> str:
     return json.dumps([step, is_evaluation]) + "\n"
-
-
-def _redacted(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _redacted(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_redacted(inner) for inner in value]
-    return redact(value) if isinstance(value, str) else value

@@ -46,7 +46,7 @@ def parse(args: Mapping[str, Any]) -> tuple[Settings, Grader]:
         settings = msgspec.convert(args, Settings)
         if settings.grader not in GRADERS:
             raise ConfigError(f"args: there is no grader {settings.grader!r}. {_choices(settings.grader, GRADERS)}")
-        _refuse_idle_keys(args, settings)
+        _refuse_unused_keys(args, settings)
         return settings, msgspec.convert(args, GRADERS[settings.grader])
     except msgspec.ValidationError as error:
         raise ConfigError(f"args: {str(error).replace('$.', '')}. Correct that key.") from None
@@ -57,7 +57,7 @@ def _choices(typed: str, names: Collection[str]) -> str:
     return f"{f'Did you mean {close[0]}? ' if close else ''}Choose from {', '.join(names)}."
 
 
-def _refuse_idle_keys(args: Mapping[str, Any], settings: Settings) -> None:
+def _refuse_unused_keys(args: Mapping[str, Any], settings: Settings) -> None:
     known = [*Settings.__struct_fields__, *GRADERS[settings.grader].__struct_fields__]
     if unknown := [key for key in args if key not in known]:
         raise ConfigError(
@@ -65,8 +65,8 @@ def _refuse_idle_keys(args: Mapping[str, Any], settings: Settings) -> None:
         )
     if bool(settings.path) == bool(settings.dataset):
         raise ConfigError('args: qa needs either a file, as in path = "questions.csv", or a Hugging Face dataset.')
-    if not settings.dataset and (idle := [key for key in ("subset", "split", "held_out_split") if key in args]):
-        raise ConfigError(f"args: {idle[0]} belongs to a dataset, not to a path. Remove it.")
+    if not settings.dataset and (unused := [key for key in ("subset", "split", "held_out_split") if key in args]):
+        raise ConfigError(f"args: {unused[0]} belongs to a dataset, not to a path. Remove it.")
     if "encoding" in args and not (settings.path or settings.held_out_path):
         raise ConfigError("args: encoding belongs to a path, not to a dataset. Remove it.")
     chosen = [key for key in ("held_out_path", "held_out_split", "held_out_share", "seed") if key in args]

@@ -34,7 +34,7 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-        monkeypatch.setenv("JUDGE_API_KEY", SECRET)
+        monkeypatch.setenv("OPENAI_API_KEY", SECRET)
         yield server
 
 
@@ -73,7 +73,7 @@ def until(done):
 
 
 def test_curves_go_on_after_a_crash_and_late_evaluations_land_at_their_step(tmp_path):
-    envs = {"env": [{"id": "testkit.envs.echo", "name": "a", "args": {"api_key": "${JUDGE_API_KEY}"}}]}
+    envs = {"env": [{"id": "testkit.envs.echo", "name": "a", "args": {"api_key": "${OPENAI_API_KEY}"}}]}
     _, folder = new_run(tmp_path, orchestrator=envs, trackers={"tensorboard": True, "wandb": {"offline": True}})
     add_evaluation(folder, 0, {"a": 0.25})
     for step in (1, 2, 3):
@@ -90,7 +90,7 @@ def test_curves_go_on_after_a_crash_and_late_evaluations_land_at_their_step(tmp_
         assert curve(folder, "eval/a") == [(0, 0.25), (2, 0.75)]
     records = list(offline_records(folder))
     assert ("*", "step") in [(record.metric.glob_name, record.metric.step_metric) for record in records]
-    assert any("JUDGE_API_KEY" in str(record.config) for record in records)
+    assert any("OPENAI_API_KEY" in str(record.config) for record in records)
     sent = [path.read_bytes() for path in folder.path.glob("trackers/**/*") if path.is_file()]
     assert SECRET.encode() not in b"".join(sent)
 

@@ -1,14 +1,13 @@
 """Tells a file's format, and reads the formats that libraries read."""
 
 import gzip
-import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from inflight_common.errors import ConfigError
-from inflight_common.text import decode
+from inflight_common.text import decode, without_fence
 from orchestrator.worker.envs.qa.reading import delimited, objects
 from orchestrator.worker.envs.qa.reading.rows import Row
 
@@ -28,8 +27,7 @@ def read_file(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterat
     if data.startswith(b"PAR1"):
         return _read_parquet(data, path)
     text = decode(data, path, encoding, 'Save it as UTF-8, or name its encoding in args, as in encoding = "cp1251"')
-    if fenced := re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL):  # as pasted from a chat
-        text = fenced[1] + fenced[2]
+    text = without_fence(text)
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if not text.strip():
         return iter(())

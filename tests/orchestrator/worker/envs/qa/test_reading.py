@@ -5,6 +5,7 @@ import re
 import pyarrow
 import pyarrow.parquet
 import pytest
+from loguru import logger
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.qa import load_environment
@@ -61,6 +62,18 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
     assert read(path=saved(tmp_path, name, SAVED_AS[name])) == PAIRS
 
 
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("Niño", "cp1252"), ("Niño", "utf-16-le"), *((word, "utf-8") for word in ("Niño", "√2 ≈ 1.41", "€5", "中文"))],
+)
+def test_a_word_stays_as_it_is_and_a_guessed_encoding_is_named(tmp_path, word, encoding):
+    path, warnings = saved(tmp_path, "q.csv", f"question,answer\n{word},{word}\n".encode(encoding)), []
+    sink = logger.add(warnings.append, level="WARNING")
+    assert read(path=path) == [(word, word)]
+    logger.remove(sink)
+    assert [encoding.replace("-", "_") in warning for warning in warnings] == [True] * (encoding != "utf-8")
+
+
 def test_a_column_may_change_its_type(tmp_path):
     answers = ["7", '"007"', "1e3", "true", '["a", 2]', "12345678901234567890123"]
     path = saved(tmp_path, "q.jsonl", "\n".join(f'{{"question": 1, "answer": {answer}}}' for answer in answers))
@@ -100,8 +113,7 @@ def test_named_columns_an_encoding_and_a_conversation(tmp_path):
         ("q.csv", 'question,answer\n"Open,1\nNext,2\n"Last, one",3\n', "q.csv:2: the quote that opens"),
         ("q.csv", "Title\nprompt;answer\na;b\n", "q.csv:2: there is no column 'question', only ['prompt', 'answer']"),
         ("q.csv", "question,answer,Answer\na,b,c\n", "q.csv:2: there are 2 columns named 'answer'"),
-        ("q.csv", CSV.encode() + b"caf\xe9,x\n", "q.csv:6: this is not utf-8"),
-        ("q.csv", "question,answer\n Почему,нет".encode("cp1251"), "q.csv:2: this is not utf-8"),
+        ("q.csv", CSV.encode() + b"\x81\xd8\xd8\xd8,x\n", "q.csv is not text"),
         ("q.csv", "question,answer\n", "q.csv has no questions"),
         ("q.csv", "", "q.csv has no questions"),
         ("q.xlsx", b"PK\x03\x04", "is a workbook"),

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from contracts.config import foreign
+from contracts.config import migration
 from contracts.config.run import Config
-from contracts.config.schema import Key, all_keys, dotted, field_at, fields_of, holds, kinds_of, meaning, table_in
+from contracts.config.schema import Key, all_keys, dotted, field_at, fields_of, header, holds, meaning, table_in
 from inflight_common.errors import ConfigError
 
 _MOST_SHOWN = 30
@@ -49,7 +49,7 @@ def _findings(problem: ErrorDetails, schema: type[BaseModel], values: Any) -> It
     """The key whose place is shown, and the subject and the rest of a sentence."""
     key = _key_path(schema, problem["loc"])
     if problem["type"] == "extra_forbidden":
-        renamed = {leaf: _foreign_advice(leaf) for leaf in _leaves(key, problem["input"]) if schema is Config}
+        renamed = {leaf: _migration_advice(leaf) for leaf in _leaves(key, problem["input"]) if schema is Config}
         for leaf, advice in (renamed if any(renamed.values()) else {key: _suggestion(schema, key)}).items():
             yield leaf, dotted(leaf), f"is not a known key. {advice or 'Nothing here matches it, so remove it.'}"
     elif problem["type"] == "value_error":  # of a rule between keys: the first that it names is shown
@@ -107,21 +107,16 @@ def _leaves(key: Key, value: Any) -> Iterator[Key]:
         yield key
 
 
-def _foreign_advice(key: Key) -> str | None:
+def _migration_advice(key: Key) -> str | None:
     theirs = dotted([part for part in key if isinstance(part, str)])
-    if needless := foreign.NEEDLESS.get(str(key[-1])) or foreign.NEEDLESS.get(str(key[0])):
+    if needless := migration.NEEDLESS.get(str(key[-1])) or migration.NEEDLESS.get(str(key[0])):
         return needless
-    if not (ours := foreign.our_key(theirs)):
+    if not (ours := migration.our_key(theirs)):
         return None
     known = ours.split(".")
     while known and not field_at(known):
         known.pop()
-    return f"Here it is {ours}." if dotted(known) == ours else f"Its table is {_header(dotted(known))}, which lacks it."
-
-
-def _header(path: str, schema: type[BaseModel] = Config) -> str:
-    field = field_at(path.split("."), schema)
-    return f"[[{path}]]" if field and list in kinds_of(field) else f"[{path}]"
+    return f"Here it is {ours}." if dotted(known) == ours else f"Its table is {header(dotted(known))}, which lacks it."
 
 
 def _suggestion(schema: type[BaseModel], key: Key) -> str:
@@ -145,6 +140,6 @@ def _suggestion(schema: type[BaseModel], key: Key) -> str:
     whole = f"{table}.{meant}".lstrip(".")
     field = field_at(whole.split("."), schema)
     if field and table_in(field.annotation):
-        return f"Did you mean {_header(whole, schema)}?"
-    where = f"in {_header(table, schema)}" if table else "at the top, before any table"
+        return f"Did you mean {header(whole, schema)}?"
+    where = f"in {header(table, schema)}" if table else "at the top, before any table"
     return f"Did you mean {whole}? It belongs {where}."
