@@ -7,11 +7,12 @@ import socket
 from loguru import logger
 
 from contracts.config import parse_config_arguments
-from contracts.config.preflight import check_model, check_port
+from contracts.config.preflight import check_model
 from contracts.store.folder import RunFolder
 from inference.backend import make_backend
 from inference.choice import choose_backend
 from inference.lifetime import end_after_run
+from inflight_common.host.network import check_port
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.logs import log_to_file
 from inflight_common.runtime.process import run_main

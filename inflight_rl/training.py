@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from loguru import logger
 
 from contracts.config import Config
-from contracts.config.preflight import check_model, check_port
+from contracts.config.preflight import check_model
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing
 from inference.choice import choose_backend
 from inflight_common.errors import ExitCode
 from inflight_common.host.gpus import visible_gpus
+from inflight_common.host.network import check_port
 from inflight_common.runtime.logs import log_to_file
 from inflight_rl.launch.download import download_model
 from inflight_rl.launch.launch_files import save_launch_file

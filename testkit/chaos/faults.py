@@ -11,10 +11,10 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from contracts.config import load_config
-from contracts.config.preflight import check_port
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
+from inflight_common.host.network import check_port
 from testkit.chaos.audit import Audit
 from testkit.chaos.deck import ends_command
 from testkit.chaos.launch import Launch

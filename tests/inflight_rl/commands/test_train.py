@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from contracts.config import load_config
-from contracts.config.preflight import check_port
 from contracts.store import files
 from contracts.store.folder import RunFolder
+from inflight_common.host.network import check_port
 from inflight_common.runtime.waiting import Wait
 from testkit.chaos.launch import Launch
 from testkit.messages import names

@@ -10,8 +10,9 @@ from loguru import logger
 
 from contracts.records import Message
 from inflight_common.errors import ConfigError
+from inflight_grading.marks import plain
 from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, Policy, Score
-from orchestrator.worker.envs.qa.grading.grader import Grader, plain
+from orchestrator.worker.envs.qa.grading.grader import Grader
 from orchestrator.worker.envs.qa.question import Question
 from orchestrator.worker.envs.qa.reading.rows import Row
 from orchestrator.worker.envs.qa.reading.sources import read_dataset, read_file

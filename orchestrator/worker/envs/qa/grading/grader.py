@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from inflight_grading.marks import plain as plain
 from orchestrator.worker.envs.qa.question import Question
 
 
