@@ -98,7 +98,7 @@ def test_task_data_that_looks_like_a_key_comes_through_whole(tmp_path, tiny_mode
     rl("report", "run", "-o", "report.html")
 
     example, rollout = rl_lines("examples", config)[0], rl_lines("rollouts", "run")[0]
-    assert (example["prompt"][0]["content"], example["answer"]) == (LOOKALIKES["question"], LOOKALIKES["answer"])
+    assert (example["prompt"], example["answer"]) == (LOOKALIKES["question"], LOOKALIKES["answer"])
     assert [message["content"] for message in rollout["messages"]] == [LOOKALIKES["question"], LOOKALIKES["reply"]]
     for shown in (rl("check", config).stdout, (tmp_path / "report.html").read_text()):
         assert [name for name, text in LOOKALIKES.items() if text not in shown] == []
