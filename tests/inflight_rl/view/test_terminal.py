@@ -24,7 +24,7 @@ from testkit.envs.echo import Echo
 
 class load_environment(Echo):
     async def rollout(self, example, policy):
-        print("my key is", os.environ["JUDGE_API_KEY"])
+        print("my key is", os.environ["OPENAI_API_KEY"])
         while example["example_id"] >= 3 and not pathlib.Path("go").exists():
             await asyncio.sleep(0.02)
         return await super().rollout(example, policy)
@@ -40,7 +40,7 @@ class Terminal:
         return subprocess.run(tmux, capture_output=True, text=True, check=True).stdout
 
     def start(self, words, cwd, columns=100, lines=40, **variables):
-        variables = {"PYTHONIOENCODING": "utf-8", "JUDGE_API_KEY": "correct-horse-battery", **variables}
+        variables = {"PYTHONIOENCODING": "utf-8", "OPENAI_API_KEY": "correct-horse-battery", **variables}
         line = shlex.join(["env", *(f"{name}={value}" for name, value in variables.items()), *words])
         script = f'trap : INT; {line}; echo "exit $?"; read _'
         self.tmux("new-session", "-d", "-x", str(columns), "-y", str(lines), "-c", str(cwd), "sh", "-c", script)
@@ -125,7 +125,7 @@ def test_an_evaluation_shows_progress_and_its_workers_log_no_key(terminal, tmp_p
     assert "gated 0.000" in screen
     terminal.assert_sane()
     (log,) = tmp_path.glob("run/logs/eval/env-*.log")
-    assert log.read_text().count("my key is ${JUDGE_API_KEY}") == 16
+    assert log.read_text().count("my key is ${OPENAI_API_KEY}") == 16
 
 
 class Hub(BaseHTTPRequestHandler):
