@@ -15,12 +15,12 @@ from inflight_common.errors import ExitCode
 from inflight_common.host.gpus import visible_gpus
 from inflight_common.host.network import check_port
 from inflight_common.runtime.logs import log_to_file
+from inflight_rl.data.completion import is_finished
 from inflight_rl.launch.download import download_model
 from inflight_rl.launch.launch_files import save_launch_file
 from inflight_rl.launch.local import local_parts
 from inflight_rl.slurm import allocation, job
 from inflight_rl.supervisor.part import Part
-from inflight_rl.supervisor.progress import is_finished
 from inflight_rl.supervisor.supervisor import Supervisor
 from orchestrator.scheduling.preflight import check_environments
 from orchestrator.scheduling.reporting.trackers.running import check_trackers

@@ -12,7 +12,8 @@ from inflight_common.secrets import redact_transcript
 from inflight_rl.check.display import describe
 from inflight_rl.check.mistakes import likely_mistakes
 from inflight_rl.check.trial import Trial, TrialRunner
-from inflight_rl.launch.servers import Servers, attending, choose_servers
+from inflight_rl.serving.routing import routing
+from inflight_rl.serving.servers import ChosenServers, choose_servers
 from orchestrator.scheduling.loop import run_interruptibly
 from orchestrator.scheduling.preflight import check_environments
 from orchestrator.scheduling.reporting.progress import say
@@ -21,13 +22,13 @@ from orchestrator.scheduling.workers.pool import WorkerPool
 
 def check(config: Config, urls: list[str], served_model: str | None, groups: int, full: bool) -> None:
     check_environments(config)
-    servers = choose_servers(config, None if urls or config.inference.urls else 0, urls, served_model)
+    serving = choose_servers(config, None if urls or config.inference.urls else 0, urls, served_model)
     logs = Path(tempfile.mkdtemp(prefix="rl-check-"))  # not in the run folder, which a check leaves alone
     trials: list[Trial] = []
 
     async def work() -> None:
-        async with servers as endpoint:
-            trials.extend(await _try_out(config, endpoint, groups, logs))
+        async with serving as servers:
+            trials.extend(await _try_out(config, servers, groups, logs))
 
     run_interruptibly(work)
     for trial in trials:
@@ -41,10 +42,10 @@ def check(config: Config, urls: list[str], served_model: str | None, groups: int
     say(f"Every environment ran. Likely mistakes: {len(mistakes) or 'none'}.")
 
 
-async def _try_out(config: Config, endpoint: Servers, groups: int, logs: Path) -> list[Trial]:
+async def _try_out(config: Config, servers: ChosenServers, groups: int, logs: Path) -> list[Trial]:
     trained, evaluated = config.orchestrator.env, config.orchestrator.evaluated_envs
-    pool = WorkerPool(config, trained, evaluated, key=endpoint.key, lineage=None, logs=logs, registry=None)
-    async with attending(config, endpoint, 0, pool):
+    pool = WorkerPool(config, trained, evaluated, key=servers.key, lineage=None, logs=logs, registry=None)
+    async with routing(config, servers, 0, pool):
         runner = TrialRunner(config, pool)
         envs = [*trained, *(env for env in evaluated if env not in trained)]
         trials = [Trial(env, env in trained, pool.loaded(env.label, env not in trained)) for env in envs]

@@ -1,1 +1,1 @@
-"""A run's rollouts and metrics, as rows and for other tools."""
+"""What a run folder holds: rollouts, evaluations and how far it has got, for our commands and for other tools."""

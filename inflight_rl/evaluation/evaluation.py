@@ -14,7 +14,8 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, RunError
 from inflight_rl.evaluation.result import Evaluation
-from inflight_rl.launch.servers import Servers, attending, choose_servers
+from inflight_rl.serving.routing import routing
+from inflight_rl.serving.servers import ChosenServers, choose_servers
 from orchestrator.protocol import env_ids
 from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.scheduler import Scheduler
@@ -49,15 +50,15 @@ def evaluate(
         raise ConfigError(f"{path} exists. Name a new file with --transcripts.")
     if step is None and not (urls or config.inference.urls):
         step = folder.weights.newest()
-    servers = choose_servers(config, step, urls, served_model)
+    serving = choose_servers(config, step, urls, served_model)
     if step is not None:
         logger.info("evaluating {}", folder.weights.folder(step) if step else f"the base model, {config.model.name}")
     figures: dict[str, dict[str, Any]] = {}
 
     async def work() -> None:
         with showing_progress():
-            async with servers as endpoint:
-                evaluation = await _run_round(config, endpoint, step or 0, folder.logs / "eval")
+            async with serving as servers:
+                evaluation = await _run_round(config, servers, step or 0, folder.logs / "eval")
         files.commit_file(path.absolute(), evaluation.transcript_lines())
         figures.update(evaluation.figures())
 
@@ -70,14 +71,14 @@ def evaluate(
     return Evaluation(step, figures, path)
 
 
-async def _run_round(config: Config, endpoint: Servers, version: int, logs: Path) -> EvalRound:
+async def _run_round(config: Config, servers: ChosenServers, version: int, logs: Path) -> EvalRound:
     written, config = config, _with_evaluation(config)  # only the config as written says what training held out
     settings, envs = config.orchestrator.eval, config.orchestrator.evaluated_envs
     assert settings is not None
     pool = WorkerPool(
-        written, [], envs, key=endpoint.key, lineage=None, logs=logs, registry=None, seeded=not endpoint.is_running
+        written, [], envs, key=servers.key, lineage=None, logs=logs, registry=None, seeded=not servers.is_running
     )
-    async with attending(config, endpoint, version, pool) as fleet, anyio.create_task_group() as background:
+    async with routing(config, servers, version, pool) as fleet, anyio.create_task_group() as background:
         scheduler = Scheduler(scheduling_policy(config.orchestrator), [], seed=config.seed, max_steps=None)
         driver = Driver(config, "", scheduler, pool, fleet, write=lambda *_: None)
         background.start_soon(driver.run_timers)

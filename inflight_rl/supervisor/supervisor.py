@@ -19,9 +19,9 @@ from inflight_common.runtime.managed import KILL_PATIENCE_S
 from inflight_common.runtime.stopping import Grace, stop_signals
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
+from inflight_rl.data.completion import trainer_has_work
 from inflight_rl.supervisor.group import RestartGroup
 from inflight_rl.supervisor.part import Child, Part
-from inflight_rl.supervisor.progress import trainer_has_work
 
 _POLL_S = 0.05
 _LOOK_S = 0.25

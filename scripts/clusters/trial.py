@@ -6,7 +6,7 @@ from typing import Any
 from contracts.config import load_config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
-from inflight_rl.supervisor.progress import is_finished
+from inflight_rl.data.completion import is_finished
 from testkit.runs import merged, write_config
 from testkit.tiny_model import build_tiny_model, half_sure_echo
 

@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 
 from contracts.store import checked_json
-from inflight_rl.supervisor.progress import trainer_has_work
+from inflight_rl.data.completion import trainer_has_work
 from testkit.store.rehearsal import EXAMPLES, Rehearsal, rehearsal_config, restored
 from trainer.saving.replay import Replay
 from trainer.world import World

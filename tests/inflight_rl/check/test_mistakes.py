@@ -5,7 +5,7 @@ import pytest
 from contracts.config.env import EnvConfig
 from contracts.records import Rollout
 from inflight_rl.check.mistakes import likely_mistakes
-from inflight_rl.check.trial import Played, Trial
+from inflight_rl.check.trial import Trial, TrialGroup
 
 pytestmark = pytest.mark.quick
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.quick
 def mistakes(rewards=(0, 1), replies=("a", "b"), **fields):
     fields = {"components": {}, "start_version": 0, "end_version": 0, "calls": 1, **fields}
     rollouts = [Rollout(reward=reward, **fields) for reward in rewards]
-    group = Played(0, rollouts, [[{"role": "assistant", "content": reply}] for reply in replies])
+    group = TrialGroup(0, rollouts, [[{"role": "assistant", "content": reply}] for reply in replies])
     return list(likely_mistakes(Trial(EnvConfig(id="qa"), True, SimpleNamespace(eval_on_training_rows=0), [group])))
 
 

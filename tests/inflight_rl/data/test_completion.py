@@ -4,7 +4,7 @@ from contracts.config import Config
 from contracts.store import checksums
 from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
-from inflight_rl.supervisor.progress import is_finished
+from inflight_rl.data.completion import is_finished
 
 pytestmark = pytest.mark.quick
 

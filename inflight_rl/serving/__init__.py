@@ -1,0 +1,1 @@
+"""Inference for a command that trains nothing: `rl eval` and `rl check`."""
