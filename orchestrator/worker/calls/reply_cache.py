@@ -1,4 +1,4 @@
-"""Plays a rollout that timed out again with the replies that it got, to find out whether they were the cause.
+"""Retries a rollout that timed out with the replies that it got, to find out whether they were the cause.
 
 Sampling new ones would drop from training whatever leads to a timeout, and nothing would ever push against it.
 """
