@@ -29,9 +29,9 @@ class Versioned(msgspec.Struct):
     format: int
 
 
-def check_format(where: object, found: int) -> None:
-    if found > FORMAT:
-        raise ConfigError(f"{where} has format {found}, and this release reads up to {FORMAT}. Upgrade inflight-rl.")
+def check_format(where: object, found: int, newest: int = FORMAT) -> None:
+    if found > newest:
+        raise ConfigError(f"{where} has format {found}, and this release reads up to {newest}. Upgrade inflight-rl.")
 
 
 def line(fields: Mapping[str, Any], enc_hook: Callable[[Any], Any] | None = None) -> bytes:
@@ -43,12 +43,12 @@ def document(record: msgspec.Struct) -> bytes:
     return msgspec.json.format(line(msgspec.to_builtins(record))) + b"\n"
 
 
-def decode(data: bytes, kind: type[T], where: object) -> T:
+def decode(data: bytes, kind: type[T], where: object, newest_format: int = FORMAT) -> T:
     try:
         if not (whole := _holds(data.rstrip())):
             whole = _holds(msgspec.json.format(data, indent=-1))
         if whole is not False:  # a later format may be checked in another way
-            check_format(where, msgspec.json.decode(data, type=Versioned).format)
+            check_format(where, msgspec.json.decode(data, type=Versioned).format, newest_format)
         if not whole:
             raise DamagedFileError(f"{where} is damaged: it fails its checksum")
         return msgspec.json.decode(data, type=kind)

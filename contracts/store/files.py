@@ -81,9 +81,9 @@ def commit_record(path: Path, record: msgspec.Struct, *, mode: int = 0o666) -> b
     return commit_file(path, [checked_json.document(record)], mode=mode)
 
 
-def read_record(path: Path, kind: type[T]) -> T:
+def read_record(path: Path, kind: type[T], newest_format: int = checked_json.FORMAT) -> T:
     with expected(path):
-        return checked_json.decode(path.read_bytes(), kind, path)
+        return checked_json.decode(path.read_bytes(), kind, path, newest_format)
 
 
 @contextmanager

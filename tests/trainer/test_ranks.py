@@ -11,8 +11,6 @@ from tests.trainer.ranks import gradients, held_share, on_ranks, training
 from tests.trainer.support import assert_probe_holds, make_config, make_group, random_groups, relative_error, write_step
 from trainer.world import World
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
 FAMILIES = ["llama", "qwen3", "gemma3_text", "gpt2", "qwen3_moe"]
 VARIANTS = {
     "plain": {"layout": "plain"},

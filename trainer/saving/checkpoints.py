@@ -14,7 +14,7 @@ from contracts.store.quarantine import quarantine
 from contracts.store.retention import expired_checkpoints
 from inflight_common.errors import DamagedFileError
 from trainer.optimizer import Optimizer
-from trainer.saving.shards import load_shards, save_shards
+from trainer.saving.shards import FORMAT, load_shards, save_shards
 from trainer.saving.writer import Writer
 
 _RECORD = "trainer.json"
@@ -25,6 +25,7 @@ class _Record(msgspec.Struct):
     skipped: int
     skipped_in_a_row: int
     ends_epochs: int | None  # of its step's seal, which may be pruned
+    format: int = FORMAT  # of the shards
 
 
 class Checkpoints:
@@ -38,8 +39,8 @@ class Checkpoints:
         step = next(filter(self._is_whole, reversed(steps)), 0)
         if not step:
             return 0, None
-        record = files.read_record(self._folder.checkpoint(step) / _RECORD, _Record)
-        load_shards(self._optimizer.state(), self._folder.checkpoint(step))
+        record = files.read_record(self._folder.checkpoint(step) / _RECORD, _Record, FORMAT)
+        load_shards(self._optimizer.state(), self._folder.checkpoint(step), record.format)
         self._optimizer.skipped, self._optimizer.skipped_in_a_row = record.skipped, record.skipped_in_a_row
         self._prune()  # [keep] may have been lowered to make room
         return step, None if step == self._folder.origin else record.ends_epochs  # a fork has data of its own
@@ -66,8 +67,7 @@ class Checkpoints:
         if self._world.agree(path.exists()):
             return
         with self._writer.shared_folder(path) as staged:
-            for shard in save_shards(self._optimizer.state(), staged, self._world):
-                self._writer.settle(shard)
+            save_shards(self._optimizer.state(), staged, self._world, self._writer.settle)
             if self._world.leads:
                 files.commit_record(staged / _RECORD, record)
                 if position := self._position(record.step):

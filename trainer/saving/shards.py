@@ -1,112 +1,115 @@
-"""Tensors as safetensors files that any number of ranks can load.
+"""Sharded tensors through `torch.distributed.checkpoint`, in its safetensors storage. Any number of ranks can load.
 
-A file holds slices of some tensors, as they lie in one rank's memory. Its metadata says where each slice belongs.
+`async_save` would first copy a rank's whole state to the host, so the writer's thread calls `save` on the live tensors.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
-import msgspec
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.futures import Future
 
 from inflight_common.errors import ConfigError
 from trainer.world import World
 
+FORMAT = 2
 FILE_BYTES = 2**28  # a rank copies only one file's tensors to the host at a time
 
-
-class _Slice(msgspec.Struct):
-    shape: list[int]  # of the whole tensor
-    start: list[int]
+_File = dict[str, tuple[Tensor, list[int]]]  # slices, each with its offsets in the whole tensor
 
 
-_File = dict[str, tuple[Tensor, _Slice]]
+def save_shards(tensors: Mapping[str, Tensor], folder: Path, world: World, on_file: Callable[[Path], None]) -> None:
+    """All ranks call it. What several hold, only one writes. `on_file` gets each of this rank's files, once written."""
+    writer = _Writer(folder, on_file)
+    with _plain_errors():
+        dcp.save(dict(tensors), storage_writer=writer, process_group=world.host_group, no_dist=world.size == 1)
 
 
-def save_shards(tensors: Mapping[str, Tensor], folder: Path, world: World) -> Iterator[Path]:
-    """Write this rank's files, and yield each as it is written."""
-    for number, file in enumerate(_own_files(tensors, world)):
-        path = folder / f"shard_{world.rank}{f'_{number}' if number else ''}.safetensors"
-        slices = msgspec.json.encode({name: where for name, (_, where) in file.items()}).decode()
-        save_file({name: piece.contiguous() for name, (piece, _) in file.items()}, path, {"slices": slices})
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
-        yield path
+def load_shards(tensors: Mapping[str, Tensor], folder: Path, version: int) -> None:
+    """Fill each tensor in place, reading only what this rank holds."""
+    reader = (_Format1Reader if version == 1 else dcp.HuggingFaceStorageReader)(str(folder))
+    stored = {(name, getattr(each, "size", None)) for name, each in reader.read_metadata().state_dict_metadata.items()}
+    if differing := stored ^ {(name, tensor.shape) for name, tensor in tensors.items()}:
+        raise ConfigError(
+            f"{folder} is another model's checkpoint: the two differ in {min(differing)[0]}. "
+            "Restore the model that model.name held, or set another output_dir."
+        )
+    with _plain_errors():
+        dcp.load(dict(tensors), storage_reader=reader, no_dist=True)
 
 
-def _own_files(tensors: Mapping[str, Tensor], world: World) -> list[_File]:
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps the ranks' errors, a full disk among them, in one that is no `Exception`."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # its answer to `no_dist`
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        raise error.failures[min(error.failures)][0] from error
+
+
+class _Writer(dcp.HuggingFaceStorageWriter):
+    """Writes the same files straight from the tensors. torch builds each in memory first, twice, holding the GIL."""
+
+    def __init__(self, folder: Path, on_file: Callable[[Path], None]) -> None:
+        super().__init__(str(folder), save_distributed=True)
+        self._folder, self._on_file = folder, on_file
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[Any]:
+        for number, file in enumerate(_files(plan, planner)):
+            path = self._folder / f"shard_{self.rank}{f'_{number}' if number else ''}.safetensors"
+            places = json.dumps({name: {"saved_offsets": offsets} for name, (_, offsets) in file.items()})
+            header = {"DCP_SHARDING_INFO": places, "DCP_VERSION": "1.0", "format": "pt"}
+            save_file({name: piece.contiguous() for name, (piece, _) in file.items()}, path, header)
+            path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private
+            self._on_file(path)
+        written = Future[Any]()
+        written.set_result([])  # a sharded save has no index to build from them
+        return written
+
+
+def _files(plan: dcp.SavePlan, planner: Any) -> list[_File]:
     files, room = list[_File](), 0
-    for name, tensor in tensors.items():
-        for piece, where in _own_pieces(tensor, world):
+    for item in plan.items:
+        for piece, offsets in _slices(planner.resolve_data(item), list(item.index.offset or [])):
             if piece.nbytes > room:
                 files.append({})
                 room = FILE_BYTES
-            files[-1][name] = piece, where
+            files[-1][item.index.fqn] = piece, offsets
             room -= piece.nbytes
     return files
 
 
-def _own_pieces(tensor: Tensor, world: World) -> Iterator[tuple[Tensor, _Slice]]:
-    """Views, of which no two fit one file. Under hybrid sharding the nodes hold the same rows, so they divide them."""
-    local, where = _local(tensor)
-    copy, copies = (world.copy, world.copies) if isinstance(tensor, DTensor) else (world.rank, 1)
-    if copy >= copies or not local.numel():
-        return
-    if not local.ndim:
-        yield local, where
-        return
-    first, end = (len(local) * each // copies for each in (copy, copy + 1))
-    rows = max(FILE_BYTES * len(local) // local.nbytes, 1)
-    for row in range(first, end, rows):
-        yield local[row : min(row + rows, end)], _Slice(where.shape, [where.start[0] + row, *where.start[1:]])
+def _slices(shard: Tensor, offsets: list[int]) -> Iterator[tuple[Tensor, list[int]]]:
+    """Views, of which no two fit one file."""
+    if not shard.ndim:
+        yield shard, offsets
+    elif shard.numel():
+        rows = max(FILE_BYTES * len(shard) // shard.nbytes, 1)
+        for row in range(0, len(shard), rows):
+            yield shard[row : row + rows], [offsets[0] + row, *offsets[1:]]
 
 
-@torch.no_grad()
-def load_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """Fill each tensor in place, reading only what this rank holds."""
-    targets, filled = {name: _local(tensor) for name, tensor in tensors.items()}, Counter[str]()
-    for path in sorted(folder.glob("shard_*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for name, stored in msgspec.json.decode(file.metadata()["slices"], type=dict[str, _Slice]).items():
-                if name not in targets or targets[name][1].shape != stored.shape:
-                    raise _misfit(folder, name)
-                (local, where), piece = targets[name], file.get_slice(name)
-                first = list(map(max, where.start, stored.start))
-                end = list(map(min, _end(where, list(local.shape)), _end(stored, piece.get_shape())))
-                if all(low < high for low, high in zip(first, end, strict=True)):
-                    part = piece[_index(stored, first, end)] if first else file.get_tensor(name)
-                    local[_index(where, first, end)] = part
-                    filled[name] += part.numel()
-    for name, (local, _) in targets.items():
-        if filled[name] != local.numel():
-            raise _misfit(folder, name)
+class _Format1Reader(dcp.HuggingFaceStorageReader):
+    """The files of format 1 differ only in how their headers say where each slice belongs."""
 
-
-def _local(tensor: Tensor) -> tuple[Tensor, _Slice]:
-    where = _Slice(list(tensor.shape), [0] * tensor.ndim)
-    if not isinstance(tensor, DTensor):
-        return tensor, where
-    mesh, placement = tensor.device_mesh, tensor.placements[-1]  # any other dimension of the mesh holds copies
-    assert isinstance(placement, Shard)
-    rows = -(-tensor.shape[placement.dim] // mesh.shape[-1])  # as `torch.chunk` cuts
-    where.start[placement.dim] = rows * mesh.get_local_rank(mesh.ndim - 1)
-    return tensor.to_local(), where
-
-
-def _end(where: _Slice, shape: list[int]) -> list[int]:
-    return [start + size for start, size in zip(where.start, shape, strict=True)]
-
-
-def _index(where: _Slice, first: list[int], end: list[int]) -> tuple[slice, ...]:
-    return tuple(slice(low - start, high - start) for start, low, high in zip(where.start, first, end, strict=True))
-
-
-def _misfit(folder: Path, name: str) -> ConfigError:
-    return ConfigError(
-        f"{folder} is another model's checkpoint: the two differ in {name}. "
-        "Restore the model that model.name held, or set another output_dir."
-    )
+    def read_metadata(self) -> dcp.Metadata:
+        tensors, files = dict[str, Any](), {}
+        for path in Path(self.path).glob("shard_*.safetensors"):
+            with safe_open(path, "pt") as file:
+                for name, where in json.loads(file.metadata()["slices"]).items():
+                    start, size = torch.Size(where["start"]), torch.Size(file.get_slice(name).get_shape())
+                    whole = dcp.TensorStorageMetadata(TensorProperties(), torch.Size(where["shape"]), [])
+                    tensors.setdefault(name, whole).chunks.append(dcp.ChunkStorageMetadata(start, size))
+                    files[MetadataIndex(name, start)] = SimpleNamespace(relative_path=path)
+        return dcp.Metadata(tensors, storage_data=files)
