@@ -16,9 +16,9 @@ class StopRequestedError(Exception):
     """Raised on all ranks at the same point, while weights and optimizer are those of the step before."""
 
 
-def unless_stopping(world: World, ready: bool = True) -> bool:
+def all_ready(world: World, ready: bool = True) -> bool:
     """Whether all ranks are ready. A signal reaches each at another moment, or only one of them, so they confer."""
-    stopping, readiness = zip(*world.gather((stop.requested, ready)), strict=True)
+    stopping, readiness = zip(*world.all_gather((stop.requested, ready)), strict=True)
     if any(stopping):
         raise StopRequestedError
     return all(readiness)
@@ -48,7 +48,7 @@ class Feed:
 
         def known() -> bool:
             self._meanwhile()
-            return unless_stopping(self._world, batches.is_sealed(step) or batches.has_chunk(step, index))
+            return all_ready(self._world, batches.is_sealed(step) or batches.has_chunk(step, index))
 
         doing(f"waiting for the batch of step {step}")
         advice = "Is the orchestrator running? If a step can take this long, raise stall_timeout_s."

@@ -16,10 +16,10 @@ from contracts.config import Config
 from contracts.records import EncodedGroup
 from inflight_common.host.allocator import keep_freed_memory
 from trainer.layout.packing import plan
-from trainer.layout.paths import Array, Path, TrainedCall, check_group, group_paths, trained_tokens
+from trainer.layout.paths import Array, TokenPath, TrainedCall, check_group, group_paths, trained_tokens
 from trainer.layout.tree import Tree, joined
 from trainer.losses import Objective, Tokens
-from trainer.metrics import StepMetrics
+from trainer.metrics import TrainingMetrics
 from trainer.model import resources
 from trainer.model.load import load_policy
 from trainer.model.policy import PolicyModel
@@ -31,7 +31,7 @@ Loader = Callable[..., PolicyModel]  # with the parameters of `load_policy`
 
 @dataclass(frozen=True)
 class _Work:
-    micro_batches: list[list[Path]]  # this rank's
+    micro_batches: list[list[TokenPath]]  # this rank's
     normaliser: int  # of all ranks' groups, those that need no compute too
 
 
@@ -59,41 +59,41 @@ class Learner:
         self._max_tokens = max(limit or config.model.max_seq_len for limit in limits)
         self.optimizer.configure(config)
 
-    def learn(self, step: int, chunks: Iterable[Sequence[EncodedGroup]]) -> StepMetrics:
+    def learn(self, step: int, chunks: Iterable[Sequence[EncodedGroup]]) -> TrainingMetrics:
         """Work on each chunk as it comes, and update the policy after the last."""
-        tally = StepMetrics(step)
+        metrics = TrainingMetrics(step)
         if self._algorithm.minibatches > 1:
-            self._learn_in_minibatches([group for chunk in chunks for group in chunk], tally)
-            return tally
-        normaliser = sum(self.accumulate(chunk, tally) for chunk in chunks)
-        self._observe(tally)
+            self._learn_in_minibatches([group for chunk in chunks for group in chunk], metrics)
+            return metrics
+        normaliser = sum(self.accumulate(chunk, metrics) for chunk in chunks)
+        self._observe(metrics)
         if self.optimizer.has_gradient:
-            tally.add_update(normaliser, self.optimizer.update(step, normaliser))
-        return tally
+            metrics.add_update(normaliser, self.optimizer.update(step, normaliser))
+        return metrics
 
-    def accumulate(self, groups: Sequence[EncodedGroup], tally: StepMetrics) -> int:
+    def accumulate(self, groups: Sequence[EncodedGroup], metrics: TrainingMetrics) -> int:
         """Add the groups' sum to the gradient. Returns their part of the normaliser."""
-        work = self._prepare(groups, tally)
+        work = self._prepare(groups, metrics)
         for paths in work.micro_batches:
             self.between_passes()
-            self.backward(Tree(paths), tally)
+            self.backward(Tree(paths), metrics)
         return work.normaliser
 
-    def _learn_in_minibatches(self, groups: Sequence[EncodedGroup], tally: StepMetrics) -> None:
+    def _learn_in_minibatches(self, groups: Sequence[EncodedGroup], metrics: TrainingMetrics) -> None:
         count = self._algorithm.minibatches
-        works = [self._prepare(groups[index::count], tally) for index in range(min(count, len(groups)))]
+        works = [self._prepare(groups[index::count], metrics) for index in range(min(count, len(groups)))]
         works = [work for work in works if work.micro_batches]
-        self._observe(tally)
+        self._observe(metrics)
         # The first minibatch meets the old policy itself. The others need its log-probabilities taken now.
         later = [[self.policy.score(Tree(paths))[0] for paths in work.micro_batches] for work in works[1:]]
         for index, work in enumerate(works):
             for number, paths in enumerate(work.micro_batches):
                 if not index:  # after an update, the weights are no longer those of the step before
                     self.between_passes()
-                self.backward(Tree(paths), tally, later[index - 1][number] if index else None)
-            tally.add_update(work.normaliser, self.optimizer.update(tally.step, work.normaliser))
+                self.backward(Tree(paths), metrics, later[index - 1][number] if index else None)
+            metrics.add_update(work.normaliser, self.optimizer.update(metrics.step, work.normaliser))
 
-    def _prepare(self, groups: Sequence[EncodedGroup], tally: StepMetrics) -> _Work:
+    def _prepare(self, groups: Sequence[EncodedGroup], metrics: TrainingMetrics) -> _Work:
         normaliser, trees = 0, []
         for encoded in groups:
             group, body = encoded.group, encoded.decode_body()
@@ -104,28 +104,28 @@ class Learner:
             if has_advantage or not self._objective.needs_advantage:
                 trees.append(group_paths(group, body))
                 if counts:
-                    tally.stand_ins[group.env] = []
-            elif counts and group.env not in tally.stand_ins:
-                tally.stand_ins[group.env] = group_paths(group, body)
-            tally.groups.append(group)
+                    metrics.measure_only[group.env] = []
+            elif counts and group.env not in metrics.measure_only:
+                metrics.measure_only[group.env] = group_paths(group, body)
+            metrics.groups.append(group)
         return _Work(self._share(trees), normaliser)
 
-    def _share(self, trees: list[list[Path]]) -> list[list[Path]]:
+    def _share(self, trees: list[list[TokenPath]]) -> list[list[TokenPath]]:
         budget = resources.micro_batch_tokens(self._config, self._world.device)
         return plan(trees, self._world.size, budget, self.policy.trees)[self._world.rank]
 
-    def _observe(self, tally: StepMetrics) -> None:
+    def _observe(self, metrics: TrainingMetrics) -> None:
         """One forward pass on a group of each environment that has nothing to train on in this step.
 
         That is when its entropy is most wanted. And a server with the wrong model may earn no advantage, ever.
         """
-        for tree in map(Tree, self._share(list(tally.stand_ins.values()))):
+        for tree in map(Tree, self._share(list(metrics.measure_only.values()))):
             logprobs, entropy = self.policy.score(tree)
             never = torch.zeros_like(logprobs, dtype=torch.bool)
-            tally.add_gaps(tree, logprobs)
-            tally.add_tokens(tree, entropy, logprobs - self._sampler_logprobs(tree), never, never)
+            metrics.add_gaps(tree, logprobs)
+            metrics.add_tokens(tree, entropy, logprobs - self._sampler_logprobs(tree), never, never)
 
-    def backward(self, tree: Tree, tally: StepMetrics, before: Tensor | None = None) -> None:
+    def backward(self, tree: Tree, metrics: TrainingMetrics, before: Tensor | None = None) -> None:
         """`before`: the log-probabilities as the step began, if the policy has been updated since."""
         reference = self._reference_logprobs(tree)
         logprobs, entropy = self.policy(tree)
@@ -147,9 +147,9 @@ class Learner:
         terms, masked, clipped = self._objective(tokens)
         loss = terms @ self._tensor(tree.each_target(map(self._weight, calls))).to(terms.dtype)
         loss.backward()
-        tally.add_gaps(tree, before)
-        tally.add_pass(tree, loss.item(), self._flops.of(tree))
-        tally.add_tokens(tree, entropy, before - sampler, masked, clipped)
+        metrics.add_gaps(tree, before)
+        metrics.add_pass(tree, loss.item(), self._flops.of(tree))
+        metrics.add_tokens(tree, entropy, before - sampler, masked, clipped)
 
     def _sampler_logprobs(self, tree: Tree) -> Tensor:
         return self._tensor(joined((call.sampler_logprobs for call in tree.calls), np.float32))

@@ -12,16 +12,16 @@ from loguru import logger
 from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.runtime.doing import doing
-from trainer.feed import Feed, StopRequestedError, unless_stopping
+from trainer.feed import Feed, StopRequestedError, all_ready
 from trainer.learner import Learner
-from trainer.metrics import StepMetrics
+from trainer.metrics import TrainingMetrics
 from trainer.model import resources
 from trainer.model.load import load_tokenizer, sample_ids
 from trainer.optimizer import learning_rate
 from trainer.saving.checkpoints import Checkpoints
 from trainer.saving.publish import Publisher
 from trainer.saving.replay import Replay
-from trainer.saving.writer import Writer
+from trainer.saving.writer import BackgroundWriter
 from trainer.sync_check import WeightSyncCheck
 from trainer.world import World
 
@@ -41,25 +41,25 @@ class _Loop:
     def __init__(self, config: Config, folder: RunFolder, world: World, progress_level: str) -> None:
         self._config, self._folder, self._world, self._level = config, folder, world, progress_level
         doing("loading the model")
-        self._past = Replay(config, folder, world)
+        self._replay = Replay(config, folder, world)
         tokenizer = load_tokenizer(config)
         text = sample_ids(tokenizer)
         self._learner = Learner(config, world, text)
         resources.warn_of_emulation(config, world)
-        self._writer = Writer(config, world)
+        self._writer = BackgroundWriter(config, world)
         self._learner.optimizer.before_update = self._writer.finish
-        self._learner.between_passes = self._heed_stop
+        self._learner.between_passes = self._check_stop
         self._publisher = Publisher(self._learner.policy, tokenizer, text, config, folder, self._writer)
         self._checkpoints = Checkpoints(self._learner.optimizer, config, folder, self._writer)
-        self._watch = WeightSyncCheck(config)
-        self._peak_flops = sum(world.gather(resources.peak_flops(world.device, world.dtype(config.trainer.dtype))))
+        self._sync_check = WeightSyncCheck(config)
+        self._peak_flops = sum(world.all_gather(resources.peak_flops(world.device, world.dtype(config.trainer.dtype))))
 
     def run(self, on_ready: Callable[[], None]) -> bool:
         doing("loading its checkpoint")
         step, ends_epochs = self._checkpoints.restore()
-        if step or self._past.trained:
-            logger.info("resuming after step {}, with {} steps to replay", step, max(self._past.trained - step, 0))
-        if self._past.publishes(step):  # its weights were pruned before a rewind, or damaged
+        if step or self._replay.trained:
+            logger.info("resuming after step {}, with {} steps to replay", step, max(self._replay.trained - step, 0))
+        if self._replay.publishes(step):  # its weights were pruned before a rewind, or damaged
             self._publisher.publish(step)
         gc.freeze()  # what is loaded by now lives for good
         on_ready()
@@ -68,7 +68,7 @@ class _Loop:
         )
         while not self._is_last(step, ends_epochs):
             try:
-                with self._past.reading(step + 1):
+                with self._replay.reading(step + 1):
                     self._learn(step + 1)
                     ends_epochs = self._folder.batches.read_seal(step + 1).ends_epochs
             except StopRequestedError:
@@ -76,66 +76,65 @@ class _Loop:
                 return False
             step += 1
             # Weights go first: a checkpoint must never be ahead of them, or its version would not be published.
-            if self._past.publishes(step):
+            if self._replay.publishes(step):
                 self._publisher.publish(step)
             if self._is_last(step, ends_epochs) or step % self._config.checkpoint.interval == 0:
-                self._writer.start([self._checkpoints.prepare(step, ends_epochs)])
+                self._checkpoints.save(step, ends_epochs)
         doing("saving")
         self._writer.finish()
         logger.log(self._level, "finished at step {}", step)
         return True
 
-    def _heed_stop(self) -> None:
-        unless_stopping(self._world)
+    def _check_stop(self) -> None:
+        all_ready(self._world)
 
     def _checkpoint_for_stop(self, step: int, ends_epochs: int | None) -> None:
         if step:
             doing("saving")
-            self._writer.finish()
-            self._writer.start([self._checkpoints.prepare(step, ends_epochs)])
+            self._checkpoints.save(step, ends_epochs)
             self._writer.finish()
             logger.info("stopped, with a checkpoint of step {}", step)
 
     def _is_last(self, step: int, ends_epochs: int | None) -> bool:
         max_steps = self._config.max_steps
-        return (max_steps is not None and step >= max_steps) or self._past.ends_data(step, ends_epochs)
+        return (max_steps is not None and step >= max_steps) or self._replay.ends_data(step, ends_epochs)
 
     def _learn(self, step: int) -> None:
-        past, started = self._past, time.monotonic()
+        replay, started = self._replay, time.monotonic()
 
         def meanwhile() -> None:
             if self._writer.check():
-                past.check_published(step - 1)
+                replay.check_published(step - 1)
 
-        self._learner.configure(past.config_of(step))
+        self._learner.configure(replay.config_of(step))
         feed = Feed(self._folder.batches, step, self._config.stall_timeout_s, self._world, meanwhile)
-        tally = self._learner.learn(step, feed.chunks("replaying" if step <= past.trained else "training"))
-        past.check_read(step, tally.groups)
-        tally.join(self._world)
-        if step <= past.trained:
+        metrics = self._learner.learn(step, feed.chunks("replaying" if step <= replay.trained else "training"))
+        replay.check_read(step, metrics.groups)
+        metrics.join(self._world)
+        if step <= replay.trained:
             return
-        if self._holds_the_served_version(tally):
-            self._watch.check(step, tally.evidence("fresh"), tally.evidence("stale"))
-        row = self._metrics(tally, time.monotonic() - started - feed.waited_s, feed.waited_s)
-        if self._world.leads:
+        if self._holds_the_served_version(metrics):
+            self._sync_check.check(step, metrics.gap("fresh"), metrics.gap("stale"))
+        row = self._row(metrics, time.monotonic() - started - feed.waited_s, feed.waited_s)
+        if self._world.is_main:
             self._folder.metrics.append("trainer", step, row)
         line = "step {step}: loss {loss:.4f}, gradient norm {grad_norm:.3g}, {train_tokens} tokens in {train_s:.2f} s"
         logger.log(self._level, line, step=step, **row)
 
-    def _holds_the_served_version(self, tally: StepMetrics) -> bool:
+    def _holds_the_served_version(self, metrics: TrainingMetrics) -> bool:
         """A replay under other settings gives other weights. So only the base and what we published can be compared."""
-        own = all(group.lineage == self._folder.lineage for group in tally.groups)
-        return tally.step == 1 or (own and tally.step - 1 > self._past.trained)
+        own = all(group.lineage == self._folder.lineage for group in metrics.groups)
+        return metrics.step == 1 or (own and metrics.step - 1 > self._replay.trained)
 
-    def _metrics(self, tally: StepMetrics, busy_s: float, waited_s: float) -> dict[str, Any]:
+    def _row(self, metrics: TrainingMetrics, busy_s: float, waited_s: float) -> dict[str, Any]:
         on_cpu = self._world.device.type == "cpu"
         return {
-            **tally.row(),
-            "lr": learning_rate(self._config, tally.step),
+            **metrics.row(),
+            "lr": learning_rate(self._config, metrics.step),
             "skipped_steps": self._learner.optimizer.skipped,
-            "train_tokens_per_s": tally.sums["tokens"] / busy_s,
-            "mfu": tally.sums["flops"] / busy_s / self._peak_flops,
-            "peak_memory_bytes": max(self._world.gather(resources.peak_memory_bytes(self._world.device))),
+            "train_tokens_per_s": metrics.sums["tokens"] / busy_s,
+            "mfu": metrics.sums["flops"] / busy_s / self._peak_flops,
+            "peak_memory_bytes": max(self._world.all_gather(resources.peak_memory_bytes(self._world.device))),
             "train_s": busy_s,
             "wait_for_batch_s": waited_s,
             "publish_s": self._publisher.seconds,

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from contracts.records import Group
-from trainer.layout.paths import Path, TrainedCall
+from trainer.layout.paths import TokenPath, TrainedCall
 from trainer.layout.tree import Tree
 from trainer.losses import k3
-from trainer.sync_check import Evidence
+from trainer.sync_check import LogprobGap
 from trainer.world import World
 
 _PER_TOKEN = ("entropy", "mismatch_kl", "masked_share", "clipped_share")
 
 
-class StepMetrics:
+class TrainingMetrics:
     def __init__(self, step: int) -> None:
         self.step = step
         self.groups: list[Group] = []
-        self.stand_ins: dict[str, list[Path]] = {}  # by environment: a group to measure, or none if one is trained on
+        # By environment: a group to measure, or none if one is trained on.
+        self.measure_only: dict[str, list[TokenPath]] = {}
         self.norms: list[float] = []  # one for each update
         self.sums: defaultdict[Any, float] = defaultdict(float)
         self._gap_max = 0.0
@@ -53,7 +54,7 @@ class StepMetrics:
                 self._gap_max = max(self._gap_max, float(gaps.max()))
             # A group that opened earlier may have been served from a prefix cache of older weights.
             kind = "fresh" if min(call.group.version, call.version) == self.step - 1 else "stale"
-            self.sums[f"{kind}_distance"] += Evidence.distance(gaps, call.temperature)
+            self.sums[f"{kind}_distance"] += LogprobGap.distance(gaps, call.temperature)
             self.sums[f"{kind}_tokens"] += len(gaps)
 
     def add_update(self, normaliser: float, norm: float) -> None:
@@ -63,15 +64,15 @@ class StepMetrics:
 
     def join(self, world: World) -> None:
         """Make the sums those of all ranks."""
-        parts = world.gather((dict(self.sums), self._gap_max))
+        parts = world.all_gather((dict(self.sums), self._gap_max))
         self.sums.clear()
         for sums, gap_max in parts:
             self._gap_max = max(self._gap_max, gap_max)
             for key, value in sums.items():
                 self.sums[key] += value
 
-    def evidence(self, kind: str) -> Evidence:
-        return Evidence(self.sums[f"{kind}_distance"], int(self.sums[f"{kind}_tokens"]))
+    def gap(self, kind: str) -> LogprobGap:
+        return LogprobGap(self.sums[f"{kind}_distance"], int(self.sums[f"{kind}_tokens"]))
 
     def row(self) -> dict[str, Any]:
         sums, rollouts = self.sums, [rollout for group in self.groups for rollout in group.rollouts]

@@ -70,11 +70,13 @@ class Optimizer:
         shards = 1
         if isinstance(gradients[0], DTensor):  # FSDP has averaged over the ranks that hold one copy of the model
             gradients, shards = [gradient.to_local() for gradient in gradients], world.shards  # type: ignore[attr-defined]
-        scale, copies = shards / normaliser, world.size // shards
-        if copies > 1:
-            _sum_over(world.mesh["copy"].get_group() if world.mesh and shards > 1 else None, gradients, world.device)
+        scale, replicas = shards / normaliser, world.size // shards
+        if replicas > 1:
+            _sum_over(
+                world.mesh["replicate"].get_group() if world.mesh and shards > 1 else None, gradients, world.device
+            )
         squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).sum().item()
-        norm = scale * math.sqrt(sum(world.gather(squares)) / copies)
+        norm = scale * math.sqrt(sum(world.all_gather(squares)) / replicas)
         if math.isfinite(norm):
             torch._foreach_mul_(gradients, scale / max(norm / trainer.max_grad_norm, 1))
             self.adamw.param_groups[0]["lr"] = learning_rate(self._config, step)

@@ -20,7 +20,7 @@ _LOOSEN = "If the gap is expected, as with a quantised server, raise trainer.max
 
 
 @dataclass(frozen=True)
-class Evidence:
+class LogprobGap:
     total: float = 0.0
     tokens: int = 0
 
@@ -37,19 +37,19 @@ class Evidence:
 class WeightSyncCheck:
     def __init__(self, config: Config) -> None:
         self._limit, self._model = config.trainer.max_logprob_gap, config.model.name
-        self._fresh = Evidence()
+        self._fresh = LogprobGap()
         self._has_matched = False
         self._stale_steps = 0
 
-    def check(self, step: int, fresh: Evidence, stale: Evidence) -> None:
-        self._fresh = Evidence(self._fresh.total + fresh.total, self._fresh.tokens + fresh.tokens)
+    def check(self, step: int, fresh: LogprobGap, stale: LogprobGap) -> None:
+        self._fresh = LogprobGap(self._fresh.total + fresh.total, self._fresh.tokens + fresh.tokens)
         if self._fresh.tokens >= _MIN_TOKENS:
             if self._fresh.mean > self._limit:
                 raise RunError(
                     f"at step {step} the server's log-probabilities differ from the trainer's by "
                     f"{self._fresh.mean:.2f} a token, though both claim the same version. {self._cause(step)} {_LOOSEN}"
                 )
-            self._fresh, self._has_matched, self._stale_steps = Evidence(), True, 0
+            self._fresh, self._has_matched, self._stale_steps = LogprobGap(), True, 0
         elif stale.tokens:
             self._stale_steps = self._stale_steps + 1 if stale.mean > _STALE_FACTOR * self._limit else 0
             if self._stale_steps >= _STALE_STEPS:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _TIMEOUT_MARGIN_S = 60  # a wait with a named cause should give up before a collective does
 
 
-class ConnectError(RunError):
+class ProcessGroupError(RunError):
     """The ranks could not set up their communication. Unless one of them died meanwhile, they never will."""
 
 
@@ -50,7 +50,7 @@ class World:
                 if group.size() > 1:  # NCCL connects only at a group's first collective
                     dist.all_reduce(torch.zeros(1, device=device), group=group)
         except RuntimeError as error:
-            raise ConnectError(
+            raise ProcessGroupError(
                 f"rank {os.environ['RANK']} can't connect to the other ranks: {' '.join(str(error).split())} "
                 "Check that each rank has a GPU of its own and room in /dev/shm, and that NCCL_SOCKET_IFNAME and "
                 "GLOO_SOCKET_IFNAME name an interface that all nodes reach. NCCL_DEBUG=INFO shows more."
@@ -59,7 +59,7 @@ class World:
         dist.destroy_process_group()
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @property
@@ -68,13 +68,8 @@ class World:
         return self.mesh.shape[-1] if self.mesh else 1
 
     @property
-    def copies(self) -> int:
-        """Of the sharded model: one on each node under hybrid sharding, else one in all."""
-        return self.size // self.shards
-
-    @property
-    def copy(self) -> int:
-        """The one that this rank holds a part of."""
+    def replica(self) -> int:
+        """The copy of the model that this rank holds a part of. Under hybrid sharding each node has one."""
         return self.rank // self.shards
 
     def for_another_thread(self, config: Config) -> Self:
@@ -84,16 +79,16 @@ class World:
         group: Any = dist.new_group(backend="gloo", timeout=_timeout(config))
         return replace(self, host_group=group)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def agree(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        return self.gather(value)[0]
+        return self.all_gather(value)[0]
 
     def dtype(self, name: str) -> torch.dtype:
         auto = "bfloat16" if self.device.type == "cuda" else "float32"
@@ -108,7 +103,7 @@ def _mesh(config: Config, device: torch.device) -> DeviceMesh:
     # `init_device_mesh` would give these groups torch's default timeout.
     ranks, timeout = torch.arange(dist.get_world_size()).view(trainer.nodes, trainer.ranks), _timeout(config)
     groups: list[Any] = [dist.new_subgroups_by_enumeration(each.tolist(), timeout)[0] for each in (ranks.T, ranks)]
-    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("copy", "shard"))
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def _timeout(config: Config) -> timedelta:

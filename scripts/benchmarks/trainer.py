@@ -29,7 +29,7 @@ from inflight_common.host.allocator import keep_freed_memory
 from inflight_common.host.network import free_port
 from testkit.figure import Figure
 from trainer.learner import Learner
-from trainer.metrics import StepMetrics
+from trainer.metrics import TrainingMetrics
 from trainer.model.load import load_tokenizer, sample_ids
 from trainer.model.resources import peak_flops, peak_memory_bytes
 from trainer.world import World
@@ -85,9 +85,9 @@ def _ours(model: str, world: World, _: int) -> Pass:
     learner = Learner(config, world, sample_ids(load_tokenizer(config)))
 
     def run(groups: list[list[Calls]]) -> float:
-        learner.accumulate([encode(rollouts) for rollouts in groups], tally := StepMetrics(2))
+        learner.accumulate([encode(rollouts) for rollouts in groups], metrics := TrainingMetrics(2))
         learner.optimizer.adamw.zero_grad()
-        return tally.sums["flops"]
+        return metrics.sums["flops"]
 
     return run
 

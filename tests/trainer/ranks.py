@@ -32,9 +32,9 @@ def _rank(jobs, ranks, nodes, port, device, rank):
 
 
 def gradients(world, config, chunks):
-    updates, tally = learner_gradients(config, chunks, world)
-    tally.join(world)
-    return [{name: each.numpy() for name, each in update.items()} for update in updates], tally.row()
+    updates, metrics = learner_gradients(config, chunks, world)
+    metrics.join(world)
+    return [{name: each.numpy() for name, each in update.items()} for update in updates], metrics.row()
 
 
 def training(world, config):

@@ -112,7 +112,7 @@ def random_groups(model, seed, count=3, scale=8, noise=0.1, **fields):
 
 
 def learner_gradients(learner, chunks, world=None, step=2):
-    """The gradient of each update that a real step makes, and the step's tally. `learner` may be a config for one."""
+    """The gradient of each update that a real step makes, and the step's metrics. `learner` may be a config for one."""
     learner, gradients = Learner(learner, world or World(), TEXT) if isinstance(learner, Config) else learner, []
 
     def record(*_):

@@ -120,10 +120,10 @@ def bounds(mode, low, high):
 )
 def test_gradient_and_loss_match(tiny_model, plain_model, groups, tmp_path, ours, theirs):
     config = make_config(tiny_model, trainer={"algorithm": ours}, orchestrator={"sampling": {"max_tokens": MAX_TOKENS}})
-    (found,), tally = learner_gradients(config, [groups])
+    (found,), metrics = learner_gradients(config, [groups])
     expected, loss = trl_gradient(plain_model, groups, tmp_path, **theirs)
     assert relative_error(found, expected) < 1e-4
-    row = tally.row()
+    row = metrics.row()
     assert row["loss"] == pytest.approx(loss, rel=1e-4, abs=1e-6)
     assert row["clipped_share"] + row["masked_share"] > 0.02
 

@@ -9,13 +9,11 @@ from inflight_common.errors import RunError
 from orchestrator.scheduling.advantages import assign_advantages
 from orchestrator.scheduling.servers.probes import ProbeCheck
 from tests.trainer.support import TEXT, make_config, plain_logprobs, random_groups, write_step
-from trainer.layout.paths import Path
+from trainer.layout.paths import TokenPath
 from trainer.layout.tree import Tree
 from trainer.learner import Learner
 from trainer.loop import train
 from trainer.world import World
-
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def test_altering_the_first_of_two_packed_samples_leaves_the_second_as_it_was(tiny_model, plain_model):
@@ -23,7 +21,7 @@ def test_altering_the_first_of_two_packed_samples_leaves_the_second_as_it_was(ti
     second = [20, 21, 22, 23, 24]
     alone = plain_logprobs(plain_model, second[:1], second[1:])[0]
     for first in ([5, 6, 7, 8], [5, 9, 9, 9], [5, 6] * 30, [20, 21, 7, 8]):
-        tree = Tree([Path.of_text(first), Path.of_text(second)])
+        tree = Tree([TokenPath.of_text(first), TokenPath.of_text(second)])
         assert tree.ids[: len(first) - 1].tolist() == first[:-1]  # the last is only a target
         torch.testing.assert_close(policy.score(tree)[0][-4:], alone, atol=1e-5, rtol=0)
 

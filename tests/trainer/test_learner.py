@@ -56,10 +56,10 @@ def test_shared_prompts_and_turns_are_computed_once(tiny_model, plain_model):
     def rollout(word):
         return [(PROMPT + [word, word, 9] * turn, [word, word]) for turn in range(8)]
 
-    _, tally = learner_gradients(
+    _, metrics = learner_gradients(
         make_config(tiny_model), [[make_group(plain_model, [rollout(1), rollout(2)], [1, -1])]]
     )
-    assert tally.row()["train_tokens"] == len(PROMPT) + 2 * (7 * 3 + 1)
+    assert metrics.row()["train_tokens"] == len(PROMPT) + 2 * (7 * 3 + 1)
 
 
 def test_a_group_with_no_advantage_costs_nothing_but_counts(tiny_model, plain_model):
@@ -67,9 +67,9 @@ def test_a_group_with_no_advantage_costs_nothing_but_counts(tiny_model, plain_mo
     useful = make_group(plain_model, rollouts, [1, -1])
     flat = make_group(plain_model, [[([7] * 9, [5] * 6)], [([7] * 9, [6] * 6)]], [0, 0])
     (alone,), _ = learner_gradients(make_config(tiny_model), [[useful]])
-    (both,), tally = learner_gradients(make_config(tiny_model), [[useful, flat]])
+    (both,), metrics = learner_gradients(make_config(tiny_model), [[useful, flat]])
     assert relative_error({name: gradient * 4 for name, gradient in both.items()}, alone) < 1e-6
-    assert tally.row()["train_tokens"] == len(PROMPT) + 2
+    assert metrics.row()["train_tokens"] == len(PROMPT) + 2
     assert learner_gradients(make_config(tiny_model), [[flat]])[0] == []
     with_bonus = make_config(tiny_model, trainer={"algorithm": {"entropy_weight": 0.1}})
     assert learner_gradients(with_bonus, [[flat]])[1].row()["grad_norm"] > 0
@@ -138,9 +138,9 @@ def test_a_users_loss_under_each_reduction_with_a_rollout_split_over_micro_batch
         "micro_batch_tokens": 25,
     }
     config = make_config(tiny_model, trainer=trainer, orchestrator={"sampling": {"max_tokens": 8}})
-    _, tally = learner_gradients(config, [[make_group(plain_model, rollouts, [2, -1])]])
+    _, metrics = learner_gradients(config, [[make_group(plain_model, rollouts, [2, -1])]])
     totals = [sum(plain_logprobs(plain_model, *call)[0].sum().item() for call in calls) for calls in rollouts]
-    assert tally.row()["loss"] == pytest.approx(-2 * totals[0] * weights[0] + totals[1] * weights[1], rel=1e-5)
+    assert metrics.row()["loss"] == pytest.approx(-2 * totals[0] * weights[0] + totals[1] * weights[1], rel=1e-5)
 
 
 def test_a_users_loss_of_the_wrong_shape_is_explained(tiny_model, plain_model):
@@ -156,12 +156,12 @@ def test_later_minibatches_take_their_ratio_to_the_policy_as_the_step_began(tiny
         config = make_config(tiny_model, trainer={"lr": 3e-3, "algorithm": {"loss": "ppo", **algorithm}})
         return Learner(config, World(), TEXT)
 
-    found, tally = learner_gradients(run(minibatches=2), [groups])
+    found, metrics = learner_gradients(run(minibatches=2), [groups])
     by_hand = run(old_policy="sampler")
     expected = [learner_gradients(by_hand, [[group]])[0][0] for group in groups]
     assert max(map(relative_error, found, expected)) < 1e-3
-    assert tally.row()["clipped_share"] > 0.05
-    assert tally.row()["mismatch_kl"] < 1e-8
+    assert metrics.row()["clipped_share"] > 0.05
+    assert metrics.row()["mismatch_kl"] < 1e-8
 
 
 def test_presets_give_pairwise_different_gradients_off_policy(tiny_model, plain_model):

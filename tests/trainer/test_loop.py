@@ -96,9 +96,9 @@ def test_the_next_step_computes_while_weights_are_written_but_waits_to_change_th
     write_steps(tmp_path, plain_model, 2)
     second_step_computed, save, accumulate, rows = threading.Event(), publish.save_file, Learner.accumulate, []
 
-    def spy(self, groups, tally):
-        normaliser = accumulate(self, groups, tally)
-        if tally.step == 2 and len(tally.groups) == 2:
+    def spy(self, groups, metrics):
+        normaliser = accumulate(self, groups, metrics)
+        if metrics.step == 2 and len(metrics.groups) == 2:
             threading.Timer(0.3, second_step_computed.set).start()
         return normaliser
 

@@ -12,10 +12,10 @@ def test_a_stop_in_mid_step_checkpoints_the_step_before_and_changes_no_bit(
         write_steps(tmp_path / name, plain_model, 3)
     calm = run_trainer(tiny_model, tmp_path / "calm", **settings)
 
-    def spy(self, tree, tally, *rest):
-        backward(self, tree, tally, *rest)
-        passes.append(tally.step)
-        patch.setattr(stop, "requested", tally.step == 2)
+    def spy(self, tree, metrics, *rest):
+        backward(self, tree, metrics, *rest)
+        passes.append(metrics.step)
+        patch.setattr(stop, "requested", metrics.step == 2)
 
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "backward", spy)

@@ -13,7 +13,8 @@ from inflight_common.errors import ConfigError
 from inflight_common.runtime.process import run_main
 from trainer.fit.trace import GPU, traced_peak
 from trainer.model.load import skeleton
-from trainer.model.memory import GIB, Needs, shards_of
+from trainer.model.memory import GIB, MemoryEstimate, shards_of
+from trainer.model.resources import attention_heads
 from trainer.saving import publish, shards
 from trainer.world import World
 
@@ -22,7 +23,7 @@ _STATELESS_LAYERS = ("linear_attention", "conv", "mamba")  # their state does no
 
 
 def sizes(config: Config, model: Any, trace: bool) -> Sizes:
-    trainer, needs = config.trainer, Needs(model, config, shards_of(config), GPU)
+    trainer, needs = config.trainer, MemoryEstimate(model, config, shards_of(config), GPU)
     peak, untraced = needs.peak(), ""
     if trace:
         try:
@@ -44,7 +45,7 @@ def sizes(config: Config, model: Any, trace: bool) -> Sizes:
     )
 
 
-def _saving_bytes(config: Config, needs: Needs) -> int:
+def _saving_bytes(config: Config, needs: MemoryEstimate) -> int:
     """A rank's part of the published weights, in pinned memory that is rounded up, and the files being written."""
     ranks = config.trainer.ranks * config.trainer.nodes
     part = min(needs.trained // ranks + needs.largest_layer, needs.trained)
@@ -57,9 +58,8 @@ def _kv_cache(settings: Any) -> tuple[int, int]:
     layers = sum(kind not in _STATELESS_LAYERS for kind in kinds)
     if rank := getattr(settings, "kv_lora_rank", None):  # latent attention: one compressed head
         return 1, layers * (rank + settings.qk_rope_head_dim)
-    heads = getattr(settings, "num_attention_heads", None) or 1
-    size = getattr(settings, "head_dim", None) or settings.hidden_size // heads
-    return getattr(settings, "num_key_value_heads", None) or heads, layers * 2 * size
+    _, kv_heads, size = attention_heads(settings)
+    return kv_heads, layers * 2 * size
 
 
 def _serve() -> None:

@@ -17,10 +17,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from contracts.config import Config
 from contracts.records import Group
 from trainer.fit.allocations import Allocations
-from trainer.layout.paths import Path, TrainedCall
+from trainer.layout.paths import TokenPath, TrainedCall
 from trainer.layout.tree import Tree
 from trainer.learner import Learner
-from trainer.metrics import StepMetrics
+from trainer.metrics import TrainingMetrics
 from trainer.model import head, memory, resources
 from trainer.model.flex import FlexPlan
 from trainer.model.load import assemble, skeleton
@@ -49,7 +49,7 @@ def traced_peak(config: Config) -> int:
         run_step(learner, as_on_gpus, passes=2)  # the second meets the first one's gradients
     if not trainer.cpu_offload:
         return allocations.peak
-    needs = memory.Needs(skeleton(config), config, world.shards, GPU)
+    needs = memory.MemoryEstimate(skeleton(config), config, world.shards, GPU)
     return max(allocations.peak - needs.offloadable, needs.loading)
 
 
@@ -60,9 +60,9 @@ def fake_world(config: Config, device: torch.device) -> Iterator[World]:
     size = trainer.ranks * trainer.nodes
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
     try:
-        copies = size // memory.shards_of(config)
-        mesh = init_device_mesh(device.type, (copies, size // copies), mesh_dim_names=("copy", "shard"))
-        world = _Alone(device, 0, size, mesh)
+        replicas = size // memory.shards_of(config)
+        mesh = init_device_mesh(device.type, (replicas, size // replicas), mesh_dim_names=("replicate", "shard"))
+        world = _FakeWorld(device, 0, size, mesh)
         with FakeTensorMode(allow_non_fake_inputs=True), torch.autograd.set_multithreading_enabled(False):
             yield world
     finally:
@@ -76,7 +76,7 @@ def fake_learner(config: Config, world: World) -> Learner:
 def run_step(learner: Learner, config: Config, passes: int) -> None:
     tree = _full_micro_batch(config, learner.policy)
     for _ in range(passes):
-        learner.backward(tree, _Unread(1))
+        learner.backward(tree, _NoMetrics(1))
     learner.optimizer.update(1, 1)
 
 
@@ -121,16 +121,16 @@ def _full_micro_batch(config: Config, policy: PolicyModel) -> Tree:
             advantage=1.0,
             rollout_tokens=len(ids),
         )
-        paths.append(Path(ids.tobytes(), [call]))
+        paths.append(TokenPath(ids.tobytes(), [call]))
     return Tree(paths)
 
 
-class _Alone(World):
-    def gather(self, value: Any) -> list[Any]:
+class _FakeWorld(World):
+    def all_gather(self, value: Any) -> list[Any]:
         return [value] * self.size
 
 
-class _Unread(StepMetrics):
+class _NoMetrics(TrainingMetrics):
     """Metrics need values."""
 
     def add_gaps(self, *_: Any) -> None: ...

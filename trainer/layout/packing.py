@@ -4,30 +4,30 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from trainer.layout.paths import Path, in_tree_order
+from trainer.layout.paths import TokenPath, in_tree_order
 
 
 @dataclass
-class _Load:
+class _MicroBatch:
     tokens: int
-    paths: list[Path]
+    paths: list[TokenPath]
 
 
-def plan(groups: Sequence[list[Path]], ranks: int, budget: int, trees: bool) -> list[list[list[Path]]]:
+def plan(groups: Sequence[list[TokenPath]], ranks: int, budget: int, trees: bool) -> list[list[list[TokenPath]]]:
     """For each rank, the paths of each micro-batch. All ranks have equally many, so some may be empty."""
     if trees:
         ordered = [in_tree_order(paths) for paths in groups if paths]
         share = -(-sum(len(path) - shared for tree in ordered for path, shared in tree) // ranks)
-        loads = _pack([piece for tree in ordered for piece in _split(tree, budget, share)], ranks, budget)
+        packed = _pack([piece for tree in ordered for piece in _split(tree, budget, share)], ranks, budget)
     else:
-        loads = [_Load(len(path), [path]) for paths in groups for path in paths]
+        packed = [_MicroBatch(len(path), [path]) for paths in groups for path in paths]
     # Ranks meet at every layer, so a round lasts as long as its largest micro-batch: put like sizes side by side.
-    batches = [load.paths for load in sorted(loads, key=lambda load: -load.tokens) if load.paths]
+    batches = [batch.paths for batch in sorted(packed, key=lambda batch: -batch.tokens) if batch.paths]
     batches += [[]] * (-len(batches) % ranks)
     return [batches[rank::ranks] for rank in range(ranks)]
 
 
-def _split(tree: list[tuple[Path, int]], budget: int, share: int) -> Iterator[_Load]:
+def _split(tree: list[tuple[TokenPath, int]], budget: int, share: int) -> Iterator[_MicroBatch]:
     """Cut a tree that exceeds a micro-batch or a rank's share, where the least has to be computed twice."""
     limit = min(budget, share + min((shared for _, shared in tree[1:]), default=0))
     start = 0
@@ -40,27 +40,27 @@ def _split(tree: list[tuple[Path, int]], budget: int, share: int) -> Iterator[_L
         end = start + len(sizes)
         if end < len(tree):
             end = min(range(end, start + len(sizes) // 2, -1), key=lambda cut: tree[cut][1])
-        yield _Load(sizes[end - start - 1], [path for path, _ in tree[start:end]])
+        yield _MicroBatch(sizes[end - start - 1], [path for path, _ in tree[start:end]])
         start = end
 
 
-def _pack(pieces: list[_Load], ranks: int, budget: int) -> list[_Load]:
+def _pack(pieces: list[_MicroBatch], ranks: int, budget: int) -> list[_MicroBatch]:
     """Largest first, each into the emptiest micro-batch. A piece over the budget gets an empty one."""
-    loads: list[_Load] = []
+    packed: list[_MicroBatch] = []
     emptiest: list[tuple[int, int]] = []
 
     def add_round() -> None:
         for _ in range(ranks):
-            heapq.heappush(emptiest, (0, len(loads)))
-            loads.append(_Load(0, []))
+            heapq.heappush(emptiest, (0, len(packed)))
+            packed.append(_MicroBatch(0, []))
 
-    while len(loads) * budget < sum(min(piece.tokens, budget) for piece in pieces):
+    while len(packed) * budget < sum(min(piece.tokens, budget) for piece in pieces):
         add_round()
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):
         if emptiest[0][0] and emptiest[0][0] + piece.tokens > budget:
             add_round()
         index = emptiest[0][1]
-        loads[index].tokens += piece.tokens
-        loads[index].paths += piece.paths
-        heapq.heapreplace(emptiest, (loads[index].tokens, index))
-    return loads
+        packed[index].tokens += piece.tokens
+        packed[index].paths += piece.paths
+        heapq.heapreplace(emptiest, (packed[index].tokens, index))
+    return packed

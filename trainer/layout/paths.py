@@ -35,7 +35,7 @@ class TrainedCall(ScoredTokens):
 
 
 @dataclass(frozen=True, eq=False)
-class Path:
+class TokenPath:
     ids: bytes  # the model's input: no last token, whose output nothing needs
     calls: list[Any]  # of `ScoredTokens`
 
@@ -43,7 +43,7 @@ class Path:
         return len(self.ids) // ID_BYTES
 
     @classmethod
-    def of_text(cls, ids: Sequence[int]) -> "Path":
+    def of_text(cls, ids: Sequence[int]) -> "TokenPath":
         """Scores every token but the first."""
         return cls(np.array(ids[:-1], np.int32).tobytes(), [ScoredTokens(np.arange(len(ids) - 1), np.array(ids[1:]))])
 
@@ -57,7 +57,7 @@ def trained_tokens(group: Group, body: Body) -> Counter[int]:
     return +counts
 
 
-def group_paths(group: Group, body: Body) -> list[Path]:
+def group_paths(group: Group, body: Body) -> list[TokenPath]:
     counts, paths = trained_tokens(group, body), []
     for call, prompt in zip(body.calls, body.prompts(), strict=True):
         offsets = _trained_offsets(call)
@@ -76,7 +76,7 @@ def group_paths(group: Group, body: Body) -> list[Path]:
             advantage=group.rollouts[call.rollout].advantage,
             rollout_tokens=counts[call.rollout],
         )
-        paths.append(Path(prompt + call.completion_ids[: offsets[-1] * ID_BYTES], [trained]))
+        paths.append(TokenPath(prompt + call.completion_ids[: offsets[-1] * ID_BYTES], [trained]))
     return _longest(paths)
 
 
@@ -93,7 +93,7 @@ def check_group(group: Group, body: Body, vocabulary: int) -> None:
             raise RunError(f"{where} has a call with no prompt, so nothing predicts its first token.")
 
 
-def in_tree_order(paths: Iterable[Path]) -> list[tuple[Path, int]]:
+def in_tree_order(paths: Iterable[TokenPath]) -> list[tuple[TokenPath, int]]:
     """Depth first, each path with the number of tokens that it shares with the one before."""
     ordered = sorted(paths, key=lambda path: path.ids)
     return [(path, shared_ids(ordered[i - 1].ids, path.ids) if i else 0) for i, path in enumerate(ordered)]
@@ -105,10 +105,10 @@ def _trained_offsets(call: Call) -> Array:
     return np.flatnonzero(np.frombuffer(call.loss_mask, np.uint8))
 
 
-def _longest(paths: list[Path]) -> list[Path]:
+def _longest(paths: list[TokenPath]) -> list[TokenPath]:
     """Move the calls of a path that another extends onto that one."""
-    kept: list[Path] = []
+    kept: list[TokenPath] = []
     for path, shared in in_tree_order(paths):
-        riders = kept.pop().calls if kept and shared == len(kept[-1]) else []
-        kept.append(Path(path.ids, riders + path.calls))
+        earlier = kept.pop().calls if kept and shared == len(kept[-1]) else []
+        kept.append(TokenPath(path.ids, earlier + path.calls))
     return kept

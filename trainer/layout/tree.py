@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from contracts.records import pack_ids
-from trainer.layout.paths import Array, Path, in_tree_order
+from trainer.layout.paths import Array, TokenPath, in_tree_order
 
 # A rank with nothing to do still has to take part in the others' collectives.
-_FILLER = Path(pack_ids([0]), [])
+_FILLER = TokenPath(pack_ids([0]), [])
 
 
 class Tree:
@@ -18,7 +18,7 @@ class Tree:
     Targets stand in the order of `calls`. Those that follow the same token at one temperature share a row of logits.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[TokenPath]) -> None:
         ordered = in_tree_order(paths or [_FILLER])
         self.ids = np.concatenate([np.frombuffer(path.ids, np.int32)[shared:] for path, shared in ordered], dtype=int)
         self.positions = np.concatenate([np.arange(shared, len(path)) for path, shared in ordered])

@@ -17,7 +17,7 @@ from trainer.model.flex import FlexPlan
 NAME = "prefix_tree"
 _BLOCK = 128
 # Models hand these on to their attention, whose result they don't change.
-_BYSTANDERS = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
+_IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
 
 
 class BlockPlan:
@@ -125,7 +125,7 @@ def _forward(
 ) -> tuple[Tensor, None]:
     implemented = {"dropout": 0, "is_causal": True, "sliding_window": attention_mask.size}
     for name, given in others.items():
-        if given is None or name in _BYSTANDERS:
+        if given is None or name in _IGNORED_ARGUMENTS:
             continue
         if name not in implemented or given != implemented[name]:
             raise NotImplementedError(f"its attention takes {name}")

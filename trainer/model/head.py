@@ -15,7 +15,7 @@ CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class _LogitsChunk:
     rows: slice
     targets: Tensor  # which of the tree's targets
     places: Tensor  # of each of them, in the flattened logits
@@ -27,18 +27,20 @@ def score(hidden: Tensor, model: Any, tree: Tree, chunk_logits: int) -> tuple[Te
     head, device = model.get_output_embeddings(), hidden.device
     rows = hidden.index_select(0, torch.as_tensor(tree.row_tokens, device=device))
     chunks = list(_chunks(tree, head.weight.shape[0], chunk_logits, device))
-    logprobs, entropy = _Head.apply(rows, head.weight, head.bias, chunks, len(tree.targets), _Shaping.of(model.config))
+    logprobs, entropy = _Head.apply(
+        rows, head.weight, head.bias, chunks, len(tree.targets), _LogitTransform.of(model.config)
+    )
     return logprobs, entropy.index_select(0, torch.as_tensor(tree.target_rows, device=device))
 
 
-def _chunks(tree: Tree, vocabulary: int, chunk_logits: int, device: torch.device) -> Iterator[_Chunk]:
+def _chunks(tree: Tree, vocabulary: int, chunk_logits: int, device: torch.device) -> Iterator[_LogitsChunk]:
     size = max(chunk_logits // vocabulary, 1)
     for start in range(0, len(tree.row_tokens), size):
         rows = slice(start, start + size)
         targets = np.flatnonzero((tree.target_rows >= rows.start) & (tree.target_rows < rows.stop))
         places = (tree.target_rows[targets] - start) * vocabulary + tree.targets[targets]
         temperatures = tree.row_temperatures[rows, None]
-        yield _Chunk(
+        yield _LogitsChunk(
             rows,
             torch.as_tensor(targets, device=device),
             torch.as_tensor(places, device=device),
@@ -47,14 +49,14 @@ def _chunks(tree: Tree, vocabulary: int, chunk_logits: int, device: torch.device
 
 
 @dataclass(frozen=True)
-class _Shaping:
+class _LogitTransform:
     """What some models do to their logits. The start-up check refuses a model that does anything else."""
 
     scale: float
     softcap: float | None
 
     @classmethod
-    def of(cls, config: Any) -> "_Shaping":
+    def of(cls, config: Any) -> "_LogitTransform":
         def setting(name: str) -> Any:
             return getattr(config.get_text_config(), name, None)
 
@@ -90,19 +92,19 @@ class _Head(torch.autograd.Function):
         rows: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        chunks: list[_Chunk],
+        chunks: list[_LogitsChunk],
         targets: int,
-        shaping: _Shaping,
+        transform: _LogitTransform,
     ) -> tuple[Tensor, Tensor]:
         logprobs, entropy = rows.new_empty(targets, dtype=torch.float32), rows.new_empty(len(rows), dtype=torch.float32)
         logits = None
         for chunk in chunks:
             logits = linear(rows[chunk.rows], weight, bias)
-            table = shaping.log_softmax(logits, chunk.temperatures)
+            table = transform.log_softmax(logits, chunk.temperatures)
             logprobs[chunk.targets] = table.take(chunk.places)
             entropy[chunk.rows] = _entropy(table)
         ctx.save_for_backward(rows, weight, bias, logits)
-        ctx.chunks, ctx.shaping = chunks, shaping
+        ctx.chunks, ctx.transform = chunks, transform
         ctx.set_materialize_grads(False)
         return logprobs, entropy
 
@@ -119,7 +121,7 @@ class _Head(torch.autograd.Function):
             logits = last_logits if chunk is ctx.chunks[-1] else linear(rows[chunk.rows], weight, bias)
             with torch.enable_grad():
                 logits = logits.detach().requires_grad_()
-                table = ctx.shaping.log_softmax(logits, chunk.temperatures)
+                table = ctx.transform.log_softmax(logits, chunk.temperatures)
                 total = table.new_zeros(())
                 if by_logprob is not None:
                     total = total + table.flatten().index_select(0, chunk.places) @ by_logprob[chunk.targets]

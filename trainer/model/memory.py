@@ -24,7 +24,7 @@ def shards_of(config: Config) -> int:
     return trainer.ranks * (1 if trainer.sharding == "hybrid" else trainer.nodes)
 
 
-class Needs:
+class MemoryEstimate:
     """In bytes. `model` needs no weights."""
 
     def __init__(self, model: Any, config: Config, shards: int, device: torch.device) -> None:
@@ -86,9 +86,9 @@ class Needs:
         def setting(name: str) -> int:
             return getattr(self._settings, name, None) or 0
 
-        width, hidden, heads = self._width, setting("hidden_size"), setting("num_attention_heads") or 1
-        size = setting("head_dim") or hidden // heads
-        queries, keys = heads * size, (setting("num_key_value_heads") or heads) * size
+        width, hidden = self._width, setting("hidden_size")
+        heads, kv_heads, size = resources.attention_heads(self._settings)
+        queries, keys = heads * size, kv_heads * size
         inner, routed = setting("intermediate_size") or 4 * hidden, 0
         if experts := setting("num_experts_per_tok"):
             inner, routed = experts * (setting("moe_intermediate_size") or inner), experts * hidden
@@ -99,7 +99,7 @@ class Needs:
 
 def check_room(model: Any, config: Config, world: World) -> None:
     """Refuse what can't fit. Full micro-batches may never come, so they only warn."""
-    needs = Needs(model, config, world.shards, world.device)
+    needs = MemoryEstimate(model, config, world.shards, world.device)
     room = host = psutil.virtual_memory().total / config.trainer.ranks
     if world.device.type == "cuda":
         room = torch.cuda.mem_get_info(world.device)[0]

@@ -33,6 +33,13 @@ def peak_memory_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def attention_heads(settings: Any) -> tuple[int, int, int]:
+    """The heads of queries, those of keys and values, and their size. A model with no attention counts as one head."""
+    heads = getattr(settings, "num_attention_heads", None) or 1
+    size = getattr(settings, "head_dim", None) or settings.hidden_size // heads
+    return heads, getattr(settings, "num_key_value_heads", None) or heads, size
+
+
 class Flops:
     """The arithmetic that a forward and backward pass can't do without. Recomputation is not counted."""
 
@@ -47,9 +54,8 @@ class Flops:
 
         self._token = sum(cost(weight) for weight in model.parameters() if id(weight) not in tables)
         self._row = cost(head)
-        heads = getattr(settings, "num_attention_heads", 0)
-        width = heads and heads * (getattr(settings, "head_dim", None) or settings.hidden_size // heads)
-        self._edge = 12 * settings.num_hidden_layers * width
+        heads, _, size = attention_heads(settings)
+        self._edge = 12 * settings.num_hidden_layers * heads * size * hasattr(settings, "num_attention_heads")
 
     def of(self, tree: Tree) -> float:
         edges = float((tree.positions + 1).sum())

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from contracts.config import Config
 from inflight_common.errors import ConfigError
-from trainer.layout.paths import Path, in_tree_order
+from trainer.layout.paths import TokenPath, in_tree_order
 from trainer.layout.tree import Tree
 from trainer.model import attention
 from trainer.model.flex import FlexPlan
 from trainer.model.policy import PolicyModel
+from trainer.model.resources import attention_heads
 from trainer.world import World
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean nats a token
@@ -21,12 +22,12 @@ def choose_layout(policy: PolicyModel, config: Config, world: World, text: list[
     """Switch `policy` to prefix trees, if they work on it."""
     dtype, layout = world.dtype(config.trainer.dtype), config.trainer.layout
     branches = [text[:10], text[:4] + text[10:13], text[12:]]
-    paths = [path for path, _ in in_tree_order(map(Path.of_text, branches))]
+    paths = [path for path, _ in in_tree_order(map(TokenPath.of_text, branches))]
     expected = torch.cat([policy.score(Tree([path]), as_shipped=True)[0] for path in paths])
 
     def differs(trees: list[Tree]) -> str | None:
         found = torch.cat([policy.score(tree)[0] for tree in trees])
-        gap = world.agree((found - expected).abs().mean().item())
+        gap = world.broadcast((found - expected).abs().mean().item())
         return None if gap <= _TOLERANCE[dtype] else f"log-probabilities differ by {gap:.2g}"
 
     if layout != "plain":
@@ -38,7 +39,7 @@ def choose_layout(policy: PolicyModel, config: Config, world: World, text: list[
             problem = str(error) if isinstance(error, NotImplementedError) else f"{type(error).__name__}: {error}"
             getattr(policy, "reset_iter_state", lambda: None)()
         if not problem:
-            if world.device.type == "cuda" and all(world.gather(_flex_works(policy, dtype))):
+            if world.device.type == "cuda" and all(world.all_gather(_flex_works(policy, dtype))):
                 policy.attention = FlexPlan
             return
         policy.trees = False
@@ -68,9 +69,7 @@ def _switch_to_trees(policy: PolicyModel) -> str | None:
 def _flex_works(policy: PolicyModel, dtype: torch.dtype) -> bool:
     """FlexAttention is compiled for this GPU and head size. Hold it against the blockwise path, on two lengths."""
     settings = policy.model.config.get_text_config()
-    heads = settings.num_attention_heads
-    shared_heads = getattr(settings, "num_key_value_heads", None) or heads
-    size = getattr(settings, "head_dim", None) or settings.hidden_size // heads
+    heads, shared_heads, size = attention_heads(settings)
     softcap = getattr(settings, "attn_logit_softcapping", None)
 
     def run(plan: attention.Plan, inputs: list[Tensor]) -> Tensor:
@@ -80,7 +79,7 @@ def _flex_works(policy: PolicyModel, dtype: torch.dtype) -> bool:
 
     try:
         for branches in (2, 5):
-            tree = Tree([Path.of_text([0] * 300 + [branch] * 70) for branch in range(branches)])
+            tree = Tree([TokenPath.of_text([0] * 300 + [branch] * 70) for branch in range(branches)])
             shapes = [(1, count, len(tree.ids), size) for count in (heads, shared_heads, shared_heads)]
             inputs = [torch.randn(shape, device=policy.device, dtype=dtype, requires_grad=True) for shape in shapes]
             found, expected = (run(kind(tree, None, policy.device), inputs) for kind in (FlexPlan, attention.BlockPlan))

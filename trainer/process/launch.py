@@ -24,9 +24,9 @@ from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
 from inflight_common.runtime.watchdog import Watchdog, is_stopped
 from trainer.model.resources import LESS_MEMORY
-from trainer.process.failures import Report, reported_failure
+from trainer.process.failures import RankFailure, reported_failure
 from trainer.process.rank import listed_name, run_rank
-from trainer.process.rendezvous import meet
+from trainer.process.rendezvous import join_rendezvous
 
 _POLL_S = 0.1
 _KILL_PATIENCE_S = 30  # freeing a GPU's memory can take seconds
@@ -34,17 +34,19 @@ _KILL_PATIENCE_S = 30  # freeing a GPU's memory can take seconds
 
 def launch(config: Config, folder: RunFolder) -> None:
     _check_devices(config)
-    meeting = meet(config)
-    with folder.processes.hold("trainer", f"trainer-{meeting.node}" if meeting.node else "trainer"):
+    rendezvous = join_rendezvous(config)
+    with folder.processes.hold("trainer", f"trainer-{rendezvous.node}" if rendezvous.node else "trainer"):
         # Forked ranks share one import of torch and transformers, but neither CUDA nor macOS survives a fork.
         fork = sys.platform == "linux" and not torch.cuda.is_available()
         if fork:
             importlib.import_module("trainer.loop")
-        meeting.wait_for_all()
+        rendezvous.wait_for_all()
         context, ranks = multiprocessing.get_context("fork" if fork else "spawn"), list[_Rank]()
         with stop.deferred():
             try:
-                ranks.extend(_Rank(context, config, meeting.variables(index)) for index in range(config.trainer.ranks))
+                ranks.extend(
+                    _Rank(context, config, rendezvous.variables(index)) for index in range(config.trainer.ranks)
+                )
                 _watch(ranks, folder.processes)
             finally:
                 _kill(ranks)
@@ -75,9 +77,9 @@ class _Rank:
         if self.code is None:
             os.kill(self.process.pid, number)
 
-    def report(self) -> Report | None:
+    def report(self) -> RankFailure | None:
         with suppress(EOFError):
-            return Report(*self._reports.recv()) if self._reports.poll() else None
+            return RankFailure(*self._reports.recv()) if self._reports.poll() else None
         return None
 
 

@@ -21,7 +21,7 @@ from inflight_common.runtime.vitals import vitals
 from trainer.process.failures import describe
 from trainer.world import World
 
-_ECHO_DELAY_S = 10  # the first node to exit is the one that a supervisor names, so it should be the one at fault
+_SECONDARY_DELAY_S = 10  # the first node to exit is the one that a supervisor names, so it should be the one at fault
 _MESSAGE_CHARACTERS = 2000  # a report has to fit a pipe that nobody reads yet
 
 
@@ -43,10 +43,10 @@ def run_rank(config: Config, variables: dict[str, str], launcher: int, reports: 
         code = _train(config, folder, rank)
     except BaseException as error:  # torch's checkpoint errors are no `Exception`
         report = describe(error, rank, log, config)
-        reports.send((report.is_echo, int(report.code), report.message[:_MESSAGE_CHARACTERS]))
+        reports.send((report.is_secondary, int(report.code), report.message[:_MESSAGE_CHARACTERS]))
         logger.opt(exception=error).debug("rank {} failed", rank)
-        if report.is_echo and not stop.requested:
-            time.sleep(_ECHO_DELAY_S)
+        if report.is_secondary and not stop.requested:
+            time.sleep(_SECONDARY_DELAY_S)
     finally:
         with suppress(OSError):
             sys.stdout.flush()

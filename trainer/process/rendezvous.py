@@ -44,12 +44,12 @@ class Rendezvous:
         nodes = self.config.trainer.nodes
         wait = _wait(self.config, f"all {nodes} trainer nodes to join {self.endpoint}")
         try:
-            wait.block_until(lambda: self.store.add("guests", 0) + 1 >= nodes, poll_s=0.1)
+            wait.block_until(lambda: self.store.add("joined", 0) + 1 >= nodes, poll_s=0.1)
         except DistError:
             raise CrashError(f"lost the trainer node at {self.endpoint}. See its log.") from None
 
 
-def meet(config: Config) -> Rendezvous:
+def join_rendezvous(config: Config) -> Rendezvous:
     """The node that can listen on the address is number 0. The others are numbered as they arrive."""
     host, port = config.trainer.rendezvous_address
     try:
@@ -69,7 +69,7 @@ def meet(config: Config) -> Rendezvous:
         _wait(config, f"the trainer node at {host}:{port}").block_until(lambda: _answers(ip, port), poll_s=0.2)
         try:
             store = TCPStore(ip, port, timeout=timedelta(seconds=60))
-            node = store.add("guests", 1)
+            node = store.add("joined", 1)
         except DistError:
             raise RunError(
                 f"what listens on {host}:{port} is no trainer. Give trainer.rendezvous a free port."

@@ -1,6 +1,5 @@
 """`checkpoints/step_N/`: master weights, optimizer state, and the run's place in its data."""
 
-from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -15,12 +14,12 @@ from contracts.store.retention import expired_checkpoints
 from inflight_common.errors import DamagedFileError
 from trainer.optimizer import Optimizer
 from trainer.saving.shards import FORMAT, load_shards, save_shards
-from trainer.saving.writer import Writer
+from trainer.saving.writer import BackgroundWriter
 
-_RECORD = "trainer.json"
+_STATE_FILE = "trainer.json"
 
 
-class _Record(msgspec.Struct):
+class _TrainerState(msgspec.Struct):
     step: int
     skipped: int
     skipped_in_a_row: int
@@ -29,27 +28,26 @@ class _Record(msgspec.Struct):
 
 
 class Checkpoints:
-    def __init__(self, optimizer: Optimizer, config: Config, folder: RunFolder, writer: Writer) -> None:
+    def __init__(self, optimizer: Optimizer, config: Config, folder: RunFolder, writer: BackgroundWriter) -> None:
         self._optimizer, self._keep, self._writer = optimizer, config.keep, writer
         self._folder, self._world = folder, writer.world
 
     def restore(self) -> tuple[int, int | None]:
         """Load the newest whole one. Returns its step, 0 if there is none, and that step's `Seal.ends_epochs`."""
-        steps = self._world.agree(files.numbered(self._folder.checkpoints))
+        steps = self._world.broadcast(files.numbered(self._folder.checkpoints))
         step = next(filter(self._is_whole, reversed(steps)), 0)
         if not step:
             return 0, None
-        record = files.read_record(self._folder.checkpoint(step) / _RECORD, _Record, FORMAT)
-        load_shards(self._optimizer.state(), self._folder.checkpoint(step), record.format)
-        self._optimizer.skipped, self._optimizer.skipped_in_a_row = record.skipped, record.skipped_in_a_row
+        state = files.read_record(self._folder.checkpoint(step) / _STATE_FILE, _TrainerState, FORMAT)
+        load_shards(self._optimizer.state(), self._folder.checkpoint(step), state.format)
+        self._optimizer.skipped, self._optimizer.skipped_in_a_row = state.skipped, state.skipped_in_a_row
         self._prune()  # [keep] may have been lowered to make room
-        return step, None if step == self._folder.origin else record.ends_epochs  # a fork has data of its own
+        return step, None if step == self._folder.origin else state.ends_epochs  # a fork has data of its own
 
-    def prepare(self, step: int, ends_epochs: int | None) -> Callable[[], None]:
-        """A job for the writer."""
-        return partial(
-            self._write, _Record(step, self._optimizer.skipped, self._optimizer.skipped_in_a_row, ends_epochs)
-        )
+    def save(self, step: int, ends_epochs: int | None) -> None:
+        """In the background."""
+        state = _TrainerState(step, self._optimizer.skipped, self._optimizer.skipped_in_a_row, ends_epochs)
+        self._writer.start(partial(self._write, state))
 
     def _is_whole(self, step: int) -> bool:
         """One that is not is quarantined."""
@@ -58,19 +56,19 @@ class Checkpoints:
             checksums.verify(path, world.rank, world.size)
         except DamagedFileError as error:
             damage = str(error)
-        if (damage := max(world.gather(damage))) and world.leads:
+        if (damage := max(world.all_gather(damage))) and world.is_main:
             quarantine(self._folder.path, [path], f"{damage}. The trainer replays the steps from an earlier state.")
         return not damage
 
-    def _write(self, record: _Record) -> None:
-        path = self._folder.checkpoint(record.step)
-        if self._world.agree(path.exists()):
+    def _write(self, state: _TrainerState) -> None:
+        path = self._folder.checkpoint(state.step)
+        if self._world.broadcast(path.exists()):
             return
         with self._writer.shared_folder(path) as staged:
             save_shards(self._optimizer.state(), staged, self._world, self._writer.settle)
-            if self._world.leads:
-                files.commit_record(staged / _RECORD, record)
-                if position := self._position(record.step):
+            if self._world.is_main:
+                files.commit_record(staged / _STATE_FILE, state)
+                if position := self._position(state.step):
                     write_position(staged, position)
         self._prune()
 
@@ -84,6 +82,6 @@ class Checkpoints:
             return None
 
     def _prune(self) -> None:
-        if self._world.leads:
+        if self._world.is_main:
             for step in expired_checkpoints(self._keep, files.numbered(self._folder.checkpoints)):
                 files.remove_folder(self._folder.checkpoint(step))

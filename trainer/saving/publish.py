@@ -20,18 +20,24 @@ from contracts.config import Config
 from contracts.store import checked_json, files
 from contracts.store.folder import RunFolder
 from contracts.store.weights import MANIFEST, Manifest, Probe
-from trainer.layout.paths import Path as TokenPath
+from trainer.layout.paths import TokenPath
 from trainer.layout.tree import Tree
 from trainer.model.policy import PolicyModel
 from trainer.saving.generation import save_generation_config
-from trainer.saving.writer import Writer
+from trainer.saving.writer import BackgroundWriter
 
 FILE_BYTES = 2**30  # and at most one layer more. A rank holds only one file's tensors on its device at a time.
 
 
 class Publisher:
     def __init__(
-        self, policy: PolicyModel, tokenizer: Any, text: list[int], config: Config, folder: RunFolder, writer: Writer
+        self,
+        policy: PolicyModel,
+        tokenizer: Any,
+        text: list[int],
+        config: Config,
+        folder: RunFolder,
+        writer: BackgroundWriter,
     ) -> None:
         self._policy, self._text, self._folder, self._writer = policy, text, folder, writer
         self._world = writer.world
@@ -40,7 +46,7 @@ class Publisher:
         self._adapter = config.trainer.lora is not None
         self._tensors = self._published_tensors()
         self._files = [list(self._tensors)] if self._adapter else _divide(self._tensors, self._dtype, self._world.size)
-        self._small_files = self._render_small_files(tokenizer) if self._world.leads else {}
+        self._small_files = self._render_small_files(tokenizer) if self._world.is_main else {}
         self.seconds: float | None = None  # that the latest finished version took
 
     def publish(self, version: int) -> None:
@@ -54,12 +60,12 @@ class Publisher:
                 for name, content in self._small_files.items():
                     files.make_folder((staged / name).parent)
                     (staged / name).write_bytes(content)
-                if self._world.leads:
+                if self._world.is_main:
                     (staged / MANIFEST).write_bytes(checked_json.document(manifest.result()))
             own.clear()
             self.seconds = time.monotonic() - started
 
-        self._writer.start([write])
+        self._writer.start(write)
         try:
             manifest.set_result(self._manifest(version))  # its probe is computed while the tensors are written
         finally:
@@ -87,7 +93,7 @@ class Publisher:
             for writer, names in enumerate(self._files[first : first + world.size]):
                 if writer == world.rank:
                     gathered = {name: self._whole(name) for name in names}
-                elif writer // world.shards == world.copy:  # any other node has a whole copy of its own
+                elif writer // world.shards == world.replica:  # any other node has a whole copy of its own
                     for name in names:
                         self._whole(name)
             if gathered:
@@ -119,17 +125,16 @@ class Publisher:
             if not self._adapter:  # back to the layout of the model's own files, which vLLM expects
                 tensors = revert_weight_conversion(self._policy.model, tensors)
             save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, staged / name, {"format": "pt"})
-            (staged / name).chmod(staged.stat().st_mode & 0o666)  # safetensors makes it private
             self._writer.settle(staged / name)
             places |= dict.fromkeys(tensors, name)
             size += sum(each.nbytes for each in tensors.values())
         if count > 1:
-            parts = self._world.gather((places, size))
+            parts = self._world.all_gather((places, size))
             index = {
                 "metadata": {"total_size": sum(size for _, size in parts)},
                 "weight_map": {key: file for names, _ in parts for key, file in names.items()},
             }
-            if self._world.leads:
+            if self._world.is_main:
                 (staged / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
     def _render_small_files(self, tokenizer: Any) -> dict[Path, bytes]:
@@ -162,7 +167,7 @@ def _divide(tensors: dict[str, Tensor], dtype: torch.dtype, ranks: int) -> list[
 
 
 def _to_host(tensor: Tensor) -> Tensor:
-    """From a GPU into pinned memory, which is several times faster. `Writer.start` waits for the copy."""
+    """From a GPU into pinned memory, which is several times faster. `BackgroundWriter.start` waits for the copy."""
     return tensor.to("cpu", non_blocking=True)
 
 

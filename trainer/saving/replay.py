@@ -14,7 +14,7 @@ from inflight_common.errors import CrashError, DamagedFileError, RunError
 from trainer.world import World
 
 # The other keys of [trainer] say how this machine computes a step, which a replay can't take from the past.
-_OF_LEARNING = (
+_LEARNING_KEYS = (
     *("lr", "schedule", "warmup_steps", "min_lr"),
     *("beta1", "beta2", "eps", "weight_decay", "max_grad_norm", "max_skipped_steps"),
 )
@@ -24,13 +24,13 @@ class Replay:
     def __init__(self, config: Config, folder: RunFolder, world: World) -> None:
         self._config, self._folder, self._world = config, folder, world
         found = None
-        if world.leads:
+        if world.is_main:
             folder.record_config(config, "trainer")
             files.clear_staging(folder.weights.path)
             files.clear_staging(folder.checkpoints)
             starts = [start for start in folder.starts.all() if start.role == "trainer"]
             found = folder.trained_step(), folder.weights.newest_whole(), folder.lineages.newest().step, starts
-        found = world.agree(found)
+        found = world.broadcast(found)
         assert found is not None
         self.trained, self._published, self._first_version, self._starts = found
         self._as_started = cache(self._as_started_with)
@@ -44,7 +44,7 @@ class Replay:
         max_epochs = self._config.orchestrator.max_epochs
         if ends_epochs is None or max_epochs is None or ends_epochs < max_epochs:
             return False
-        return not self._world.agree(files.appeared(self._folder.batches.folder(step + 1)))
+        return not self._world.broadcast(files.appeared(self._folder.batches.folder(step + 1)))
 
     def config_of(self, step: int) -> Config:
         """A replayed step gets the settings it was trained with, or it would end in other weights than were served."""
@@ -74,7 +74,7 @@ class Replay:
 
     def check_published(self, version: int) -> None:
         """While nothing is being written: raises if the trainer's version is withdrawn, as damaged or by a rewind."""
-        if not self._world.leads:
+        if not self._world.is_main:
             return
         rewinding.stop_if_rewound(self._folder)
         is_newest = version >= max(self._published, self._first_version, 1)
@@ -83,7 +83,7 @@ class Replay:
 
     def _as_started_with(self, index: int) -> Config:
         then, now = self._starts[index].as_config(), self._config
-        learning = {key: getattr(then.trainer, key) for key in _OF_LEARNING}
+        learning = {key: getattr(then.trainer, key) for key in _LEARNING_KEYS}
         # A preset may mean something else by now.
         resolved = self._starts[index].resolved["trainer"]["algorithm"]
         learning["algorithm"] = then.trainer.algorithm.model_copy(update=resolved)

@@ -30,7 +30,7 @@ _File = dict[str, tuple[Tensor, list[int]]]  # slices, each with its offsets in 
 
 def save_shards(tensors: Mapping[str, Tensor], folder: Path, world: World, on_file: Callable[[Path], None]) -> None:
     """All ranks call it. What several hold, only one writes. `on_file` gets each of this rank's files, once written."""
-    writer = _Writer(folder, on_file)
+    writer = _ShardWriter(folder, on_file)
     with _plain_errors():
         dcp.save(dict(tensors), storage_writer=writer, process_group=world.host_group, no_dist=world.size == 1)
 
@@ -58,7 +58,7 @@ def _plain_errors() -> Iterator[None]:
         raise error.failures[min(error.failures)][0] from error
 
 
-class _Writer(dcp.HuggingFaceStorageWriter):
+class _ShardWriter(dcp.HuggingFaceStorageWriter):
     """Writes the same files straight from the tensors. torch builds each in memory first, twice, holding the GIL."""
 
     def __init__(self, folder: Path, on_file: Callable[[Path], None]) -> None:
@@ -71,7 +71,6 @@ class _Writer(dcp.HuggingFaceStorageWriter):
             places = json.dumps({name: {"saved_offsets": offsets} for name, (_, offsets) in file.items()})
             header = {"DCP_SHARDING_INFO": places, "DCP_VERSION": "1.0", "format": "pt"}
             save_file({name: piece.contiguous() for name, (piece, _) in file.items()}, path, header)
-            path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private
             self._on_file(path)
         written = Future[Any]()
         written.set_result([])  # a sharded save has no index to build from them

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from contracts.config import Config
 from trainer.fit.allocations import Allocations
-from trainer.layout.paths import Path
+from trainer.layout.paths import TokenPath
 from trainer.layout.tree import Tree
 from trainer.model.flex import FlexPlan
 
@@ -138,7 +138,7 @@ def compile_attention():
     counts = []
     with FakeTensorMode(allow_non_fake_inputs=True), torch.autograd.set_multithreading_enabled(False):
         for tokens in (438, 645, 16000, 1):  # the start-up check's two, a long row, and an idle rank's
-            plan = FlexPlan(Tree([Path.of_text(range(tokens + 1))]), None, GPU)
+            plan = FlexPlan(Tree([TokenPath.of_text(range(tokens + 1))]), None, GPU)
             shapes = [(1, heads, tokens, 128) for heads in (40, 8, 8)]
             inputs = [torch.empty(shape, dtype=torch.bfloat16, device=GPU, requires_grad=True) for shape in shapes]
             plan.attend(*inputs, 128**-0.5, None).float().square().sum().backward()

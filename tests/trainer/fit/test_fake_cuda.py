@@ -13,7 +13,7 @@ from inflight_rl.fit.placement import place
 from testkit.model_shapes import shape_folder
 from trainer.fit.trace import GPU
 from trainer.model.load import skeleton
-from trainer.model.memory import Needs, shards_of
+from trainer.model.memory import MemoryEstimate, shards_of
 
 HERE, ROOT = Path(__file__).parent, Path(__file__).parents[3]
 LAYERS, PASSES = 3, 2  # memory peaks in a layer that has one on either side
@@ -50,7 +50,7 @@ def steps(on_fake_cuda, tmp_path_factory):
         folder = shape_folder(config.model.name, models, num_hidden_layers=LAYERS)
         configs[case] = place(config, None).with_settings({"model.name": str(folder)}).config
     found = on_fake_cuda("steps", *(config.as_json() for config in configs.values()))
-    needs = [Needs(skeleton(config), config, shards_of(config), GPU) for config in configs.values()]
+    needs = [MemoryEstimate(skeleton(config), config, shards_of(config), GPU) for config in configs.values()]
     return dict(zip(configs, zip(needs, found, strict=True), strict=True))
 
 

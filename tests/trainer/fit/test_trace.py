@@ -9,7 +9,7 @@ from tests.trainer.support import make_config
 from trainer.fit.allocations import Allocations
 from trainer.fit.trace import GPU, traced_peak
 from trainer.model.load import skeleton
-from trainer.model.memory import Needs, shards_of
+from trainer.model.memory import MemoryEstimate, shards_of
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from trainer.model.memory import Needs, shards_of
 def test_the_formula_is_within_5_percent_of_the_trace(tmp_path, name, tokens, trainer):
     model = {"name": str(shape_folder(name, tmp_path, num_hidden_layers=3)), "max_seq_len": tokens}
     config = make_config("", trainer=trainer, model=model)
-    assert Needs(skeleton(config), config, shards_of(config), GPU).peak() == pytest.approx(
+    assert MemoryEstimate(skeleton(config), config, shards_of(config), GPU).peak() == pytest.approx(
         traced_peak(config), rel=0.05
     )
 

@@ -5,14 +5,14 @@ import pytest
 
 from contracts.records import unpack_ids
 from trainer.layout.packing import plan
-from trainer.layout.paths import Path
+from trainer.layout.paths import TokenPath
 from trainer.layout.tree import Tree
 
 pytestmark = pytest.mark.quick
 
 
 def group(index, prompt, answers):
-    return [Path.of_text([index] * prompt + [100 + branch] * (size + 1)) for branch, size in enumerate(answers)]
+    return [TokenPath.of_text([index] * prompt + [100 + branch] * (size + 1)) for branch, size in enumerate(answers)]
 
 
 def computed(shares):
@@ -49,7 +49,7 @@ def test_ranks_get_equal_work_from_unequal_groups():
 
 
 def test_a_tree_is_cut_between_rollouts_not_between_their_turns():
-    paths = [Path.of_text([0] * 5 + [rollout] * 40 + [turn] * 6) for rollout in (1, 2) for turn in (7, 8, 9)]
+    paths = [TokenPath.of_text([0] * 5 + [rollout] * 40 + [turn] * 6) for rollout in (1, 2) for turn in (7, 8, 9)]
     assert computed(plan([paths], 1, 110, trees=True)) == [[60, 60]]
 
 
@@ -57,7 +57,7 @@ def test_a_tree_is_cut_between_rollouts_not_between_their_turns():
 def test_a_tree_holds_each_prefix_once_under_its_true_ancestors(seed):
     rng = random.Random(seed)
     texts = [rng.choices(range(3), k=rng.randint(2, 9)) for _ in range(12)]
-    paths = [Path.of_text(text) for text in texts]
+    paths = [TokenPath.of_text(text) for text in texts]
     tree = Tree(paths)
     contexts = [tuple(tree.ids[k] for k in range(q + 1) if q < tree.ends[k]) for q in range(len(tree.ids))]
     prefixes = {tuple(unpack_ids(path.ids)[: end + 1]) for path in paths for end in range(len(path))}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trainer.layout.paths import Path
+from trainer.layout.paths import TokenPath
 from trainer.layout.tree import Tree
 from trainer.model.attention import NAME, BlockPlan, TreeAttention
 from trainer.model.flex import BLOCK, FlexPlan
@@ -20,7 +20,7 @@ def random_tree(seed):
     for index in range(8):
         stem = rng.choice(texts)[: rng.randint(1, 400)] if texts and rng.random() < 0.8 else []
         texts.append(stem + [rng.randrange(99)] + [index] * rng.choice([1, 20, 140, 300]))
-    return Tree([Path.of_text(text) for text in texts])
+    return Tree([TokenPath.of_text(text) for text in texts])
 
 
 def edges(tree, window):
@@ -56,7 +56,7 @@ def test_blocks_give_dense_attention(seed, window, softcap):
     [{"s_aux": torch.zeros(2)}, {"dropout": 0.1}, {"is_causal": False}, {"sliding_window": 4}, {"one_to_come": 1}],
 )
 def test_an_argument_that_is_not_implemented_is_refused(argument):
-    tree, inputs = Tree([Path.of_text([1, 2, 3])]), [torch.zeros(1, 2, 2, 16)] * 3
+    tree, inputs = Tree([TokenPath.of_text([1, 2, 3])]), [torch.zeros(1, 2, 2, 16)] * 3
     attend = partial(
         AttentionInterface()[NAME],
         None,
@@ -71,7 +71,7 @@ def test_an_argument_that_is_not_implemented_is_refused(argument):
 
 def test_the_cost_follows_the_edges_not_the_square_of_the_row():
     def visited(groups):
-        tree = Tree([Path.of_text([0, g] + [1] * 254 + [b] * 129) for g in range(groups) for b in range(2, 18)])
+        tree = Tree([TokenPath.of_text([0, g] + [1] * 254 + [b] * 129) for g in range(groups) for b in range(2, 18)])
         blocks, tiles = BlockPlan(tree, None, CPU), FlexPlan(tree, None, CPU).mask
         pairs = (
             np.dot(blocks._sizes, blocks._key_counts),
@@ -105,7 +105,7 @@ def test_flex_tiles_and_mask_give_exactly_the_edges(seed, window):
 def test_flex_attention_forward_gives_the_blockwise_result(monkeypatch):
     """Through torch's reference for the kernel, which has no backward pass on the CPU."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    tree = Tree([Path.of_text([0] * 100 + [branch] * 70) for branch in range(3)])
+    tree = Tree([TokenPath.of_text([0] * 100 + [branch] * 70) for branch in range(3)])
     inputs = [torch.randn(1, heads, len(tree.ids), 16) for heads in (4, 2, 2)]
     found, expected = (kind(tree, 150, CPU).attend(*inputs, 0.31, 2.0) for kind in (FlexPlan, BlockPlan))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

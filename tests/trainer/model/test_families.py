@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from inflight_common.errors import ConfigError
 from tests.trainer.support import TEXT, default_gradient, learner_gradients, make_config, random_groups, relative_error
-from trainer.layout.paths import Path
+from trainer.layout.paths import TokenPath
 from trainer.layout.tree import Tree
 from trainer.model import head, resources
 from trainer.model.load import load_policy
@@ -28,9 +28,9 @@ def test_tree_and_plain_layouts_give_the_models_own_gradient(family, name):
     groups = random_groups(model, 0, count=2) + random_groups(model, 1, count=3, scale=30)
     expected = default_gradient(model, groups)
     for settings in ({"layout": "tree"}, {"layout": "tree", "micro_batch_tokens": 70}, {"layout": "plain"}):
-        (found,), tally = learner_gradients(make_config(family(name), trainer=settings), [groups])
+        (found,), metrics = learner_gradients(make_config(family(name), trainer=settings), [groups])
         assert relative_error(found, expected) < 1e-4, settings
-        assert tally.sums["tokens"] > 300
+        assert metrics.sums["tokens"] > 300
 
 
 @pytest.mark.parametrize("name", ["lfm2", "gpt_oss", "bloom"])
@@ -79,7 +79,11 @@ def test_the_trainer_stretches_positions_as_the_server_is_told_to(family):
 def test_the_heads_gradient_in_bfloat16_errs_no_more_for_many_chunks():
     torch.manual_seed(0)
     ids = torch.randint(256, (2049,))
-    tree, hidden, direction = Tree([Path.of_text(ids.tolist())]), torch.randn(2048, 32).bfloat16(), torch.randn(2048)
+    tree, hidden, direction = (
+        Tree([TokenPath.of_text(ids.tolist())]),
+        torch.randn(2048, 32).bfloat16(),
+        torch.randn(2048),
+    )
     layer = torch.nn.Linear(32, 256, dtype=torch.bfloat16)
     model = SimpleNamespace(get_output_embeddings=lambda: layer, config=LlamaConfig())
     exact = [each.detach().double().requires_grad_() for each in layer.parameters()]
@@ -90,7 +94,7 @@ def test_the_heads_gradient_in_bfloat16_errs_no_more_for_many_chunks():
 
 
 def test_logits_that_we_cannot_repeat_are_refused(family, monkeypatch):
-    monkeypatch.setattr(head._Shaping, "of", lambda config: head._Shaping(1, None))
+    monkeypatch.setattr(head._LogitTransform, "of", lambda config: head._LogitTransform(1, None))
     with pytest.raises(ConfigError, match="can't repeat in chunks"):
         load_policy(make_config(family("granite")), World(), TEXT)
 
@@ -164,7 +168,7 @@ def test_flops_are_those_that_torch_counts(tiny_model):
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    policy, tree = load_policy(make_config(tiny_model), World(), TEXT), Tree([Path.of_text(TEXT)])
+    policy, tree = load_policy(make_config(tiny_model), World(), TEXT), Tree([TokenPath.of_text(TEXT)])
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         policy(tree)
     assert resources.Flops(policy.model).of(tree) == pytest.approx(3 * counter.get_total_flops(), rel=0.03)

@@ -9,7 +9,7 @@ from inflight_common.errors import ExitCode
 from inflight_common.runtime.vitals import vitals
 from tests.trainer.support import make_config
 from trainer.process.failures import describe, reported_failure
-from trainer.world import ConnectError
+from trainer.world import ProcessGroupError
 
 pytestmark = pytest.mark.quick
 
@@ -25,7 +25,7 @@ def has_trained(monkeypatch):
     monkeypatch.setattr(vitals, "state", "running")
 
 
-def test_running_out_of_memory_names_the_keys_and_outranks_its_echo():
+def test_running_out_of_memory_names_the_keys_and_outranks_the_lost_connection():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**58)
     errors = [RuntimeError("Connection closed by peer"), caught.value]
@@ -46,14 +46,14 @@ def test_running_out_of_memory_names_the_keys_and_outranks_its_echo():
         (RuntimeError("CUDA error: device-side assert triggered"), False, "device-side assert"),
         (OSError(errno.EIO, "Input/output error"), True, "Input/output"),
         (IndexError("index 9 is out of bounds"), False, "index 9"),
-        (ConnectError("no interface"), False, "no interface"),
+        (ProcessGroupError("no interface"), False, "no interface"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_only_what_may_pass_is_restarted(error, restarted, words):
     report = describe(error, 0, Path("log"), CONFIG)
     assert report.code == (ExitCode.CRASHED if restarted else ExitCode.FAILED)
-    assert report.is_echo == (words == "lost another rank")
+    assert report.is_secondary == (words == "lost another rank")
     assert words in report.message
 
 

@@ -20,7 +20,7 @@ from tests.trainer.support import TEXT, make_config
 from trainer.learner import Learner
 from trainer.saving import shards
 from trainer.saving.checkpoints import Checkpoints
-from trainer.saving.writer import Writer
+from trainer.saving.writer import BackgroundWriter
 from trainer.world import World
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -36,7 +36,7 @@ def run_with(checkpoint, run):
 
 def restored(world, config):
     optimizer = Learner(config, world, TEXT).optimizer
-    step, _ = Checkpoints(optimizer, config, RunFolder(config.output_dir), Writer(config, world)).restore()
+    step, _ = Checkpoints(optimizer, config, RunFolder(config.output_dir), BackgroundWriter(config, world)).restore()
     whole = {
         name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in optimizer.state().items()
     }

@@ -16,7 +16,7 @@ from contracts.store.saving import unfinished_bytes
 from tests.trainer.ranks import on_ranks, training
 from tests.trainer.support import assert_probe_holds, make_config, random_groups, write_step
 from trainer.saving import publish, shards
-from trainer.saving.writer import Writer
+from trainer.saving.writer import BackgroundWriter
 from trainer.world import World
 
 CHECKPOINT_FILE_BYTES = 20_000
@@ -29,7 +29,7 @@ def watched_training(world, config):
     def noting(event, function):
         return lambda tensor: events.append(event) or function(tensor)
 
-    def settle(writer, path, settle=Writer.settle):
+    def settle(writer, path, settle=BackgroundWriter.settle):
         progress.append(unfinished_bytes(config.output_dir))
         settle(writer, path)
 
@@ -38,10 +38,10 @@ def watched_training(world, config):
         patch.object(publish, "FILE_BYTES", 1000),
         patch.object(publish, "_to_host", noting("copy", publish._to_host)),
         patch.object(DTensor, "full_tensor", noting("gather", DTensor.full_tensor)),
-        patch.object(Writer, "settle", settle),
+        patch.object(BackgroundWriter, "settle", settle),
     ):
         training(world, config)
-    return world.gather((events, progress))
+    return world.all_gather((events, progress))
 
 
 def timeouts(world):
