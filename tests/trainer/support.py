@@ -141,13 +141,14 @@ def write_step(run, step, chunks, ends_epochs=None):
     batches.write_seal(Seal(step=step, chunks=len(chunks), groups=sum(map(len, chunks)), ends_epochs=ends_epochs))
 
 
-def start_trainer(model, run, settings, **options):
-    """The real command. `settings` has dotted keys."""
+def start_trainer(model, run, settings, torchrun=None, **options):
+    """The real command. `settings` has dotted keys. With a list of its flags, it runs under `torchrun`."""
     path = run.with_suffix(".toml")
     values = {"output_dir": str(run), "model.name": str(model), "trainer.cpu_threads": 1, **settings}
     path.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items()))
+    words = ["trainer"] if torchrun is None else ["torch.distributed.run", *torchrun, "-m", "trainer"]
     return subprocess.Popen(
-        python_command("trainer", str(path)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+        python_command(*words, str(path)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
 
 

@@ -23,9 +23,12 @@ _LOST = re.compile("(?i)gloo|by peer|pair closure")
 
 
 class RankFailure(NamedTuple):
-    is_secondary: bool  # it may be of another rank's failure
+    is_secondary: bool  # it may follow from another rank's failure
     code: int
     message: str
+
+
+STOPPED = RankFailure(True, ExitCode.INTERRUPTED, "")
 
 
 def describe(error: BaseException, rank: int, log: Path, config: Config) -> RankFailure:
@@ -56,8 +59,8 @@ def describe(error: BaseException, rank: int, log: Path, config: Config) -> Rank
     return RankFailure(False, ExitCode.FAILED, f"rank {rank}: {cause}{hint}")
 
 
-def reported_failure(reports: Sequence[RankFailure]) -> RunError:
-    first = min(reports)
+def reported_failure(failures: Sequence[RankFailure]) -> RunError:
+    first = min(failures)
     return error_of(first.code, first.message)
 
 

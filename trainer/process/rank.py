@@ -1,38 +1,52 @@
-"""One rank's life: it ends with its launcher, and leaves its failure for the launcher to tell."""
+"""One rank's life: it ends with its launcher, and reports why it did not finish."""
 
 import os
 import signal
 import sys
 import time
-from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import NoReturn
 
+import torch
 from loguru import logger
 
 from contracts.config import Config
 from contracts.store.folder import RunFolder
-from inflight_common.errors import ExitCode
+from inflight_common.errors import ConfigError, ExitCode
+from inflight_common.host.cuda_driver import check_driver
 from inflight_common.runtime.logs import log_to_file, log_to_terminal
 from inflight_common.runtime.process import supervision
 from inflight_common.runtime.reaper import signal_on_parents_death
 from inflight_common.runtime.stopping import stop, stop_signals
 from inflight_common.runtime.vitals import vitals
-from trainer.process.failures import describe
+from trainer.process.failures import STOPPED, RankFailure, describe
 from trainer.world import World
 
 _SECONDARY_DELAY_S = 10  # the first node to exit is the one that a supervisor names, so it should be the one at fault
-_MESSAGE_CHARACTERS = 2000  # a report has to fit a pipe that nobody reads yet
 
 
 def listed_name(rank: int) -> str:
     return f"rank-{rank}"
 
 
-def run_rank(config: Config, variables: dict[str, str], launcher: int, reports: Connection) -> NoReturn:
+def hold_node(folder: RunFolder, node: int) -> AbstractContextManager[object]:
+    return folder.processes.hold("trainer", f"trainer-{node}" if node else "trainer")
+
+
+def check_devices(config: Config) -> None:
+    check_driver(torch.version.cuda, torch.cuda.is_available())
+    gpus, ranks = torch.cuda.device_count(), config.trainer.ranks
+    if 0 < gpus < ranks:
+        raise ConfigError(f"trainer.ranks is {ranks}, but the trainer sees {gpus} GPUs. Set it to {gpus} or less.")
+    if config.trainer.cpu_offload and not gpus:
+        raise ConfigError("trainer.cpu_offload moves state off the GPU, and there is no GPU. Remove it.")
+
+
+def run_rank(config: Config, launcher: int, report: Callable[[RankFailure], int]) -> NoReturn:
+    """As the rank that torchrun's variables name. `report` returns the code to exit with."""
     _end_with(launcher)
-    os.environ.update(variables)
-    rank, folder = int(variables["RANK"]), RunFolder(config.output_dir)
+    rank, folder = int(os.environ["RANK"]), RunFolder(config.output_dir)
     log = folder.logs / (f"trainer-rank{rank}.log" if rank else "trainer.log")
     log_to_terminal("trainer")
     if rank:
@@ -40,12 +54,11 @@ def run_rank(config: Config, variables: dict[str, str], launcher: int, reports: 
     log_to_file(log, config.log.json_lines)
     code: int = ExitCode.FAILED
     try:
-        code = _train(config, folder, rank)
-    except BaseException as error:  # torch's checkpoint errors are no `Exception`
-        report = describe(error, rank, log, config)
-        reports.send((report.is_secondary, int(report.code), report.message[:_MESSAGE_CHARACTERS]))
+        code = ExitCode.FINISHED if _train(config, folder, rank) else report(STOPPED)
+    except BaseException as error:
         logger.opt(exception=error).debug("rank {} failed", rank)
-        if report.is_secondary and not stop.requested:
+        code = report(failure := describe(error, rank, log, config))
+        if failure.is_secondary and not stop.requested:
             time.sleep(_SECONDARY_DELAY_S)
     finally:
         with suppress(OSError):
@@ -53,7 +66,7 @@ def run_rank(config: Config, variables: dict[str, str], launcher: int, reports: 
         os._exit(code)  # a thread may be stuck in a collective
 
 
-def _train(config: Config, folder: RunFolder, rank: int) -> ExitCode:
+def _train(config: Config, folder: RunFolder, rank: int) -> bool:
     with folder.processes.hold("rank", listed_name(rank)), ExitStack() as graceful:
         from trainer.loop import train
 
@@ -63,8 +76,7 @@ def _train(config: Config, folder: RunFolder, rank: int) -> ExitCode:
             vitals.running()
 
         with World.joined(config) as world:
-            finished = train(config, folder, world, "DEBUG" if supervision()[0] else "INFO", on_ready)
-    return ExitCode.FINISHED if finished else ExitCode.INTERRUPTED
+            return train(config, folder, world, "DEBUG" if supervision()[0] else "INFO", on_ready)
 
 
 def _end_with(launcher: int) -> None:
@@ -73,7 +85,6 @@ def _end_with(launcher: int) -> None:
         signal.signal(number, signal.SIG_DFL)
     if stop.requested:  # the launcher's handler took it, just before or after the fork
         signal.raise_signal(signal.SIGTERM)
-    stop.grace_s = None  # the launcher keeps the time
     signal_on_parents_death(signal.SIGKILL)
     if os.getppid() != launcher:
         signal.raise_signal(signal.SIGKILL)

@@ -23,30 +23,25 @@ class Rendezvous:
     port: int
     store: TCPStore  # the ranks share its server
 
-    @property
-    def endpoint(self) -> str:
-        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
-
-    def variables(self, local_rank: int) -> dict[str, str]:
-        """What torchrun would tell one of this node's ranks."""
+    def variables(self) -> list[dict[str, str]]:
+        """What torchrun would tell each of this node's ranks."""
         ranks = self.config.trainer.ranks
-        return {
-            "RANK": str(self.node * ranks + local_rank),
-            "LOCAL_RANK": str(local_rank),
+        shared = {
             "WORLD_SIZE": str(self.config.trainer.nodes * ranks),
             "LOCAL_WORLD_SIZE": str(ranks),
             "MASTER_ADDR": self.ip,
             "MASTER_PORT": str(self.port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
+        return [{"RANK": str(self.node * ranks + each), "LOCAL_RANK": str(each), **shared} for each in range(ranks)]
 
     def wait_for_all(self) -> None:
-        nodes = self.config.trainer.nodes
-        wait = _wait(self.config, f"all {nodes} trainer nodes to join {self.endpoint}")
+        nodes, address = self.config.trainer.nodes, self.config.trainer.rendezvous
+        wait = _wait(self.config, f"all {nodes} trainer nodes to join {address}")
         try:
             wait.block_until(lambda: self.store.add("joined", 0) + 1 >= nodes, poll_s=0.1)
         except DistError:
-            raise CrashError(f"lost the trainer node at {self.endpoint}. See its log.") from None
+            raise CrashError(f"lost the trainer node at {address}. See its log.") from None
 
 
 def join_rendezvous(config: Config) -> Rendezvous:

@@ -1,4 +1,4 @@
-"""`trainer CONFIG`, as a real process."""
+"""`trainer CONFIG` and `torchrun -m trainer CONFIG`, as real processes."""
 
 import os
 import signal
@@ -25,9 +25,9 @@ def folder(tmp_path):
 def start(tiny_model, folder):
     started = []
 
-    def start(settings, env=os.environ):
+    def start(settings, env=os.environ, torchrun=None):
         env = {**env, "CUDA_VISIBLE_DEVICES": ""}
-        started.append(start_trainer(tiny_model, folder.path, settings, env=env, start_new_session=True))
+        started.append(start_trainer(tiny_model, folder.path, settings, torchrun, env=env, start_new_session=True))
         return started[-1]
 
     yield start
@@ -171,3 +171,53 @@ def test_a_bad_config_is_refused_before_torch_is_imported(start, settings, messa
     assert message in output
     assert "pydantic" in output
     assert "torch" not in output
+
+
+def torchrun_flags(ranks, *more):
+    return [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *more]
+
+
+def test_under_torchrun_a_sigterm_checkpoints_and_two_nodes_resume(start, folder, plain_model):
+    trainer = start({"trainer.lr": 1e-3}, torchrun=torchrun_flags(2))
+    publish(folder, 1, plain_model, trainer)
+    ranks = ranks_of(trainer)
+    assert {each.name for each in folder.processes.alive()} == {"trainer", "rank-0", "rank-1"}
+    assert folder.starts.newest("trainer").as_config().trainer.ranks == 2
+    trainer.terminate()
+    output = trainer.communicate(timeout=60)[0]
+    assert files.numbered(folder.checkpoints) == [1], output
+    assert "error:" not in output
+    assert_ended(ranks)
+
+    flags, settings = torchrun_flags(1, "--nnodes=2"), {"max_steps": 2, "trainer.nodes": 2}
+    write_step(folder.path, 2, [])  # an empty step publishes the checkpoint as it is
+    nodes = [start(settings, torchrun=[*flags, f"--node-rank={node}"]) for node in range(2)]
+    outputs = [node.communicate(timeout=200)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    assert folder.weights.manifest(2).probe == folder.weights.manifest(1).probe
+    assert files.numbered(folder.checkpoints) == [1, 2]
+
+
+def test_under_torchrun_a_ranks_failure_is_printed_with_its_exit_code(start):
+    trainer = start({"trainer.algorithm.loss": "absent:loss"}, torchrun=torchrun_flags(1))
+    output = trainer.communicate()[0]
+    assert trainer.returncode
+    assert len([line for line in output.splitlines() if "error:" in line and "absent:loss" in line]) == 1
+    assert "exitcode: 2" in output
+
+
+@pytest.mark.parametrize(
+    ("settings", "size", "facts"),
+    [
+        ({"trainer.ranks": 8}, 4, ["trainer.ranks", "8", "--nproc-per-node"]),
+        ({"trainer.nodes": 1}, 4, ["trainer.nodes", "--nnodes"]),
+        ({}, 3, ["--nproc-per-node"]),
+    ],
+)
+def test_counts_that_differ_from_torchruns_are_refused(start, folder, settings, size, facts):
+    counts = {"LOCAL_WORLD_SIZE": "2", "GROUP_WORLD_SIZE": "2", "WORLD_SIZE": str(size)}
+    trainer = start(settings, {**os.environ, "TORCHELASTIC_RUN_ID": "none", **counts})
+    (line,) = trainer.communicate()[0].splitlines()
+    assert trainer.returncode == 2
+    assert all(fact in line for fact in facts)
+    assert not folder.path.exists()
