@@ -1,5 +1,6 @@
 """Users' and models' text, on its way from a file or to a terminal."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -63,9 +64,10 @@ def _with_plain_line_ends(text: str) -> str:
 def _detect(data: bytes, path: Path, fix: str) -> str:
     from charset_normalizer import from_bytes  # every process imports this module, and few read a file
 
-    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
+    # At any finite threshold it rejects some valid UTF-8 that is rich in symbols.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     # It ranks by how much each reading looks like prose, which puts "√2 ≈ 1.41" in UTF-8 below its garbled form.
-    match = min(matches, key=lambda each: each.encoding != "utf_8", default=None)
+    match = min(matches, key=lambda each: ("\0" in str(each).rstrip("\0"), each.encoding != "utf_8"), default=None)
     if match is None:
         raise ConfigError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. {fix}.")
     if match.encoding != "utf_8" and not match.bom:

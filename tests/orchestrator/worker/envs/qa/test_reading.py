@@ -64,7 +64,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("word", "encoding"),
-    [("Niño", "cp1252"), ("Niño", "utf-16-le"), *((word, "utf-8") for word in ("Niño", "√2 ≈ 1.41", "€5", "中文"))],
+    [
+        ("Niño", "cp1252"),
+        ("Niño", "utf-16-le"),
+        *((word, "utf-8") for word in ("Niño", "√2 ≈ 1.41", "€5", "中文", "ÀÉÎÕÜ", "€±\x1b[0m")),
+    ],
 )
 def test_a_word_stays_as_it_is_and_a_guessed_encoding_is_named(tmp_path, word, encoding):
     path, warnings = saved(tmp_path, "q.csv", f"question,answer\n{word},{word}\n".encode(encoding)), []
