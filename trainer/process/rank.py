@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -86,5 +87,10 @@ def _end_with(launcher: int) -> None:
     if stop.requested:  # the launcher's handler took it, just before or after the fork
         signal.raise_signal(signal.SIGTERM)
     signal_on_parents_death(signal.SIGKILL)
-    if os.getppid() != launcher:
-        signal.raise_signal(signal.SIGKILL)
+
+    def watch() -> None:  # for macOS, and for a launcher that was gone already
+        while os.getppid() == launcher:
+            time.sleep(1)
+        os._exit(ExitCode.CRASHED)
+
+    threading.Thread(target=watch, name="launcher", daemon=True).start()

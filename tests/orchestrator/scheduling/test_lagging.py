@@ -6,18 +6,21 @@ import json
 import signal
 import threading
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import anyio
 import httpx
 import uvicorn
+from starlette.responses import Response
+from starlette.routing import request_response
 
 from contracts.config import load_config
 from contracts.store.batches import Batches
 from inflight_common.host.network import free_port
 from inflight_common.runtime.waiting import Wait
 from orchestrator.scheduling.run import orchestrate
-from orchestrator.worker.envs.agents.http import Response, handling
+from orchestrator.worker.envs.agents.http import _handle
 from testkit.runs import Part, trained_groups
 from testkit.sleeping_server import sleeping_servers
 from testkit.sleeping_trainer import sleeping_trainer
@@ -27,15 +30,16 @@ from testkit.sleeping_trainer import sleeping_trainer
 def tapped_server(before):
     """A sleeping server behind a relay, which awaits `before(request)` and cancels that if the client hangs up."""
 
-    async def relay(request):
-        await before(request)
-        reply = await client.request(request.method, request.path, content=request.body)
+    async def relay(request, body):
+        await before(SimpleNamespace(path=request.url.path, body=body))
+        reply = await client.request(request.method, request.url.path, content=body)
         return Response(reply.content, reply.status_code)
 
     with sleeping_servers() as [behind]:
         client = httpx.AsyncClient(base_url=behind.url.removesuffix("/v1"), trust_env=False, timeout=60)
         options = {"port": free_port(), "lifespan": "off", "log_config": None, "timeout_graceful_shutdown": 1}
-        server = uvicorn.Server(uvicorn.Config(handling(relay), interface="asgi3", timeout_keep_alive=600, **options))
+        app = request_response(partial(_handle, relay))
+        server = uvicorn.Server(uvicorn.Config(app, timeout_keep_alive=600, **options))
         thread = threading.Thread(target=server.run)
         thread.start()
         try:
