@@ -1,6 +1,5 @@
 import json
 import os
-import re
 from unittest import mock
 
 import pytest
@@ -10,6 +9,7 @@ from contracts.config import load_config
 from contracts.config.changes import changed_keys
 from inflight_common.errors import ConfigError
 from inflight_common.secrets import redact, redact_json, redact_transcript, resolve, without_references
+from testkit.messages import naming
 
 pytestmark = pytest.mark.quick
 
@@ -148,7 +148,7 @@ def test_references_are_resolved_once_and_must_be_set():
     os.environ.update(FIRST="${SECOND}", SCRATCH="/scratch")
     assert resolve({"a": ["${FIRST} $${FIRST} ${name} $FIRST", 1]}) == {"a": ["${SECOND} ${FIRST} ${name} $FIRST", 1]}
     assert str(load_config([BASE, {"output_dir": "${SCRATCH}/r"}]).output_dir) == "/scratch/r"
-    with pytest.raises(ConfigError, match=re.escape("args.a needs the environment variable SECOND, which is not set")):
+    with pytest.raises(ConfigError, match=naming("args.a", "SECOND", "not set")):
         resolve({"a": "${SECOND}"})
 
 

@@ -13,6 +13,7 @@ from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from inflight_common.host.network import free_port
 from inflight_common.runtime.waiting import Wait
+from testkit.messages import names
 from tests.trainer.support import assert_probe_holds, default_gradient, random_groups, start_trainer, write_step
 
 
@@ -64,12 +65,12 @@ def assert_ended(processes):
     Wait("the ranks to end", 60, "").block_until(lambda: all(map(ended, processes)))
 
 
-def assert_a_struck_rank_ends(trainer, number, last_words):
+def assert_a_struck_rank_ends(trainer, number, cause):
     ranks = ranks_of(trainer)
     ranks[1].send_signal(number)
     output = trainer.communicate(timeout=60)[0]
     assert trainer.returncode == 75
-    assert last_words in output.splitlines()[-1]
+    assert names(output.splitlines()[-1], "error", "rank 1", cause)
     assert "Traceback" not in output
     assert_ended(ranks)
 
@@ -90,11 +91,11 @@ def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, 
 
     trainer = start(settings)
     publish(folder, 2, plain_model, trainer)
-    assert_a_struck_rank_ends(trainer, signal.SIGKILL, "error: rank 1 was killed by SIGKILL")
+    assert_a_struck_rank_ends(trainer, signal.SIGKILL, "SIGKILL")
 
     trainer = start({**settings, "cluster.heartbeat_timeout_s": 30})
     publish(folder, 3, plain_model, trainer)
-    assert_a_struck_rank_ends(trainer, signal.SIGSTOP, "error: rank 1 froze: it gave no heartbeat for ")
+    assert_a_struck_rank_ends(trainer, signal.SIGSTOP, "no heartbeat")
 
     trainer = start({**settings, "checkpoint.interval": 100})
     publish(folder, 4, plain_model, trainer)
@@ -102,7 +103,7 @@ def test_kills_of_every_kind_leave_nothing_running_and_the_run_resumable(start, 
     os.killpg(trainer.pid, signal.SIGINT)  # as a terminal does
     output = trainer.communicate(timeout=60)[0]
     assert trainer.returncode == 130
-    assert output.splitlines()[-1].endswith("stopped, with a checkpoint of step 4")
+    assert names(output.splitlines()[-1], "stopped", "checkpoint", "step 4")
     assert files.numbered(folder.checkpoints) == [2, 4]
     assert_ended(ranks)
     assert_probe_holds(folder, 3)

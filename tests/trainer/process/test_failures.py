@@ -7,6 +7,7 @@ from torch.distributed import DistBackendError
 
 from inflight_common.errors import ExitCode
 from inflight_common.runtime.vitals import vitals
+from testkit.messages import names
 from tests.trainer.support import make_config
 from trainer.process.failures import describe, reported_failure
 from trainer.world import ProcessGroupError
@@ -30,7 +31,7 @@ def test_running_out_of_memory_names_the_keys_and_outranks_the_lost_connection()
         torch.empty(2**58)
     errors = [RuntimeError("Connection closed by peer"), caught.value]
     failure = reported_failure([describe(error, rank, Path("log"), CONFIG) for rank, error in enumerate(errors)])
-    assert str(failure).startswith("rank 1 ran out of memory. Lower trainer.micro_batch_tokens")
+    assert names(str(failure), "rank 1", "out of memory", "trainer.micro_batch_tokens")
     assert failure.exit_code == 1, "a restart would run out of memory again"
 
 

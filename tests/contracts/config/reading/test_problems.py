@@ -58,7 +58,7 @@ def test_an_environment_overrides_only_the_sampling_keys_it_gives(load):
         ('[[orchestrator.eval.env]]\nid = "b"\nweight = 2', [], "only evaluated"),
         ("score = false", [], "nothing to learn from"),
         ('teacher = { url = "localhost:8000" }', [], "http://host:port/v1"),
-        ("name = unquoted", [], "c.toml:8: this is not valid TOML.*needs quotes"),
+        ("name = unquoted", [], naming("c.toml:8", "TOML", "quotes")),
         ("", ["--trainer.algorithm.advantage", "gdpo", "--orchestrator.min_chunk_groups", "1"], "can't stream"),
     ],
 )

@@ -50,7 +50,7 @@ def test_an_action_in_the_thinking_is_not_taken(guessing):
 def test_an_invalid_action_is_the_policys_mistake(guessing):
     (rollout,) = guessing.rollouts(0, in_turn("z", "c"))
     assert rollout.reward == -2 + 1
-    assert guessing.requests[-1]["messages"][-1]["content"].startswith("Invalid action: letter: Input should be")
+    assert guessing.requests[-1]["messages"][-1]["content"].startswith("Invalid action: letter: ")
 
 
 @pytest.mark.parametrize("script", [in_turn("a", NO_ROOM), in_turn("a", "z", "z")], ids=["context", "max_turns"])

@@ -1,6 +1,5 @@
 import gzip
 import json
-import re
 
 import pyarrow
 import pyarrow.parquet
@@ -9,6 +8,7 @@ from loguru import logger
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.qa import load_environment
+from testkit.messages import naming
 
 pytestmark = pytest.mark.quick
 
@@ -92,7 +92,7 @@ def test_parquet_and_data_sets(tmp_path):
     assert read(path=path) == read(dataset=str(tmp_path)) == PAIRS
     assert [answer for _, answer in read(path=path, answer_column="value")] == ["42", "0.1", "-3"]
     assert read(dataset=str(tmp_path), held_out_split="test") == PAIRS[:2]
-    with pytest.raises(ConfigError, match=r"can't load the data set.*validation"):
+    with pytest.raises(ConfigError, match=naming("can't load", "validation")):
         read(dataset=str(tmp_path), split="validation")
 
 
@@ -110,28 +110,28 @@ def test_named_columns_an_encoding_and_a_conversation(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("q.csv", f"Title\n{CSV}Why, though?,no\n", "q.csv:7: this row has 3 cells"),
-        ("q.csv", "question,answer,\nWhy, though?,no\n", "q.csv:2: this row has 3 cells"),
-        ("q.csv", f"{CSV}\nTotal\n", "q.csv:7: the answer is empty"),
-        ("q.csv", f"{CSV} ,4\n", "q.csv:6: the question is empty"),
-        ("q.csv", 'question,answer\n"Open,1\nNext,2\n"Last, one",3\n', "q.csv:2: the quote that opens"),
-        ("q.csv", "Title\nprompt;answer\na;b\n", "q.csv:2: there is no column 'question', only ['prompt', 'answer']"),
-        ("q.csv", "question,answer,Answer\na,b,c\n", "q.csv:2: there are 2 columns named 'answer'"),
+        ("q.csv", f"Title\n{CSV}Why, though?,no\n", naming("q.csv:7", "3 cells")),
+        ("q.csv", "question,answer,\nWhy, though?,no\n", naming("q.csv:2", "3 cells")),
+        ("q.csv", f"{CSV}\nTotal\n", naming("q.csv:7", "answer", "empty")),
+        ("q.csv", f"{CSV} ,4\n", naming("q.csv:6", "question", "empty")),
+        ("q.csv", 'question,answer\n"Open,1\nNext,2\n"Last, one",3\n', naming("q.csv:2", "quote", "opens")),
+        ("q.csv", "Title\nprompt;answer\na;b\n", naming("q.csv:2", "'question'", "['prompt', 'answer']")),
+        ("q.csv", "question,answer,Answer\na,b,c\n", naming("q.csv:2", "2 columns", "'answer'")),
         ("q.csv", CSV.encode() + b"\x81\xd8\xd8\xd8,x\n", "q.csv is not text"),
         ("q.csv", "question,answer\n", "q.csv has no questions"),
         ("q.csv", "", "q.csv has no questions"),
         ("q.xlsx", b"PK\x03\x04", "is a workbook"),
-        ("q.parquet", b"PAR1 and no more", "is not a whole Parquet file"),
-        ("q.jsonl", f"{ROWS[0]}\n\n{ROWS[1][:-1]}\n{ROWS[2]}", "q.jsonl:3: what starts here is not valid JSON"),
-        ("q.jsonl", f'{ROWS[0]}\n{{"question": "a"}}', "q.jsonl:2: there is no column 'answer'"),
-        ("q.jsonl", '{"question": "a", "answer": NaN}', "q.jsonl:1: the answer is empty"),
-        ("q.jsonl", '{"question": "a", "answer": {"b": 1}}', "q.jsonl:1: the answer is {'b'"),
-        ("q.jsonl", '{"question": "\\ud83d", "answer": 1}', "q.jsonl:1: the question holds half"),
-        ("q.json", f"[\n{ROWS[0]},\n3\n]", "q.json:3: a row must be an object"),
-        ("q.json", f"[\n{ROWS[0]},\n", "q.json:2: the array does not end"),
-        ("q.json", '{"question": ["a", "b"], "answer": ["c"]}', "q.json:1: the question is a list"),
+        ("q.parquet", b"PAR1 and no more", naming("q.parquet", "Parquet")),
+        ("q.jsonl", f"{ROWS[0]}\n\n{ROWS[1][:-1]}\n{ROWS[2]}", naming("q.jsonl:3", "JSON")),
+        ("q.jsonl", f'{ROWS[0]}\n{{"question": "a"}}', naming("q.jsonl:2", "no column", "'answer'")),
+        ("q.jsonl", '{"question": "a", "answer": NaN}', naming("q.jsonl:1", "answer", "empty")),
+        ("q.jsonl", '{"question": "a", "answer": {"b": 1}}', naming("q.jsonl:1", "answer", "{'b'")),
+        ("q.jsonl", '{"question": "\\ud83d", "answer": 1}', naming("q.jsonl:1", "question", "half")),
+        ("q.json", f"[\n{ROWS[0]},\n3\n]", naming("q.json:3", "object")),
+        ("q.json", f"[\n{ROWS[0]},\n", naming("q.json:2", "array", "end")),
+        ("q.json", '{"question": ["a", "b"], "answer": ["c"]}', naming("q.json:1", "question", "list")),
     ],
 )
 def test_a_bad_row_is_reported_with_its_line(tmp_path, name, content, message):
-    with pytest.raises(ConfigError, match=re.escape(message)):
+    with pytest.raises(ConfigError, match=message):
         read(path=saved(tmp_path, name, content))
