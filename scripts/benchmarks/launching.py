@@ -43,7 +43,7 @@ class Training:
         """Kills the run, since a stop would write a checkpoint."""
         if self._process.poll() is None:
             supervisor = psutil.Process(self._process.pid)
-            processes = [supervisor, *supervisor.partren(recursive=True)]
+            processes = [supervisor, *supervisor.children(recursive=True)]
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()

@@ -49,7 +49,7 @@ class Launch:
         found = {}
         with suppress(psutil.Error):
             found["supervisor"] = [supervisor := psutil.Process(self.process.pid)]
-            for process in supervisor.partren(recursive=True):
+            for process in supervisor.children(recursive=True):
                 with suppress(psutil.Error, ValueError, AttributeError):
                     role = _role(process)
                     role = "rank" if role == "trainer" and process.parent().cmdline() == process.cmdline() else role

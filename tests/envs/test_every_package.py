@@ -1,14 +1,14 @@
 import ast
 from collections import Counter
 from functools import cache
-from pathlib import Path
 
 import pytest
 
 from orchestrator.worker.envs import discovery
+from testkit import ROOT
 from tests.envs.support import play, question
 
-PACKAGES = sorted(path.parent.name for path in (Path(__file__).parents[2] / "envs").glob("*/__init__.py"))
+PACKAGES = sorted(path.parent.name for path in (ROOT / "envs").glob("*/__init__.py"))
 # How an answer is given, and the most that one reply to every question may earn.
 REPLIES = {
     "larger_number": ("{}", 0.1),
@@ -57,7 +57,7 @@ async def test_no_constant_reply_scores_well(package):
 
 
 def test_it_imports_nothing_of_ours(package):
-    for path in (Path(__file__).parents[2] / "envs" / package).glob("*.py"):
+    for path in (ROOT / "envs" / package).glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]

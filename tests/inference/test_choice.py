@@ -2,7 +2,6 @@ import re
 import shlex
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +10,7 @@ from inflight_common import extras
 from inflight_common.errors import ConfigError
 from inflight_common.host.cuda_driver import check_driver
 from inflight_common.host.gpus import visible_gpus
+from testkit import ROOT
 from testkit.messages import naming
 
 pytestmark = pytest.mark.quick
@@ -66,9 +66,7 @@ def test_on_a_gpu_the_embedded_server_has_to_be_asked_for(gpus, other_environmen
 def test_without_the_clones_settings_vllm_is_installed_apart_from_verifiers(monkeypatch, tool):
     monkeypatch.setattr(extras, "install_command", lambda extra: f"{tool} '.[{extra}]'")
     create, install = map(shlex.split, re.search("`(.*)`", extras.vllm_advice())[1].split(" && "))
-    [wanted] = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]["vllm"]
+    [wanted] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
     assert install[-1] == wanted.partition(";")[0]
     assert any(word.startswith(create[-1]) for word in install)
 

@@ -9,10 +9,11 @@ import pytest
 from contracts.config import load_config
 from inflight_common.host.network import free_port
 from inflight_rl.launch.local import local_parts
+from testkit import ROOT
 from testkit.runs import rl, rl_lines
 from tests.envs.support import provide_reasoning_gym
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+CONFIGS = ROOT / "configs"
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 import json
-from pathlib import Path
 
 import pytest
 
 from inflight_common.errors import ConfigError
 from inflight_rl.commands.plan import main
+from testkit import ROOT
 from testkit.messages import naming
 
-WORKLOADS = Path(__file__).parents[3] / "configs" / "workloads.toml"
+WORKLOADS = ROOT / "configs" / "workloads.toml"
 SMALL = """\
 [small]
 steps = 10

@@ -11,10 +11,11 @@ from contracts.config.schema import all_keys, field_at, table_in
 from inflight_common.errors import ConfigError
 from inflight_rl.commands import init, schema
 from orchestrator.worker.envs import discovery
+from testkit import ROOT
 
 pytestmark = pytest.mark.quick
 
-CONFIGS = Path(__file__).parents[3] / "configs"
+CONFIGS = ROOT / "configs"
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from contracts.config import load_config, migration, parse_config_arguments
 from contracts.config.changes import changed_keys
 from contracts.config.schema import field_at, json_schema
 from inflight_common.errors import ConfigError
+from testkit import ROOT
 from testkit.messages import naming
 
 pytestmark = pytest.mark.quick
@@ -200,12 +201,12 @@ def test_another_systems_key_gets_our_name_as_in_the_manual(theirs, ours):
     assert field_at(ours.split("."))
     with pytest.raises(ConfigError, match=re.escape(f"Here it is {ours}.")):
         load_config(["base.toml", {theirs.replace("orchestrator.env.", "orchestrator.env.0."): 1}])
-    page = (Path(__file__).parents[3] / "docs" / "migrating.md").read_text()
+    page = (ROOT / "docs" / "migrating.md").read_text()
     assert re.search(rf"`{re.escape(theirs)}`[^|]*\| `{re.escape(ours)}` \|", page)
 
 
 def test_every_key_that_the_manual_offers_a_newcomer_exists():
-    page = (Path(__file__).parents[3] / "docs" / "migrating.md").read_text()
+    page = (ROOT / "docs" / "migrating.md").read_text()
     ours = [key for cell in re.findall(r"(?m)^\| `[^|]*\|([^|]*)", page) for key in re.findall("`(.*?)`", cell)]
     assert len(ours) > 60
     assert [key for key in ours if not field_at(key.split("."))] == []

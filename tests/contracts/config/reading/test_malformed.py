@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from contracts.config import Config, load_config, migration
 from contracts.config.schema import all_keys
 from inflight_common.errors import ConfigError
+from testkit import ROOT
 
-GOOD = (Path(__file__).parents[3] / "configs" / "quickstart.toml").read_bytes()
+GOOD = (ROOT / "configs" / "quickstart.toml").read_bytes()
 BASE = {"output_dir": "run", "max_steps": 9, "model": {"name": "m"}, "orchestrator": {"env": [{"id": "a"}]}}
 LONGER = int(os.environ.get("CONFIG_FUZZ_EXAMPLES", "0"))  # asks for this many fresh examples a test
 fuzz = settings(

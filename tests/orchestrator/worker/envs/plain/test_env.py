@@ -7,7 +7,6 @@ import sys
 import threading
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -15,6 +14,7 @@ import pytest
 from inflight_common.errors import ConfigError
 from inflight_rl.env import Env, LimitError
 from orchestrator.worker.envs.interface import DeadlineError, PromptTooLongError
+from testkit import ROOT
 from testkit.messages import naming
 from testkit.runs import rl_lines, write_config
 from testkit.workers import caught_warnings
@@ -172,7 +172,7 @@ async def test_a_late_rollout_is_not_penalised_for_what_servers_cost_it(table, d
 
 
 async def test_the_example_in_the_manual(table):
-    manual = (Path(__file__).parents[5] / "docs" / "environments.md").read_text()
+    manual = (ROOT / "docs" / "environments.md").read_text()
     exec(manual.split("```python")[1].split("```")[0], module := {})
     rollout = await table(module["load_environment"](), ["7", "3"]).rollout()
     assert (rollout.calls, rollout.components) == (2, {"quick": 0.5})
