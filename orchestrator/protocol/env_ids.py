@@ -20,7 +20,7 @@ ENTRY_POINT_GROUP = "inflight_rl.envs"
 # Not entry points, because those can't be seen from an environment's own virtual environment.
 _FRAMEWORKS = {
     "nemo-gym": "orchestrator.worker.envs.nemo_gym.adapter:load_environment",
-    "openenv": "orchestrator.worker.envs.openenv.adapter:load_environment",
+    "openenv": "orchestrator.worker.envs.openenv.adapter:OpenEnvEnvironment",
     "python": "orchestrator.worker.envs.handed_over:load_environment",
     "verifiers-server": "orchestrator.worker.envs.verifiers.server:load_environment",
     "verifiers-v1": "orchestrator.worker.envs.verifiers.v1:load_environment",

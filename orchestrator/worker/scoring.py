@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from contracts.records import ID_BYTES, Body, Call, Rollout, link_calls
-from inflight_common.secrets import redact_json
+from inflight_common.secrets import redact_json, redact_transcript
 from orchestrator.protocol.messages import Load, RunRollout, ScoredGroup
 from orchestrator.worker.calls.policy import RecordingPolicy
 from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Score
@@ -129,8 +129,7 @@ def _answer_text(answer: object) -> str | None:
         text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=_plain)
     except (TypeError, ValueError):  # keys that are not text, or a cycle
         text = repr(answer)
-    [document] = redact_json([json.dumps(text, ensure_ascii=False).encode(errors="replace")])
-    text = json.loads(document)
+    text = redact_transcript(text).encode(errors="replace").decode()  # half a surrogate pair can't be sent
     return (text if len(text) <= _ANSWER_CHARACTERS else text[: _ANSWER_CHARACTERS - 1] + "…") or None
 
 

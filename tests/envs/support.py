@@ -6,6 +6,7 @@ import tomllib
 from importlib.util import find_spec
 
 from orchestrator.worker.envs.interface import Reply
+from orchestrator.worker.envs.thinking import Parts, split_thinking
 from testkit import ROOT
 from testkit.installing import run_uv
 
@@ -27,12 +28,13 @@ class ScriptedPolicy:
 
     def _reply(self, said):
         if isinstance(said, str):
-            return Reply({"role": "assistant", "content": said}, "stop", 1, 1, [], [], [])
+            return Reply({"role": "assistant", "content": said}, "stop", 1, 1, [], [], [], split_thinking(said))
         calls = [
             {"id": f"call-{index}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
             for index, (name, arguments) in enumerate(said)
         ]
-        return Reply({"role": "assistant", "content": None, "tool_calls": calls}, "tool_calls", 1, 1, [], [], [])
+        message = {"role": "assistant", "content": None, "tool_calls": calls}
+        return Reply(message, "tool_calls", 1, 1, [], [], [], Parts(None, ""))
 
 
 async def play(env, example, *replies):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -29,7 +30,9 @@ _ENDED = "the rollout has ended"
 def _gateway() -> "Gateway":
     from orchestrator.worker.envs.agents.gateway import Gateway  # most workers never need a web server
 
-    return Gateway()
+    gateway = Gateway()
+    gateway.start()
+    return gateway
 
 
 class Caller(Protocol):
@@ -56,6 +59,7 @@ class RecordingPolicy:
         self._max_seq_len = settings.max_seq_len
         self._transcript = Transcript()
         self._endpoint: Endpoint | None = None
+        self._admission = ExitStack()
         self._running: set[anyio.CancelScope] = set()
         self._busy_since = 0.0
         self._closed = False
@@ -121,14 +125,13 @@ class RecordingPolicy:
     async def endpoint(self) -> Endpoint:
         if self._closed:
             raise CallError(_ENDED)
-        self._endpoint = self._endpoint or _gateway().admit(self)
+        self._endpoint = self._endpoint or self._admission.enter_context(_gateway().endpoint(self))
         return self._endpoint
 
     def close(self) -> None:
         """From here on nothing more is recorded: the key dies, and calls that still run are stopped."""
         self._closed = True
-        if self._endpoint:
-            _gateway().revoke(self._endpoint)
+        self._admission.close()
         for scope in self._running:
             scope.cancel()
 

@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
+
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.extras import install_command
 from inflight_common.secrets import redact, resolve
@@ -29,7 +31,10 @@ def load(env_id: str, args: Mapping[str, Any], evaluated: bool = False) -> Envir
     loader = getattr(importlib.import_module(entry.module), entry.attr or "load_environment", None)
     if not callable(loader):
         raise ConfigError(f"the module {entry.module} has no load_environment function. Add one, or correct the id.")
-    return _adapt(loader(**_arguments(loader, resolve(dict(args)), evaluated)))
+    arguments = _arguments(loader, resolve(dict(args)), evaluated)
+    if entry.module.startswith("orchestrator."):  # the annotations of a user's loader need not be true
+        _check_types(loader, arguments)
+    return _adapt(loader(**arguments))
 
 
 def explain(error: BaseException) -> str:
@@ -61,6 +66,15 @@ def _arguments(loader: Callable[..., object], args: Mapping[str, Any], evaluated
         takes = ", ".join(name for name in signature.parameters if name not in ours) or "none"
         raise ConfigError(f"args: load_environment {error}. Its arguments are: {takes}.") from None
     return {**args, **ours}
+
+
+def _check_types(loader: Callable[..., object], args: Mapping[str, Any]) -> None:
+    for name, parameter in inspect.signature(loader).parameters.items():
+        try:
+            if name in args:
+                msgspec.convert(args[name], parameter.annotation)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"args.{name} = {args[name]!r} is not valid. {error}.") from None
 
 
 def _adapt(loaded: object) -> Environment:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from contracts.records import Call, Message
 from orchestrator.protocol.messages import Sampling
-from orchestrator.worker.envs.thinking import Parts, split_thinking
+from orchestrator.worker.envs.thinking import Parts
 
 Example = Mapping[str, Any]
 """`example_id`, `prompt` and `answer` where it has them, and whatever else its environment needs."""
@@ -73,7 +73,7 @@ class Reply:
     prompt_ids: list[int]  # these three are empty in an evaluation
     completion_ids: list[int]
     logprobs: list[float]
-    parts: Parts | None = None  # None if the message's own text tells them
+    parts: Parts
     prefill: str = ""  # the start of it that the caller wrote
     dropped_stop: str = ""  # the caller's own stop string, if that ended it
 
@@ -85,20 +85,16 @@ class Reply:
     @property
     def content(self) -> str:
         """The answer, without thinking. Empty if the reply ended inside its thinking."""
-        return self._parts.content
+        return self.parts.content
 
     @property
     def reasoning(self) -> str:
-        return self._parts.reasoning or ""
+        return self.parts.reasoning or ""
 
     def as_served(self, with_stop: bool = False) -> Message:
         """The message as an OpenAI client expects it: without the prefill, and with its stop string only if asked."""
         text = self.text.removeprefix(self.prefill) + (self.dropped_stop if with_stop else "")
         return self.message if text == self.text else {**self.message, "content": text}
-
-    @property
-    def _parts(self) -> Parts:
-        return self.parts or split_thinking(self.text, self.finish_reason == "length")
 
 
 class Policy(Protocol):
@@ -182,9 +178,9 @@ class Environment(ABC):
     @abstractmethod
     async def rollout(self, example: Example, policy: Policy) -> Episode: ...
 
-    @abstractmethod
     def needs_group(self, example: Example) -> bool:
         """Whether `score` must see the whole group at once. Otherwise it gets each episode as it ends."""
+        return False
 
     @abstractmethod
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]: ...

@@ -50,9 +50,10 @@ def test_a_draft_is_not_made_in_a_format_that_only_the_server_reads(after, calls
 
 def test_a_reply_that_was_cut_off_is_continued_and_one_that_the_model_ended_is_not():
     transcript = Transcript()
-    transcript.add([QUESTION], Reply(said("one"), "length", 1, 1, [], [], []))
+    transcript.add([QUESTION], Reply(said("one"), "length", 1, 1, [], [], [], Parts(None, "one")))
     assert transcript.split_prefill([QUESTION, said("one")]) == ([QUESTION], "one")
-    transcript.add([QUESTION], Reply(said("one two"), "stop", 1, 1, [], [], [], prefill="one"), ended=True)
+    continued = Reply(said("one two"), "stop", 1, 1, [], [], [], Parts(None, "one two"), prefill="one")
+    transcript.add([QUESTION], continued, ended=True)
     assert transcript.messages() == [QUESTION, said("one two")]
     for history in ([QUESTION, said("one two")], [QUESTION, said("one"), said("one two")]):
         assert transcript.split_prefill(history) == ([QUESTION, said("one two")], "")

@@ -30,10 +30,6 @@ class _Generation(Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     stream_options: _StreamOptions | None = None
 
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
-
 
 class _Chat(_Generation, kw_only=True):
     messages: Annotated[list[Json], Meta(min_length=1)]
@@ -50,7 +46,7 @@ class ChatCompletions(AgentProtocol):
         request = self._request = parse(self.body, _Chat)
         messages = [plain_message(message) for message in request.messages]
         tools = [] if request.tool_choice == "none" else request.tools
-        return [CallRequest(messages=messages, tools=tools, stop=request.stops)] * request.n
+        return [CallRequest(messages=messages, tools=tools, stop=request.stop)] * request.n
 
     def response(self, replies: Sequence[Reply]) -> Json:
         said = [{"message": reply.as_served(self._request.include_stop_str_in_output)} for reply in replies]
@@ -70,7 +66,7 @@ class Completions(AgentProtocol):
             raise RequestError("`prompt` must be a text, a list of token ids, or a list of those.")
         if len(prompts) * request.n > _MAX_CHOICES:
             raise RequestError(f"A request may ask for up to {_MAX_CHOICES} completions.")
-        return [CallRequest(prompt=each, stop=request.stops) for each in prompts for _ in range(request.n)]
+        return [CallRequest(prompt=each, stop=request.stop) for each in prompts for _ in range(request.n)]
 
     def response(self, replies: Sequence[Reply]) -> Json:
         said = [{"text": reply.as_served(self._request.include_stop_str_in_output)["content"]} for reply in replies]

@@ -31,7 +31,7 @@ class _Server(uvicorn.Server):
         return nullcontext()
 
 
-def serve(handler: Handler, host: str = "127.0.0.1", port: int = 0) -> int:
+def serve(handler: Handler, host: str, port: int) -> int:
     """Serve until the event loop ends. Returns the port."""
     listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

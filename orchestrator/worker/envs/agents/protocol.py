@@ -29,7 +29,7 @@ class CallRequest(msgspec.Struct, frozen=True, kw_only=True):
     messages: Sequence[Message] = ()
     prompt: str | list[int] | None = None  # in place of the messages, and continued with no chat template
     tools: Sequence[Json] = ()
-    stop: Sequence[str] = ()
+    stop: str | Sequence[str] = ()
 
 
 class AgentProtocol(ABC):

@@ -5,7 +5,6 @@ here depends on the weights staying the same within an episode.
 """
 
 import json
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,13 +16,12 @@ from starlette.responses import Response
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.agents import routes
-from orchestrator.worker.envs.agents.gateway import respond
+from orchestrator.worker.envs.agents.gateway import LOOPBACK, Gateway, respond
 from orchestrator.worker.envs.agents.http import json_response
 from orchestrator.worker.envs.agents.protocol import Json
 from orchestrator.worker.envs.agents.responses import Responses
 from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, Score
-from orchestrator.worker.envs.remote.arguments import HostPort, Url, checked, exactly_one, read_rows, require
-from orchestrator.worker.envs.remote.proxy import LOOPBACK, ModelProxy
+from orchestrator.worker.envs.remote.arguments import HostPort, Url, exactly_one, read_rows, require
 from orchestrator.worker.envs.remote.servers import FrameworkError, await_server
 
 if TYPE_CHECKING:
@@ -52,7 +50,6 @@ _NO_ROOM: Json = {  # what Gym's own model servers say when the context is full;
 }
 
 
-@checked
 def load_environment(
     path: str,
     held_out: str | None = None,
@@ -99,9 +96,6 @@ class _GymEnvironment(Environment):
     def examples(self, held_out: bool) -> Examples:
         return self._rows[held_out]
 
-    def needs_group(self, example: Example) -> bool:
-        return False
-
     def _client(self, url: str, cookies: httpx.Cookies | None = None) -> httpx.AsyncClient:
         """One for each episode, since its cookies are the session. The rollout's deadline ends its requests."""
         return httpx.AsyncClient(base_url=url, cookies=cookies, verify=self._tls, timeout=None, trust_env=False)
@@ -112,22 +106,22 @@ class AgentEnvironment(_GymEnvironment):
 
     def __init__(self, rows: dict[bool, list[Json]], listen: str, agents: "str | GymServers") -> None:
         super().__init__(rows)
-        self._proxy = ModelProxy(listen)
+        self._gateway = Gateway(listen)
         self._agents = agents  # the URL of a running one, or servers to start
         self._urls: dict[str | None, str] = {}
 
     async def start(self) -> None:
-        self._proxy.start()
+        self._gateway.start()
         if isinstance(self._agents, str):
             await await_server(self._agents)
             self._urls[None] = self._agents
         else:
             names = {example["agent"] for rows in self._rows.values() for example in rows}
-            self._urls.update(await self._agents.start(names, self._proxy.host, self._proxy.port))
+            self._urls.update(await self._agents.start(names, self._gateway.host, self._gateway.port))
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
         row = example["row"]
-        with self._proxy.ticket(partial(_answer, policy)) as ticket:
+        with self._gateway.ticket(partial(_answer, policy)) as ticket:
             ticketed = {**row, _REQUEST: {**row[_REQUEST], "user": ticket}, "_ng_rollout_id": ticket}
             async with self._client(self._urls[example.get("agent")]) as client:
                 verdict = await _post(client, "/run", ticketed)
@@ -224,5 +218,5 @@ def _score(row: Json, verdict: Json) -> Score:
         raise FrameworkError("NeMo Gym did not verify the episode, or gave no reward")
     figures = {name: value for name, value in verdict.items() if name not in {*row, "reward", "mask_sample"}}
     figures |= verdict.get("reward_components") or {}
-    numbers = {name: float(value) for name, value in figures.items() if isinstance(value, int | float)}
-    return Score(verdict["reward"], {name: value for name, value in numbers.items() if math.isfinite(value)})
+    numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
+    return Score(verdict["reward"], numbers)

@@ -17,44 +17,11 @@ from orchestrator.worker.envs.blocking import Awaited
 from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, LimitError, Policy, Reply, Score
 from orchestrator.worker.envs.openenv import dialogue
 from orchestrator.worker.envs.openenv.sessions import InvalidActionError, Session, Sessions, StepResult
-from orchestrator.worker.envs.remote.arguments import Count, Url, checked, exactly_one, read_rows, require
+from orchestrator.worker.envs.remote.arguments import Count, Url, exactly_one, read_rows, require
 from orchestrator.worker.envs.remote.servers import FrameworkError, LocalServers, await_server
 
 _FIRST_HELD_OUT_SEED = 1_000_000_000
 Resets = Count | str | list[dict[str, Any]]
-
-
-@checked
-def load_environment(
-    url: Url | None = None,
-    app: str | None = None,
-    folder: str = ".",
-    resets: Resets = 10_000,
-    held_out: Resets = 100,
-    system_prompt: str | None = None,
-    render: str | None = None,
-    parse: str | None = None,
-    reward: Literal["sum", "last"] = "sum",
-    invalid_action_reward: float = 0.0,
-) -> Environment:
-    exactly_one(url=url, app=app)
-    if app:
-        require("openenv", f"Add the server's package to venv.install, or run: {install_command('openenv')}")
-        if not Path(folder).is_dir():
-            raise ConfigError(f"args.folder: there is no folder {folder}.")
-    # Held-out seeds mean nothing to an environment whose episodes are listed.
-    listed_only = not isinstance(resets, int) and isinstance(held_out, int)
-    return OpenEnvEnvironment(
-        url=(url or f"http://127.0.0.1:{free_port()}").rstrip("/"),
-        app=app,
-        folder=Path(folder),
-        rows={False: _examples(resets, 0), True: [] if listed_only else _examples(held_out, _FIRST_HELD_OUT_SEED)},
-        system_prompt=system_prompt,
-        render=Awaited(named_function("args.render", render)) if render else None,
-        parse=Awaited(named_function("args.parse", parse)) if parse else None,
-        reward=reward,
-        invalid_action_reward=invalid_action_reward,
-    )
 
 
 @dataclass(slots=True)
@@ -66,41 +33,56 @@ class _EpisodeState:
 
 @dataclass(kw_only=True)
 class OpenEnvEnvironment(Environment):
-    url: str
-    app: str | None
-    folder: Path
-    rows: dict[bool, list[Example]]
-    system_prompt: str | None
-    render: Awaited | None
-    parse: Awaited | None
-    reward: Literal["sum", "last"]
-    invalid_action_reward: float
+    """Its fields are its keys in `args`."""
+
+    url: Url | None = None
+    app: str | None = None
+    folder: str = "."
+    resets: Resets = 10_000
+    held_out: Resets = 100
+    system_prompt: str | None = None
+    render: str | None = None
+    parse: str | None = None
+    reward: Literal["sum", "last"] = "sum"
+    invalid_action_reward: float = 0.0
 
     def __post_init__(self) -> None:
+        exactly_one(url=self.url, app=self.app)
+        if self.app:
+            require("openenv", f"Add the server's package to venv.install, or run: {install_command('openenv')}")
+            if not Path(self.folder).is_dir():
+                raise ConfigError(f"args.folder: there is no folder {self.folder}.")
+        self._url = (self.url or f"http://127.0.0.1:{free_port()}").rstrip("/")
+        self._train = _examples(self.resets, 0)
+        # Held-out seeds mean nothing to an environment whose episodes are listed.
+        listed_only = not isinstance(self.resets, int) and isinstance(self.held_out, int)
+        self._held_out = [] if listed_only else _examples(self.held_out, _FIRST_HELD_OUT_SEED)
+        self._render = Awaited(named_function("args.render", self.render)) if self.render else None
+        self._parse = Awaited(named_function("args.parse", self.parse)) if self.parse else None
         self.reward_weights = {"env_reward": 1.0}
         if self.invalid_action_reward:
             self.reward_weights["invalid_actions"] = self.invalid_action_reward
         self._servers = LocalServers()
-        self._sessions = Sessions(self.url)
+        self._sessions = Sessions(self._url)
 
     def examples(self, held_out: bool) -> Examples:
-        return self.rows[held_out]
+        return self._held_out if held_out else self._train
 
     async def start(self) -> None:
         if self.app:
-            address = ["--host=127.0.0.1", f"--port={httpx.URL(self.url).port}"]
+            address = ["--host=127.0.0.1", f"--port={httpx.URL(self._url).port}"]
             # No pings, since a worker that is busy may answer them late.
             argv = [sys.executable, "-P", "-m", "uvicorn", *address, "--log-level=warning", "--ws-ping-interval=0"]
-            self._servers.spawn(self.app, self.url, [*argv, "--", self.app], self.folder, {})
+            self._servers.spawn(self.app, self._url, [*argv, "--", self.app], Path(self.folder), {})
             await self._servers.await_all()
         else:
-            await await_server(self.url)
+            await await_server(self._url)
         try:
             async with httpx.AsyncClient(timeout=60, follow_redirects=True, trust_env=False) as client:
-                schemas = (await client.get(f"{self.url}/schema")).raise_for_status().json()
+                schemas = (await client.get(f"{self._url}/schema")).raise_for_status().json()
             self._schema = dialogue.ActionSchema(schemas["action"])
         except (httpx.HTTPError, ValueError, KeyError) as error:
-            raise ConfigError(f"{self.url} gives no action schema, so it is no OpenEnv server: {error!r}") from None
+            raise ConfigError(f"{self._url} gives no action schema, so it is no OpenEnv server: {error!r}") from None
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
         async with self._sessions.reset(example["reset"]) as (session, first):
@@ -112,7 +94,7 @@ class OpenEnvEnvironment(Environment):
                 tools = [dialogue.chat_tool(tool) for tool in listed.observation["tools"]]
             system = self._schema.instructions() if self.system_prompt is None else self.system_prompt
             messages: list[Message] = [{"role": "system", "content": system}] if system else []
-            messages.append({"role": "user", "content": await self._text(first)})
+            messages.append({"role": "user", "content": await self._text(first.observation)})
             episode = Episode(messages, state := _EpisodeState(first))
             while not state.step.done:
                 try:
@@ -143,7 +125,7 @@ class OpenEnvEnvironment(Environment):
         if state.step.reward is not None:
             state.rewards.append(state.step.reward)
         if call is None:
-            return await self._text(state.step)
+            return await self._text(state.step.observation)
         text, went_wrong = dialogue.tool_output(state.step.observation)
         episode.tool_errors += went_wrong
         return text
@@ -151,17 +133,14 @@ class OpenEnvEnvironment(Environment):
     async def _action(self, reply: Reply) -> dict[str, Any]:
         if reply.reasoning and not reply.content:
             raise InvalidActionError("the reply has only thinking")
-        if self.parse is None:
+        if self._parse is None:
             return self._schema.parse(reply.content)
-        if (action := await self.parse(reply.text)) is None:
+        if (action := await self._parse(reply.text)) is None:
             raise InvalidActionError("the reply names none")
         return dict(action)
 
-    async def _text(self, step: StepResult) -> str:
-        return str(await self.render(step.observation)) if self.render else dialogue.observation_text(step.observation)
-
-    def needs_group(self, example: Example) -> bool:
-        return False
+    async def _text(self, observation: dict[str, Any]) -> str:
+        return str(await self._render(observation)) if self._render else dialogue.observation_text(observation)
 
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
         return [self._score(episode.state) for episode in episodes]

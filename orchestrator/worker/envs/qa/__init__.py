@@ -50,9 +50,6 @@ class QuestionEnvironment(Environment):
         reply = await policy.chat(example["prompt"])
         return Episode(policy.transcript, reply.content, truncated=reply.finish_reason == "length")
 
-    def needs_group(self, example: Example) -> bool:
-        return False
-
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
         question, scores = self._questions[example["example_id"]], []
         for episode in episodes:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from contracts.records import Message
-from orchestrator.worker.envs.qa.reading.rows import Row, missing_columns
+from orchestrator.worker.envs.qa.reading.rows import MissingColumnsError, Row
 
 
 @dataclass(slots=True)
@@ -15,7 +15,7 @@ class Question:
     @classmethod
     def read(cls, row: Row, question_column: str, answer_column: str) -> "Question":
         if not (row.has(question_column) and row.has(answer_column)):
-            raise missing_columns(row.place, [question_column, answer_column], (name for name, _ in row.cells))
+            raise MissingColumnsError(row.place, [question_column, answer_column], (name for name, _ in row.cells))
         asked, answer = row.get(question_column), row.get(answer_column)
         turns = asked if isinstance(asked, list) and asked else [{"role": "user", "content": asked}]
         if not all(isinstance(turn, dict) and isinstance(turn.get("role"), str) for turn in turns):

@@ -1,38 +1,18 @@
 """Checks on the `args` of a built-in environment."""
 
 import json
-from collections.abc import Callable
-from functools import wraps
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
+from typing import Annotated, Any
 
 import msgspec
 
 from inflight_common.errors import ConfigError
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Url = Annotated[str, msgspec.Meta(pattern=r"^https?://[^/\s]+")]
 ZmqAddress = Annotated[str, msgspec.Meta(pattern=r"^(tcp://\S+:\d+|ipc://\S+)$")]
 HostPort = Annotated[str, msgspec.Meta(pattern=r"^[\w.-]+:\d{1,5}$")]
 Count = Annotated[int, msgspec.Meta(ge=0)]
-
-
-def checked(loader: Callable[P, T]) -> Callable[P, T]:
-    """Refuse arguments that don't fit the loader's annotations."""
-
-    @wraps(loader)
-    def checking(*args: P.args, **kwargs: P.kwargs) -> T:
-        hints = get_type_hints(loader, include_extras=True)
-        for name, value in kwargs.items():
-            try:
-                msgspec.convert(value, hints[name])
-            except msgspec.ValidationError as error:
-                raise ConfigError(f"args.{name} = {value!r} is not valid. {error}.") from None
-        return loader(*args, **kwargs)
-
-    return checking
 
 
 def exactly_one(**given: object) -> None:

@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
@@ -42,13 +41,11 @@ class LocalServers:
     """
 
     def __init__(self) -> None:
-        self._running = ExitStack()
         self._processes: list[tuple[str, str, ManagedProcess]] = []
         self._closing = False
 
     def spawn(self, name: str, url: str, argv: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
-        process = self._running.enter_context(ManagedProcess(argv, variables, grace_s=0, cwd=folder))
-        self._processes.append((name, url, process))
+        self._processes.append((name, url, ManagedProcess(argv, variables, grace_s=0, cwd=folder)))
 
     async def await_all(self) -> None:
         for name, url, process in self._processes:
@@ -69,7 +66,8 @@ class LocalServers:
 
     def close(self) -> None:
         self._closing = True
-        self._running.close()
+        for _, _, process in self._processes:
+            process.close()
 
 
 async def _answers(url: str) -> bool:

@@ -15,9 +15,8 @@ from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.blocking import Awaited, is_async
 from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Examples, Policy, Score
 from orchestrator.worker.envs.verifiers import rubrics
-from orchestrator.worker.envs.verifiers.client import PolicyClient
+from orchestrator.worker.envs.verifiers.client import MODEL, PolicyClient
 
-_MODEL = "policy"
 _USED_SAMPLING_ARGS = {"n", "extra_body", "stop", "include_stop_str_in_output"}
 _episode: ContextVar[Episode] = ContextVar("episode")
 
@@ -44,11 +43,11 @@ class VerifiersEnvironment(Environment):
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
         episode, leaf = Episode(messages=[]), self._leaf(example)
-        client = PolicyClient(policy, _MODEL, getattr(leaf, "separate_reasoning", False))
+        client = PolicyClient(policy, getattr(leaf, "separate_reasoning", False))
         _episode.set(episode)
         _thread_tools(leaf)
         try:
-            state = episode.state = await self._env.rollout(dict(example), client, _MODEL, dict(leaf.sampling_args))
+            state = episode.state = await self._env.rollout(dict(example), client, MODEL, dict(leaf.sampling_args))
             # An environment that stops at a malformed tool call has judged the policy; it has not failed.
             if isinstance(error := state.get("error"), ToolParseError):
                 episode.tool_errors += 1

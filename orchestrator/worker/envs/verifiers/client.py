@@ -12,6 +12,8 @@ from verifiers.utils import response_utils
 from contracts.records import Message
 from orchestrator.worker.envs.interface import LimitError, Policy, Reply
 
+MODEL = "policy"
+
 
 class _WithoutThreads:
     """Stands in for asyncio where verifiers hands each reply to a thread, only to put its lists into a dict."""
@@ -29,11 +31,10 @@ response_utils.asyncio = _WithoutThreads()
 class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
     """Keeps verifiers' own way to write messages and tools, and skips the `openai` client's costly parsing."""
 
-    def __init__(self, policy: Policy, model: str, separate_reasoning: bool = False) -> None:
+    def __init__(self, policy: Policy, separate_reasoning: bool) -> None:
         super().__init__(None)
         self._separate_reasoning = separate_reasoning
         self._policy = policy
-        self._model = model
 
     async def plain_messages(self, messages: Sequence[Any]) -> list[Message]:
         native, _ = await self.to_native_prompt(messages)
@@ -85,7 +86,7 @@ class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
             completion_tokens=response.completion_tokens,
             total_tokens=response.prompt_tokens + response.completion_tokens,
         )
-        return Response(id="", created=0, model=self._model, usage=usage, message=message)
+        return Response(id="", created=0, model=MODEL, usage=usage, message=message)
 
     async def close(self) -> None:
         """The worker owns the connections."""

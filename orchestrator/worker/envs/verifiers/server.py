@@ -13,18 +13,16 @@ from starlette.responses import Response
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs import discovery
-from orchestrator.worker.envs.agents.gateway import respond
+from orchestrator.worker.envs.agents.gateway import LOOPBACK, Gateway, respond
 from orchestrator.worker.envs.barrier import GroupBarrier
 from orchestrator.worker.envs.interface import Environment, Episode, Example, Examples, Policy, Score
-from orchestrator.worker.envs.remote.arguments import HostPort, ZmqAddress, checked, exactly_one, read_rows, require
-from orchestrator.worker.envs.remote.proxy import LOOPBACK, ModelProxy
+from orchestrator.worker.envs.remote.arguments import HostPort, ZmqAddress, exactly_one, read_rows, require
 from orchestrator.worker.envs.remote.servers import ATTACH_TIMEOUT_S, FrameworkError
 
 _HEADER = "x-trajectory"
 _POLICY_FAULTS = ("ToolParseError", "EmptyModelResponseError")  # the server ends such a rollout, and scores it
 
 
-@checked
 def load_environment(
     address: ZmqAddress,
     env: str | None = None,
@@ -57,7 +55,7 @@ class ServedEnvironment(Environment):
     def __init__(self, address: str, listen: str, examples: Callable[[bool], Examples]) -> None:
         self._address = address
         self._examples = examples
-        self._proxy = ModelProxy(listen)
+        self._gateway = Gateway(listen)
         self._groups = GroupBarrier(self._play)
 
     def examples(self, held_out: bool) -> Examples:
@@ -66,7 +64,7 @@ class ServedEnvironment(Environment):
     async def start(self) -> None:
         from verifiers.legacy.serve import ZMQEnvClient
 
-        self._proxy.start()
+        self._gateway.start()
         self._server = ZMQEnvClient(self._address)
         try:
             await self._server.wait_for_server_startup(ATTACH_TIMEOUT_S)
@@ -91,12 +89,12 @@ class ServedEnvironment(Environment):
             return await respond(by_trajectory.get(trajectory), request, body)
 
         client = ClientConfig(
-            api_base_url=self._proxy.base_url,
+            api_base_url=self._gateway.base_url,
             api_key_var="INFLIGHT_NO_KEY",  # by default, the user's Prime key would be sent
             max_retries=0,  # a call that is sent again would be recorded twice
             extra_headers_from_state={_HEADER: "trajectory_id"},
         )
-        with self._proxy.ticket(answer) as ticket:
+        with self._gateway.ticket(answer) as ticket:
             inputs = [dict(example) for _ in policies]
             outputs = await self._server.run_group(inputs, client, ticket, {}, state_columns=["trajectory_id"])
         if strays:

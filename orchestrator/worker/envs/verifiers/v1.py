@@ -8,16 +8,14 @@ from importlib.metadata import version
 from typing import Any
 
 from inflight_common.errors import ConfigError
-from orchestrator.worker.envs.agents.gateway import respond
+from orchestrator.worker.envs.agents.gateway import LOOPBACK, Gateway, respond
 from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Examples, Policy, Score
-from orchestrator.worker.envs.remote.arguments import Count, HostPort, ZmqAddress, checked, require
-from orchestrator.worker.envs.remote.proxy import LOOPBACK, ModelProxy
+from orchestrator.worker.envs.remote.arguments import Count, HostPort, ZmqAddress, require
 from orchestrator.worker.envs.remote.servers import ATTACH_TIMEOUT_S, FrameworkError
 
 _REMEDY = 'Give the environment venv = { install = ["verifiers>=0.4,<0.5", "ITS-PACKAGE"] }.'
 
 
-@checked
 def load_environment(
     env: dict[str, Any],
     examples: Count | None = None,
@@ -56,7 +54,7 @@ class V1Environment(Environment):
         self._tasks = list(env.taskset if examples is None else env.taskset.take(held_out + examples))
         self._held_out = held_out
         self._address = address
-        self._proxy = ModelProxy(listen)
+        self._gateway = Gateway(listen)
         self._resources = AsyncExitStack()
         self._weights: dict[str, float] = {}  # traces tell them, as they are scored
         self.reward_weights = self._weights
@@ -71,7 +69,7 @@ class V1Environment(Environment):
         return rows[: self._held_out] if held_out else rows[self._held_out :]
 
     async def start(self) -> None:
-        self._proxy.start()
+        self._gateway.start()
         if self._address is None:
             await self._resources.enter_async_context(self._env.serving())
             return
@@ -89,9 +87,9 @@ class V1Environment(Environment):
 
         task = self._tasks[example["example_id"]]
         # The variable is one that nobody sets: by default, the user's Prime key would be sent.
-        client = EvalClientConfig(base_url=self._proxy.base_url, api_key_var="INFLIGHT_NO_KEY")
+        client = EvalClientConfig(base_url=self._gateway.base_url, api_key_var="INFLIGHT_NO_KEY")
         # verifiers does not score an episode whose harness has crashed.
-        with self._proxy.ticket(partial(respond, policy, tell_incomplete=False)) as ticket:
+        with self._gateway.ticket(partial(respond, policy, tell_incomplete=False)) as ticket:
             context = ModelContext(model=ticket, client=client)
             if self._address is None:
                 played = await self._env.run_episode(task, context)
@@ -106,9 +104,6 @@ class V1Environment(Environment):
         trace = _policy_trace(played, ticket)
         return Episode(policy.transcript, trace, truncated=trace.is_truncated)
 
-    def needs_group(self, example: Example) -> bool:
-        return False
-
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
         return [self._score(episode.state) for episode in episodes]
 
@@ -117,8 +112,7 @@ class V1Environment(Environment):
         if (missing := [name for name, reward in trace.rewards.items() if reward is None]) or not trace.rewards:
             raise FrameworkError(f"the episode has no reward {', '.join(missing)}".strip())
         self._weights.update({name: reward.weight for name, reward in trace.rewards.items() if reward.weight})
-        metrics = {name: value for name, value in trace.metrics.items() if value is not None}
-        return Score(trace.reward, metrics | {name: reward.score for name, reward in trace.rewards.items()})
+        return Score(trace.reward, trace.metrics | {name: reward.score for name, reward in trace.rewards.items()})
 
     async def close(self) -> None:
         await self._resources.aclose()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from inflight_common.errors import ConfigError
-from orchestrator.worker.envs.qa.reading.rows import Row, column_key, missing_columns
+from orchestrator.worker.envs.qa.reading.rows import MissingColumnsError, Row, column_key
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 100
@@ -50,7 +50,7 @@ def _find_header(lines: list[str], path: Path, wanted: Sequence[str]) -> tuple[i
         raise ConfigError(f"{path} has no header in its first {_MOST_TITLE_LINES} lines. Remove the blank ones.")
     index, separator, names = best = max(candidates, key=found)
     if found(best)[0] < len(wanted):
-        raise missing_columns(f"{path}:{index + 1}", wanted, names)
+        raise MissingColumnsError(f"{path}:{index + 1}", wanted, names)
     return index, separator
 
 

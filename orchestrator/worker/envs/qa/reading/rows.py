@@ -16,18 +16,13 @@ def column_key(name: str) -> str:
 
 
 class MissingColumnsError(ConfigError):
-    present: list[str]  # the columns that there are
-
-
-def missing_columns(place: str, wanted: Sequence[str], present: Iterable[str]) -> ConfigError:
-    names = [name.strip() for name in present]
-    missing = [name for name in wanted if column_key(name) not in map(column_key, names)]
-    error = MissingColumnsError(
-        f"{place}: there is no column {' or '.join(map(repr, missing))}, only {names!r:.200}. "
-        "Name the columns so, or set question_column and answer_column in args."
-    )
-    error.present = names
-    return error
+    def __init__(self, place: str, wanted: Sequence[str], present: Iterable[str]) -> None:
+        self.present = [name.strip() for name in present]  # the columns that there are
+        missing = [name for name in wanted if column_key(name) not in map(column_key, self.present)]
+        super().__init__(
+            f"{place}: there is no column {' or '.join(map(repr, missing))}, only {self.present!r:.200}. "
+            "Name the columns so, or set question_column and answer_column in args."
+        )
 
 
 @dataclass(frozen=True, slots=True)

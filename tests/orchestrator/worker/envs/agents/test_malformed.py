@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from contracts import limits
 from inflight_rl.env import Env
 from orchestrator.worker.envs.agents import http
-from orchestrator.worker.envs.agents.gateway import respond
-from orchestrator.worker.envs.remote.proxy import LOOPBACK, ModelProxy
+from orchestrator.worker.envs.agents.gateway import LOOPBACK, Gateway, respond
 from testkit.malformed import assert_clear, bodies, examples, nested
 
 pytestmark = pytest.mark.anyio
@@ -41,7 +40,7 @@ def as_agent(table, caplog):
 
     async def run(agent, through_proxy=False):
         async def rollout(example, policy):
-            endpoint, proxy = await policy.endpoint(), ModelProxy(LOOPBACK)
+            endpoint, proxy = await policy.endpoint(), Gateway(LOOPBACK)
             proxy.start()
             with proxy.ticket(partial(respond, policy)) as ticket:
                 ticketed = proxy.base_url.replace("/v1", f"/ng-rollout/{ticket}/v1")
