@@ -1,10 +1,10 @@
 """A server back end: one way to serve the run's model. All speak the same part of vLLM's protocol, behind `guard`."""
 
+import os
 from pathlib import Path
 from typing import Protocol
 
 from contracts.config import Config
-from inference import embedded
 from inference.choice import BackendChoice
 from inference.vllm.command import build_command
 from inference.vllm.installation import Installation
@@ -26,7 +26,13 @@ class EmbeddedBackend:
         self._config = config
 
     def serve(self, key: str, log: Path) -> None:
-        embedded.serve(self._config, key)
+        # OpenMP reads this as torch loads. By default idle threads spin for milliseconds, on the trainer's cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # weights load faster into huge pages
+        os.environ["USE_HUB_KERNELS"] = "0"  # on CUDA, transformers would download other kernels than the trainer's
+        from inference.embedded.server import run_server
+
+        run_server(self._config, key)
 
 
 class VllmBackend:

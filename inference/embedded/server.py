@@ -1,7 +1,6 @@
 """The server's process: the engine on the main thread, where signals arrive, and HTTP on a second one."""
 
 import gc
-import socket
 import threading
 
 import psutil
@@ -23,6 +22,7 @@ from inference.guard import Guard, Rules
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.host.allocator import keep_freed_memory
 from inflight_common.host.cuda_driver import check_driver
+from inflight_common.host.network import listen
 from inflight_common.host.open_files import raise_open_file_limit
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.vitals import vitals
@@ -51,7 +51,7 @@ def run_server(config: Config, key: str) -> None:
     server: uvicorn.Server = uvicorn.Server(
         uvicorn.Config(app, log_level="error", lifespan="off", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_S)
     )
-    http = threading.Thread(target=server.run, args=([_listen(host, port)],), name="http", daemon=True)
+    http = threading.Thread(target=server.run, args=([listen(host, port)],), name="http", daemon=True)
     gc.freeze()  # or every full collection would walk all that torch and transformers import
     if engine.runner.device.type == "cpu":
         keep_freed_memory()
@@ -110,10 +110,3 @@ def _cache_tokens(config: Config, runner: Runner) -> int:
     if runner.device.type == "cpu" and gib * _GIB > psutil.virtual_memory().total:
         raise ConfigError(f"inference.kv_cache_gib is {gib:g}, which is more than this machine's memory. Lower it.")
     return int(gib * _GIB / runner.bytes_per_token)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise ConfigError(f"can't listen on {host}:{port}: {error}. Choose another with --inference.port.") from None

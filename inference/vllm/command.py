@@ -4,15 +4,13 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from contracts.config import Config
 from inference import guard
 from inference.seed import server_seed
 from inference.vllm.flags import check_flags
 from inference.vllm.installation import Installation
-from inference.vllm.model_files import replacement_generation_config
-from inference.vllm.tool_parser import guess_tool_parser
+from inference.vllm.model_files import guess_tool_parser
 from inflight_common.errors import ConfigError
 from inflight_common.host.gpus import visible_gpus
 from inflight_common.runtime.process import python_command
@@ -55,7 +53,6 @@ EXTENSIONS = {
 class Command:
     words: list[str]
     environment: dict[str, str]
-    generation_config: dict[str, Any] | None  # to be written to a folder, which `--generation-config` then names
 
 
 def build_command(config: Config, vllm: Installation) -> Command:
@@ -69,7 +66,6 @@ def build_command(config: Config, vllm: Installation) -> Command:
     dtype = config.inference.dtype
     kv_cache_gib = config.inference.kv_cache_gib or (_CPU_KV_CACHE_GIB if vllm.on_cpu else None)
     has_no_share = kv_cache_gib and not vllm.on_cpu and "gpu_memory_utilization" not in settings.model_fields_set
-    generation_config = replacement_generation_config(config.model)
     flags = {
         "--served-model-name": config.model.name,
         "--host": config.inference.host,
@@ -78,7 +74,6 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--max-model-len": config.model.max_seq_len,
         "--chat-template": config.model.chat_template and Path(config.model.chat_template).absolute(),
         "--logprobs-mode": "processed_logprobs",  # with the temperature, as the trainer computes them
-        "--generation-config": "vllm" if generation_config is None else None,  # not the model's own sampling defaults
         "--seed": server_seed(config),
         "--tensor-parallel-size": settings.tensor_parallel_size,
         "--data-parallel-size": _data_parallel_size(config, vllm),
@@ -101,7 +96,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--middleware=inflight_guard.Guard",  # the last is the outermost
     ]
     command = python_command("vllm.entrypoints.cli.main", "serve", config.model.name, *words, python=vllm.python)
-    return Command(command, _environment(config, vllm), generation_config)
+    return Command(command, _environment(config, vllm))
 
 
 def _parser_flags(config: Config) -> dict[str, str | None]:

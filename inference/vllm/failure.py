@@ -6,6 +6,7 @@ from pathlib import Path
 
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.host.cuda_driver import DRIVER_ADVICE
+from inflight_common.runtime.managed import Exit
 
 _TAIL_BYTES = 200_000
 _SHOWN = 3
@@ -39,6 +40,5 @@ def explain_exit(code: int, log: Path, start: int) -> RunError:
     causes = list(dict.fromkeys(errors))[-_SHOWN:] or text.strip().splitlines()[-_SHOWN:]
     cause = "".join(f"\n  {line[:600]}" for line in causes)
     advice = next((f"{advice} " for pattern, advice in _ADVICE.items() if re.search(pattern, cause)), "")
-    how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     kind = ConfigError if code == _ARGPARSE_EXIT else RunError
-    return kind(f"vLLM {how}:{cause}\n{advice}Its whole output is in {log}.")
+    return kind(f"vLLM {Exit(code)}:{cause}\n{advice}Its whole output is in {log}.")

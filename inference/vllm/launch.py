@@ -1,6 +1,5 @@
 """Runs vLLM so that it never outlives this process, and says why if it dies."""
 
-import json
 import os
 import shlex
 import shutil
@@ -18,6 +17,7 @@ from inference import guard
 from inference.extension import BUSY_FOLDER_VARIABLE
 from inference.vllm.command import EXTENSIONS, Command
 from inference.vllm.failure import explain_exit
+from inference.vllm.model_files import generation_config
 from inflight_common.errors import CrashError
 from inflight_common.runtime import clock
 from inflight_common.runtime.doing import doing
@@ -36,10 +36,7 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
         scratch = Path(folder)
         for module, source in EXTENSIONS.items():
             shutil.copy(source, scratch / f"{module}.py")
-        words = command.words
-        if command.generation_config is not None:
-            (scratch / "generation_config.json").write_text(json.dumps(command.generation_config))
-            words = [*words, f"--generation-config={scratch}"]
+        words = [*command.words, f"--generation-config={generation_config(config.model, scratch)}"]
         (busy := scratch / "busy").mkdir()
         environment = {
             **command.environment,

@@ -11,12 +11,16 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def check_port(host: str, port: int) -> None:
+def listen(host: str, port: int) -> socket.socket:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ConfigError(
                 f"port {port} on {host} is in use. Stop what holds it, or choose another with --inference.port."
             ) from None
         raise ConfigError(f"can't listen on {host}:{port}: {error}. Check inference.host and inference.port.") from None
+
+
+def check_port(host: str, port: int) -> None:
+    listen(host, port).close()

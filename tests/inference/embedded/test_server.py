@@ -16,7 +16,7 @@ from msgspec.structs import fields
 from starlette.testclient import TestClient
 
 from contracts.config import Config
-from inference.embedded import serve
+from inference.backend import EmbeddedBackend
 from inference.embedded.api.app import build_app
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.protocol import MAX_CHOICES, ChatRequest, CompletionRequest
@@ -230,7 +230,7 @@ def test_no_kernel_comes_from_the_hub(tiny_model, monkeypatch):
     monkeypatch.setattr(os, "environ", {**os.environ, "USE_HUB_KERNELS": "1"})
     with pytest.raises(ConfigError, match="out of reach"):
         service_for(tiny_model)
-    serve(None, "key")
+    EmbeddedBackend(None).serve("key", None)
 
 
 def test_weights_are_compared_with_a_baseline_and_reset(http, tiny_model):
