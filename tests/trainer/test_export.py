@@ -14,7 +14,7 @@ from testkit.workers import caught_warnings
 from tests.trainer.support import TEXT, assert_probe_holds, make_config, plain_logprobs, random_groups, write_step
 from trainer.export import export
 from trainer.loop import train
-from trainer.saving.rounding import shares_kept
+from trainer.saving.conversion import shares_kept
 from trainer.world import World
 
 END, PAD = build_tokenizer().convert_tokens_to_ids(["<|im_end|>", "<|pad|>"])
