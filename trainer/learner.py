@@ -42,7 +42,7 @@ class Learner:
         self._reference: PolicyModel | None = None
         self.optimizer = Optimizer(self.policy.model, config, world)
         self._flops = resources.Flops(self.policy.model)
-        self.between_passes: Callable[[], None] = lambda: None  # called equally often on every rank
+        self.between_passes: Callable[[], object] = lambda: None  # called equally often on every rank
         self.configure(config)
         if world.device.type == "cpu":
             keep_freed_memory()

@@ -12,6 +12,7 @@ from loguru import logger
 from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.runtime.doing import doing
+from inflight_common.runtime.process import supervision
 from trainer.feed import Feed, StopRequestedError, all_ready
 from trainer.learner import Learner
 from trainer.metrics import TrainingMetrics
@@ -26,20 +27,15 @@ from trainer.sync_check import WeightSyncCheck
 from trainer.world import World
 
 
-def train(
-    config: Config,
-    folder: RunFolder,
-    world: World,
-    progress_level: str = "DEBUG",
-    on_ready: Callable[[], None] = lambda: None,
-) -> bool:
+def train(config: Config, folder: RunFolder, world: World, on_ready: Callable[[], None] = lambda: None) -> bool:
     """Returns whether the run is finished. If it was asked to stop, it has checkpointed its last whole step."""
-    return _Loop(config, folder, world, progress_level).run(on_ready)
+    return _Loop(config, folder, world).run(on_ready)
 
 
 class _Loop:
-    def __init__(self, config: Config, folder: RunFolder, world: World, progress_level: str) -> None:
-        self._config, self._folder, self._world, self._level = config, folder, world, progress_level
+    def __init__(self, config: Config, folder: RunFolder, world: World) -> None:
+        self._config, self._folder, self._world = config, folder, world
+        self._level = "DEBUG" if supervision()[0] else "INFO"  # a supervisor shows the progress itself
         doing("loading the model")
         self._replay = Replay(config, folder, world)
         tokenizer = load_tokenizer(config)
@@ -48,7 +44,7 @@ class _Loop:
         resources.warn_of_emulation(config, world)
         self._writer = BackgroundWriter(config, world)
         self._learner.optimizer.before_update = self._writer.finish
-        self._learner.between_passes = self._check_stop
+        self._learner.between_passes = lambda: all_ready(world)  # raises if a stop is requested
         self._publisher = Publisher(self._learner.policy, tokenizer, text, config, folder, self._writer)
         self._checkpoints = Checkpoints(self._learner.optimizer, config, folder, self._writer)
         self._sync_check = WeightSyncCheck(config)
@@ -84,9 +80,6 @@ class _Loop:
         self._writer.finish()
         logger.log(self._level, "finished at step {}", step)
         return True
-
-    def _check_stop(self) -> None:
-        all_ready(self._world)
 
     def _checkpoint_for_stop(self, step: int, ends_epochs: int | None) -> None:
         if step:

@@ -1,5 +1,6 @@
 """`[trainer]` and `[checkpoint]`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -15,6 +16,16 @@ class LoraConfig(Section):
     """The adapter's output is scaled by alpha / rank."""
     target_modules: list[str] | None = Field(default=None, min_length=1)
     """Names of the linear layers to adapt, such as "q_proj". By default, all but the output head."""
+
+    def parameters(self, shapes: Mapping[str, Sequence[int]]) -> int:
+        """The size of the adapter for a model whose tensors have these names and shapes."""
+        total = 0
+        for name, shape in shapes.items():
+            *within, module = name.removesuffix(".weight").split(".")
+            in_a_layer = any(part.isdigit() for part in within)  # which embeddings and the output head are not
+            if len(shape) == 2 and in_a_layer and module in (self.target_modules or [module]):
+                total += self.rank * sum(shape)
+        return total
 
 
 class TrainerConfig(Section):

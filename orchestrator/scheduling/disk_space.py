@@ -12,7 +12,6 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.config.keep import Kept
-from contracts.config.trainer import LoraConfig
 from contracts.store.folder import RunFolder
 from contracts.store.saving import saved_bytes
 from inflight_common.errors import DiskFullError
@@ -46,7 +45,8 @@ def estimate(config: Config, shapes: Shapes) -> DiskEstimate:
     keep, orchestrator, interval = config.keep, config.orchestrator, config.checkpoint.interval
     steps = config.max_steps or math.inf
     saves = math.ceil(steps / interval) if config.max_steps else math.inf
-    parameters = _trained_parameters(shapes, config.trainer.lora)
+    lora = config.trainer.lora
+    parameters = lora.parameters(shapes) if lora else sum(map(math.prod, shapes.values()))
     weights_each, checkpoint_each = parameters * _weight_bytes(config), parameters * _CHECKPOINT_BYTES
     evaluated = 2 * bool(orchestrator.eval and orchestrator.eval.hold_version)  # this evaluation's, and the next's
     milestones = steps / keep.checkpoint_every if keep.checkpoint_every else 0
@@ -101,18 +101,6 @@ def tensor_shapes(model: str) -> Shapes:
 
 def _shapes(metadata: Any) -> Shapes:
     return {name: tensor.shape for file in metadata.files_metadata.values() for name, tensor in file.tensors.items()}
-
-
-def _trained_parameters(shapes: Shapes, lora: LoraConfig | None) -> int:
-    if lora is None:
-        return sum(map(math.prod, shapes.values()))
-    total = 0
-    for name, shape in shapes.items():
-        *within, module = name.removesuffix(".weight").split(".")
-        in_a_layer = any(part.isdigit() for part in within)  # which embeddings and the output head are not
-        if len(shape) == 2 and in_a_layer and module in (lora.target_modules or [module]):
-            total += lora.rank * sum(shape)
-    return total
 
 
 def _weight_bytes(config: Config) -> int:

@@ -39,7 +39,7 @@ def sizes(config: Config, model: Any, trace: bool) -> Sizes:
         state_bytes=needs.state - offloaded,
         host_bytes=trainer.ranks * (_PROCESS_BYTES + offloaded + _saving_bytes(config, needs)),
         untraced=untraced,
-        shapes={name: list(weight.shape) for name, weight in model.named_parameters()},
+        shapes=needs.shapes,
         kv_heads=kv_heads,
         kv_values=kv_values,
     )

@@ -8,7 +8,6 @@ import torch
 from loguru import logger
 
 from contracts.config import Config
-from contracts.config.trainer import LoraConfig
 from inflight_common.errors import ConfigError
 from trainer.model import resources
 from trainer.model.head import CHUNK_LOGITS
@@ -38,7 +37,8 @@ class MemoryEstimate:
         layers = PolicyModel(model, device).layers() or [model.base_model]
         sizes = [_count(layer.parameters()) for layer in layers]
         self.parameters = _count(model.parameters())
-        self.trained = sum(_adapter_size(layer, lora) for layer in layers) if lora else self.parameters
+        self.shapes = {name: list(weight.shape) for name, weight in model.named_parameters()}
+        self.trained = lora.parameters(self.shapes) if lora else self.parameters
         self._layer, self._root = max(sizes), self.parameters - sum(sizes)
         self._head = model.get_output_embeddings().weight.numel()
         self.largest_layer = max(self._layer, self._head)
@@ -117,9 +117,3 @@ def check_room(model: Any, config: Config, world: World) -> None:
 
 def _count(weights: Iterable[torch.Tensor]) -> int:
     return sum(weight.numel() for weight in weights)
-
-
-def _adapter_size(layer: torch.nn.Module, lora: LoraConfig) -> int:
-    matrices = {name: weight for name, weight in layer.named_parameters() if weight.ndim == 2}
-    targets = tuple(f"{target}.weight" for target in lora.target_modules or [""])
-    return lora.rank * sum(sum(weight.shape) for name, weight in matrices.items() if name.endswith(targets))

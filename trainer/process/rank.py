@@ -17,7 +17,6 @@ from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, ExitCode
 from inflight_common.host.cuda_driver import check_driver
 from inflight_common.runtime.logs import log_to_file, log_to_terminal
-from inflight_common.runtime.process import supervision
 from inflight_common.runtime.reaper import signal_on_parents_death
 from inflight_common.runtime.stopping import stop, stop_signals
 from inflight_common.runtime.vitals import vitals
@@ -77,7 +76,7 @@ def _train(config: Config, folder: RunFolder, rank: int) -> bool:
             vitals.running()
 
         with World.joined(config) as world:
-            return train(config, folder, world, "DEBUG" if supervision()[0] else "INFO", on_ready)
+            return train(config, folder, world, on_ready)
 
 
 def _end_with(launcher: int) -> None:
