@@ -41,15 +41,15 @@ def start(tiny_model, folder):
 
 def publish(folder, step, model, *trainers):
     write_step(folder.path, step, [random_groups(model, step, noise=0)])
-    wait_for(folder, step, *trainers)
+    wait_until(lambda: folder.weights.newest() >= step, *trainers)
 
 
-def wait_for(folder, step, *trainers):
-    def published():
+def wait_until(done, *trainers):
+    def check():
         assert all(each.poll() in (None, 0) for each in trainers), [each.communicate()[0] for each in trainers]
-        return folder.weights.newest() >= step
+        return done()
 
-    Wait(f"step {step}", 200, "").block_until(published)
+    Wait("the trainer", 200, "").block_until(check)
 
 
 def ranks_of(trainer):
@@ -115,7 +115,7 @@ def test_two_nodes_given_one_command_stream_a_step_and_get_one_ranks_gradient(st
     folder.batches.write_chunk(1, 0, groups[:2])
     nodes = [start(settings), start(settings)]
     log = folder.logs / "trainer.log"
-    Wait("the ranks", 200, "").block_until(lambda: log.exists() and "ready on 2" in log.read_text())
+    wait_until(lambda: log.exists() and "ready on 2" in log.read_text(), *nodes)
     assert {each.name for each in folder.processes.alive()} == {"trainer", "trainer-1", "rank-0", "rank-1"}
     folder.batches.write_chunk(1, 1, groups[2:])
     folder.batches.write_seal(Seal(step=1, chunks=2, groups=3))
