@@ -22,7 +22,9 @@ from inflight_rl.launch.local import local_parts
 from inflight_rl.slurm import allocation, job
 from inflight_rl.supervisor.part import Part
 from inflight_rl.supervisor.supervisor import Supervisor
+from inflight_rl.view.terminal import live_view
 from orchestrator.scheduling.preflight import check_environments
+from orchestrator.scheduling.reporting.progress import ProgressPrinter
 from orchestrator.scheduling.reporting.trackers.running import check_trackers
 
 
@@ -40,7 +42,7 @@ def train(config: Config, in_job: bool = False) -> None:
         if is_finished(config, folder) and (
             step >= (config.max_steps or math.inf) or not _has_data_left(config, folder)
         ):
-            _show_health(config, folder)
+            ProgressPrinter(folder, config).show_problems()
             print(f"This run finished at step {step}. The model is in {folder.weights.folder(step)}")
             return
         roles = {"orchestrator", "trainer", *([] if config.inference.urls else ["inference"])}
@@ -82,15 +84,7 @@ def _has_data_left(config: Config, folder: RunFolder, dry_run: bool = False) -> 
     return has_data_left(config, folder, dry_run=dry_run)
 
 
-def _show_health(config: Config, folder: RunFolder) -> None:
-    from orchestrator.scheduling.reporting.progress import show_health
-
-    show_health(folder, config)
-
-
 def _supervise(config: Config, folder: RunFolder, listing: Listing, arguments: Sequence[str]) -> None:
-    from inflight_rl.view.terminal import live_view
-
     slurm = config.cluster.slurm
     if slurm and job.node_count(config, slurm) > 1:
         parts = allocation.node_parts(config, slurm, arguments, allocation.allocated_nodes())
@@ -105,8 +99,9 @@ def _supervise(config: Config, folder: RunFolder, listing: Listing, arguments: S
         supervisor = Supervisor(config, folder, listing)
         code = allocation.supervise_job(supervisor, folder, parts) if slurm else supervisor.run(parts)
     if code == ExitCode.INTERRUPTED:
-        _show_health(config, folder)
+        ProgressPrinter(folder, config).show_problems()
         raise KeyboardInterrupt
+    ProgressPrinter(folder, config).show_summary(folder.weights.newest())
 
 
 def _parts_here(config: Config, arguments: Sequence[str]) -> list[Part]:

@@ -13,7 +13,6 @@ from statistics import fmean
 from contracts.config import Config
 from contracts.store.metrics import Row
 from inflight_rl.view.follower import RunState
-from orchestrator.scheduling.outages import OUTAGE_WAIT
 
 _BUSY_TRAINER = 0.85
 _FULL_SLOTS = 0.8
@@ -79,9 +78,9 @@ def _blocker(run: RunState) -> Limit | None:
         return Limit("no_server", f"no server takes calls: {str(status.servers[0].trouble).rstrip('.')}.")
     if status.sealed > status.published and any(each.state == "starting" for each in run.with_role("trainer", "rank")):
         return Limit("start", "the trainer is loading the model.")
-    waits = (what for process in run.with_role("orchestrator") for what in process.waiting)
-    if status.sealed == status.published and (outage := next((w for w in waits if w.startswith(OUTAGE_WAIT)), None)):
-        return Limit("outage", f"waiting for {outage}.", "Bring back what its warning names. The run then goes on.")
+    if status.sealed == status.published and status.outage:
+        cause = f'waiting for the outage of "{status.outage}" to end.'
+        return Limit("outage", cause, "Bring back what its warning names. The run then goes on.")
     return None
 
 

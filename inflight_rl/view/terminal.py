@@ -7,17 +7,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import IO
 
 from loguru import logger
 
 from contracts.config import Config
 from contracts.store.folder import RunFolder
-from inflight_common.runtime.doing import logging_progress
+from inflight_common.runtime.doing import logging_progress, show
 from inflight_common.runtime.logs import plain, whole_lines
-
-if TYPE_CHECKING:
-    from inflight_rl.view.screen import Screen
 
 INTERVAL_S = 0.5
 _MAX_WAITING_LINES = 10_000
@@ -80,13 +77,12 @@ class _View:
         return [self._lines.popleft() for _ in range(len(self._lines))]
 
     def _draw(self, config: Config, folder: RunFolder, terminal: int) -> None:
-        from inflight_rl.view.screen import Screen  # here, so that the parts start meanwhile
-
         with suppress(OSError), os.fdopen(terminal, "w", encoding=sys.stdout.encoding, errors="replace") as stream:
             try:
-                with Screen(stream) as screen:
-                    self._follow(screen, config, folder)
+                show({"draws_steps": True})  # so the orchestrator prints no line for them
+                self._follow(config, folder, stream)
             except Exception as error:  # the run matters more than its view
+                show({})
                 logger.opt(exception=error).warning("the live view failed, so lines are printed instead")
             while True:
                 closed = self._closed.wait(INTERVAL_S)
@@ -95,20 +91,15 @@ class _View:
                 if closed:
                     return
 
-    def _follow(self, screen: "Screen", config: Config, folder: RunFolder) -> None:
-        from inflight_rl.view.follower import Follower
-        from orchestrator.scheduling.reporting.progress import is_step_line, starts_summary
+    def _follow(self, config: Config, folder: RunFolder, stream: IO[str]) -> None:
+        from inflight_rl.view.follower import Follower  # here, so that the parts start meanwhile
+        from inflight_rl.view.screen import Screen
 
-        follower, summary = Follower(folder, config), list[str]()
-        while True:
-            closed, above = self._closed.is_set(), list[str]()
-            for line in self._take():
-                if summary or starts_summary(line):
-                    summary.append(line)
-                elif line and not is_step_line(line):
-                    above.append(line)
-            screen.draw(follower.poll(time.monotonic(), leaving=closed), above)
-            if closed:
-                self._lines.extend(["", *summary] if summary else [])  # it belongs below the last frame
-                return
-            self._closed.wait(INTERVAL_S)
+        follower = Follower(folder, config)
+        with Screen(stream) as screen:
+            while True:
+                closed, above = self._closed.is_set(), [line for line in self._take() if line]
+                screen.draw(follower.poll(time.monotonic(), leaving=closed), above)
+                if closed:
+                    return
+                self._closed.wait(INTERVAL_S)

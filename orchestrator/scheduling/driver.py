@@ -60,7 +60,7 @@ class Driver:
         self._write = write
         self._open: dict[int, _Open] = {}
         self._evaluation: EvalRound | None = None
-        self._failures = FailurePolicy(config, self.metrics, pool.logs)
+        self.failures = FailurePolicy(config, self.metrics, pool.logs)
         self._to_set_aside: list[str] = []
         self._alarm = anyio.CancelScope()
         pool.report_to(self)
@@ -88,7 +88,7 @@ class Driver:
             tasks.start_soon(self._wake_scheduler)
             while True:
                 await anyio.sleep(_OUTAGE_POLL_S)
-                for failure in self._failures.due_again():
+                for failure in self.failures.due_again():
                     if group := self._open.get(failure.group_id):
                         self._try_again(group, failure)
 
@@ -115,15 +115,15 @@ class Driver:
         self.metrics.count(worker.label, "worker_restarts")
         groups = [group for group in self._open.values() if group.worker is worker]
         lost = {group.ticket: group.started for group in groups}
-        charged = self._failures.blame(death, lost)
+        charged = self.failures.blame(death, lost)
         for group in groups:
             group.started = set()  # before any event, since each may start rollouts in any of these groups
-            self._failures.outage(group.ticket).release(group.ticket.group_id)
+            self.failures.outage(group.ticket).release(group.ticket.group_id)
             worker.open_groups -= 1
             self._assign(group)
         for group in groups:
             guilty = charged[group.ticket].indices if group.ticket in charged else []
-            hangs = group.ticket.group_id in self._open and self._failures.hangs(group.ticket)
+            hangs = group.ticket.group_id in self._open and self.failures.hangs(group.ticket)
             self._fail(group, guilty, charged=True, final=hangs)
             self._fail(group, sorted(lost[group.ticket].difference(guilty)), charged=False)
 
@@ -131,7 +131,7 @@ class Driver:
         match decision:
             case events.StartRollout(ticket, index):
                 self._start(ticket, index)
-            case events.ScoreGroup(ticket) if not self._failures.outage(ticket).holds(ticket.group_id):
+            case events.ScoreGroup(ticket) if not self.failures.outage(ticket).holds(ticket.group_id):
                 self._open[ticket.group_id].worker.send(messages.ScoreAll(ticket.group_id))
             case events.DiscardGroup(ticket, reason):
                 if transaction.group and transaction.group.group.group_id == ticket.group_id:
@@ -154,7 +154,7 @@ class Driver:
         if (group := self._open.get(ticket.group_id)) is None:
             group = self._open[ticket.group_id] = _Open(ticket, self._pool.least_busy(ticket.env, evaluating))
             group.worker.open_groups += 1
-            self._failures.opened(ticket)
+            self.failures.opened(ticket)
         least = ticket.version if ticket.evaluation is None else ticket.evaluation
         most = ticket.evaluation if self._evaluation and self._evaluation.config.hold_version else None
         server = group.running[index] = self._fleet.choose(group.usual_server, ticket.size, least, most)
@@ -182,7 +182,7 @@ class Driver:
     def _on_scored(self, group: _Open, report: messages.ScoredGroup) -> None:
         ticket = group.ticket
         self._close(group)
-        self._failures.closed(ticket, scored=True)
+        self.failures.closed(ticket, scored=True)
         summary = Group(
             group_id=ticket.group_id,
             env=ticket.env,
@@ -212,7 +212,7 @@ class Driver:
         ticket = group.ticket
         if failure.kind == "config":
             raise ConfigError(f"environment {ticket.env}: {failure.summary}")
-        verdict = self._failures.decide(ticket, failure)
+        verdict = self.failures.decide(ticket, failure)
         if failure.kind == "too_long":
             least = min(server.max_model_len or math.inf for server in self._fleet.servers.values())
             self.handle(events.ExampleUnusable(failure.group_id, lasting=least >= self._config.model.max_seq_len))
@@ -247,9 +247,9 @@ class Driver:
         if group := self._open.get(ticket.group_id):
             self._close(group)
             group.worker.send(messages.Drop(ticket.group_id))
-        if reason == "failed" and ticket.evaluation is None and self._failures.gives_up(ticket):
+        if reason == "failed" and ticket.evaluation is None and self.failures.gives_up(ticket):
             self._to_set_aside.append(ticket.env)  # once the scheduler's present decisions are carried out
-        failure = self._failures.closed(ticket, scored=False)
+        failure = self.failures.closed(ticket, scored=False)
         if ticket.evaluation is not None:
             timeouts = len(failure.indices) if failure and failure.kind == "timeout" else 0
             self._evaluating.note_failed(ticket.env, ticket.example, failure.summary if failure else reason, timeouts)

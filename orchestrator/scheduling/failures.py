@@ -51,19 +51,19 @@ class FailurePolicy:
         self._replaced: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=remembered))  # their numbers
         self._skipped: Counter[str] = Counter()
         self._warned_at: dict[str, float] = {}
-        self._outages: dict[tuple[str, bool], Outage] = {}  # by environment, and whether of evaluations
+        self.outages: dict[tuple[str, bool], Outage] = {}  # by environment, and whether of evaluations
         for evaluation, envs in ((False, settings.env), (True, settings.evaluated_envs)):
             for env in envs:
                 timeout_s = config.inference.outage_timeout_s if env.outage_timeout_s is None else env.outage_timeout_s
                 name = f"{env.label} (in evaluation)" if evaluation else env.label
-                self._outages[env.label, evaluation] = Outage(name, timeout_s, settings.max_failed_groups)
+                self.outages[env.label, evaluation] = Outage(name, timeout_s, settings.max_failed_groups)
 
     def outage(self, ticket: Ticket) -> Outage:
-        return self._outages[ticket.env, ticket.evaluation is not None]
+        return self.outages[ticket.env, ticket.evaluation is not None]
 
     def due_again(self) -> list[Failed]:
         """The failures that were put down to an outage, and have waited for long enough."""
-        return [failure for outage in self._outages.values() for failure in outage.due(clock.now())]
+        return [failure for outage in self.outages.values() for failure in outage.due(clock.now())]
 
     def opened(self, ticket: Ticket) -> None:
         self._opened[ticket.env] += ticket.evaluation is None and not ticket.retried

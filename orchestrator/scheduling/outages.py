@@ -17,7 +17,6 @@ from inflight_common.text import printable
 from orchestrator.protocol.messages import Failed
 from orchestrator.scheduling.core.events import Ticket
 
-OUTAGE_WAIT = "the outage of "  # begins the name of the wait, which the live view looks for
 _FIRST_BACKOFF_S = 1.0
 _MAX_BACKOFF_S = 30.0
 _WOKEN_BY_A_SUCCESS = 2  # so that all are back within a few rounds, and yet no crowd meets a service that just came up
@@ -51,12 +50,12 @@ class Outage:
         self.timeout_s = timeout_s
         self.scored = 0
         self.suspected = False  # so many groups have failed that any error counts as an outage, until one is scored
-        self._env = env
+        self.env = env
         self._enough_examples = enough_examples
         self._waiting: dict[int, _Waiting] = {}
         self._given_up: set[int] = set()  # examples that waited in vain, since a group was last scored
         self._recovered_s = -math.inf  # when a group that had waited last got through
-        self._began_s: float | None = None
+        self.began_s: float | None = None  # once it has been announced
         self._notice_s = 0.0
 
     def classify(self, ticket: Ticket, failure: Failed, now_s: float) -> Literal["wait", "give_up"] | None:
@@ -73,7 +72,7 @@ class Outage:
         left_s = max(group.since_s, self._recovered_s) + timeout_s * (_DOUBTFUL_SHARE if in_doubt else 1) - now_s
         if left_s <= 0:
             if not in_doubt and (self.suspected or self._has_hit(2)):
-                raise OutageTooLongError(f"{self._env} has been failing for {timeout_s:g} s")
+                raise OutageTooLongError(f"{self.env} has been failing for {timeout_s:g} s")
             if not ticket.retried:
                 self._given_up.add(ticket.example)
             return "give_up"
@@ -89,8 +88,8 @@ class Outage:
         return group_id in self._waiting and bool(self._waiting[group_id].failures)
 
     def due(self, now_s: float) -> list[Failed]:
-        if self._began_s is not None:
-            vitals.note_wait(f'{OUTAGE_WAIT}"{self._env}" to end', self._began_s)
+        if self.began_s is not None:
+            vitals.note_wait(f'the outage of "{self.env}" to end', self.began_s)
         return [each for key, group in self._waiting.items() if group.due_s <= now_s for each in self.release(key)]
 
     def release(self, group_id: int) -> list[Failed]:
@@ -109,10 +108,10 @@ class Outage:
             asleep = (group for group in self._waiting.values() if now_s < group.due_s < math.inf)
             for _, group in zip(range(_WOKEN_BY_A_SUCCESS), asleep, strict=False):
                 group.due_s = now_s
-        if self._began_s is not None and not self._waiting:
+        if self.began_s is not None and not self._waiting:
             if scored:
-                logger.info("{} is back after {:.0f} s", self._env, now_s - self._began_s)
-            self._began_s = None
+                logger.info("{} is back after {:.0f} s", self.env, now_s - self.began_s)
+            self.began_s = None
 
     def _is_in_doubt(self, ticket: Ticket) -> bool:
         """Whether another example in the group's place would tell more than waiting. An evaluation has no other."""
@@ -133,12 +132,12 @@ class Outage:
         return len(examples) >= least
 
     def _announce(self, failure: Failed, timeout_s: float, now_s: float) -> None:
-        if self._began_s is None:
-            self._began_s = min(group.since_s for group in self._waiting.values())
+        if self.began_s is None:
+            self.began_s = min(group.since_s for group in self._waiting.values())
         elif now_s < self._notice_s:
             return
-        self._notice_s = now_s + max(_LEAST_NOTICE_INTERVAL_S, now_s - self._began_s)
+        self._notice_s = now_s + max(_LEAST_NOTICE_INTERVAL_S, now_s - self.began_s)
         logger.warning(
             "{} seems to be down, for {:.0f} s so far. Its groups wait for up to {:g} s. The latest failure was {}",
-            *(self._env, now_s - self._began_s, timeout_s, printable(failure.summary)),
+            *(self.env, now_s - self.began_s, timeout_s, printable(failure.summary)),
         )

@@ -13,6 +13,7 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
 from inflight_common.http import Connections
+from inflight_common.runtime.process import supervision
 from inflight_common.runtime.waiting import Wait
 from orchestrator.scheduling.batching import write_batches
 from orchestrator.scheduling.core import events
@@ -85,13 +86,14 @@ class Orchestrator:
             logger.info("resuming after step {}", fleet.published)
         evals, key = self._schedule_evaluations(), folder.key(config)
         pruner, transfer = Pruner(config, folder, fleet, evals), SharedFolder(folder.weights, config.model.name)
+        outages = driver.failures.outages.values()
         async with Connections() as client, anyio.create_task_group() as background:
             start = background.start_soon
             for url, server in fleet.servers.items():
                 backend = VllmClient(client, url, key, config.inference)
                 start(ServerSync(server, backend, transfer, fleet, config, folder.lineage).run)
             start(watch_for_outage, fleet, config.inference, lambda: folder.processes.is_restarting("inference"))
-            start(publish_live_status, self._scheduler, fleet, driver.metrics, lambda: evals and evals.running)
+            start(publish_live_status, self._scheduler, fleet, driver.metrics, outages, lambda: evals and evals.running)
             start(self._printer.monitor.watch, driver.metrics.collecting)
             await check_teachers(client, config, fleet, key)
             for task in (self._writer.run, driver.run_timers, driver.metrics.watch_loop, pruner.run):
@@ -102,7 +104,8 @@ class Orchestrator:
                 await evals.finish(config.stall_timeout_s)
             background.cancel_scope.cancel()
         await pruner.prune_all()
-        self._printer.show_summary(fleet.published)
+        if not supervision()[0]:  # a supervisor shows it, once every part has ended
+            self._printer.show_summary(fleet.published)
 
     def _schedule_evaluations(self) -> EvalSchedule | None:
         orchestrator = self._config.orchestrator

@@ -1,6 +1,6 @@
 """The orchestrator's state at this moment, for the live view. Metrics come only once a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import anyio
 import msgspec
@@ -8,6 +8,7 @@ import msgspec
 from inflight_common.runtime import doing
 from inflight_common.secrets import redact
 from orchestrator.scheduling.core.scheduler import Scheduler
+from orchestrator.scheduling.outages import Outage
 from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 from orchestrator.scheduling.servers.fleet import Fleet
 
@@ -18,7 +19,6 @@ class ServerStatus(msgspec.Struct):
     url: str
     version: int | None
     loading: int | None
-    rollouts: int
     trouble: str | None  # why it takes no calls
 
 
@@ -30,14 +30,19 @@ class LiveStatus(msgspec.Struct):
     held_back: bool  # an evaluation keeps every server from the newest weights
     servers: list[ServerStatus]
     collecting: dict[str, dict[str, int]] = {}  # by environment, the counts of the step that is not yet sealed
+    outage: str | None = None  # an environment whose groups wait one out
 
 
 async def publish_live_status(
-    scheduler: Scheduler, fleet: Fleet, metrics: StepMetrics, is_evaluating: Callable[[], object]
+    scheduler: Scheduler,
+    fleet: Fleet,
+    metrics: StepMetrics,
+    outages: Iterable[Outage],
+    is_evaluating: Callable[[], object],
 ) -> None:
     while True:
         servers = [
-            ServerStatus(s.url, s.version, s.loading, s.rollouts, None if s.route else redact(s.trouble))
+            ServerStatus(s.url, s.version, s.loading, None if s.route else redact(s.trouble))
             for s in fleet.servers.values()
         ]
         evaluating = None
@@ -45,5 +50,6 @@ async def publish_live_status(
             evaluating = scheduler.inflight - sum(env["rollouts_inflight"] for env in scheduler.gauges().values())
         steps = scheduler.sealed_step, fleet.published
         status = LiveStatus(*steps, scheduler.inflight, evaluating, fleet.held_back, servers, metrics.collecting())
+        status.outage = next((each.env for each in outages if each.began_s is not None), None)
         doing.show(msgspec.to_builtins(status))
         await anyio.sleep(_INTERVAL_S)

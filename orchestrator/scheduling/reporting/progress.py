@@ -1,7 +1,6 @@
 """The lines that a run prints: one a step, one an evaluation, and the summary at the end."""
 
 import os
-import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,16 +13,14 @@ from contracts.store.evaluations import ranked_rewards
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from contracts.store.retention import best_versions
+from inflight_common.runtime.process import supervision
 from inflight_common.secrets import redact
 from inflight_common.text import counted, printable
 from orchestrator.scheduling.reporting.batch import shown_reward
-from orchestrator.scheduling.reporting.health import Problem
 from orchestrator.scheduling.reporting.health.monitor import HealthMonitor
 from orchestrator.scheduling.reporting.left_out import DROPPED, left_out_of_batches, left_out_of_evaluation, percent
 
-_FINISHED = "Finished after "
 _EVALUATION_COUNTS = {"failures": "failed", "timeouts": "timed out"}
-_STEP_LINE = re.compile(r"step \d+(/\d+)?(  |$)")
 
 
 def say(line: str, without_secrets: Callable[[str], str] = redact) -> None:
@@ -39,15 +36,17 @@ class ProgressPrinter:
         self.monitor = HealthMonitor(folder, config)
 
     def show_step(self, step: int) -> None:
-        say(step_line(self._config, self.monitor.row(step)))
+        supervisor = self._folder.processes.last("supervisor") if supervision()[0] else None
+        if not (supervisor and supervisor.doing.figures.get("draws_steps")):
+            say(step_line(self._config, self.monitor.row(step)))
         self.monitor.log_changes()
 
     def show_summary(self, step: int) -> None:
         evaluations = self._folder.metrics.read("eval")[0]
-        say(f"\n{_FINISHED}{counted(step, 'step')}.")
+        say(f"\nFinished after {counted(step, 'step')}.")
         if len(evaluations) > 1:
             _show_held_out(evaluations[min(evaluations)], evaluations[max(evaluations)], edits(self._folder))
-        _show_problems(self.monitor.at_end())
+        self.show_problems()
         rewards = {version: ranked_rewards(row) for version, row in evaluations.items()}
         for best in best_versions(self._config.keep.best_weights, rewards)[:1]:
             if best != step and self._folder.weights.folder(best).exists():
@@ -55,15 +54,10 @@ class ProgressPrinter:
         say(f"For curves and transcripts: rl report {shlex.quote(str(self._folder.path))}")
         say(f"The model is in {self._folder.weights.folder(step)}")
 
-
-def show_health(folder: RunFolder, config: Config) -> None:
-    """The last lines of a run that ends without a summary."""
-    _show_problems(HealthMonitor(folder, config).at_end())
-
-
-def _show_problems(problems: list[Problem]) -> None:
-    for problem in problems:
-        say(f"{'Note' if problem.benign else 'Warning'}: {problem.text}")
+    def show_problems(self) -> None:
+        """Those that the run ends with."""
+        for problem in self.monitor.at_end():
+            say(f"{'Note' if problem.benign else 'Warning'}: {problem.text}")
 
 
 def _show_held_out(before: Row, after: Row, edited: list[Edit]) -> None:
@@ -106,14 +100,6 @@ def step_line(config: Config, row: Row) -> str:
         *(f"{key} {row[key]}" for key in ("failures", "timeouts", *DROPPED) if row.get(key)),
     ]
     return "  ".join(part for part in parts if part).replace("\n", " ")
-
-
-def is_step_line(line: str) -> bool:
-    return _STEP_LINE.match(line) is not None
-
-
-def starts_summary(line: str) -> bool:
-    return line.startswith(_FINISHED)
 
 
 def describe_evaluation(name: str, result: Mapping[str, Any]) -> str:

@@ -15,7 +15,6 @@ from inflight_rl.view.curve import BinnedCurve
 from inflight_rl.view.follower import Follower
 from inflight_rl.view.layout import render
 from inflight_rl.view.limit import find_limit
-from orchestrator.scheduling.outages import OUTAGE_WAIT
 from orchestrator.scheduling.reporting.live_status import LiveStatus, ServerStatus
 from testkit.messages import names
 from testkit.watched import add_evaluation, add_step, edit_code, new_run
@@ -142,7 +141,7 @@ def test_a_part_whose_heartbeat_stands_is_shown_as_silent(tmp_path):
 @pytest.mark.parametrize(("constant_share", "limit"), [(0.5, "trainer"), (1.0, "no_signal")])
 def test_speed_is_advised_only_for_a_run_that_learns(tmp_path, constant_share, limit, capsys):
     _, folder = new_run(tmp_path, max_steps=40, orchestrator=envs("a"))
-    follower, live = Follower(folder), LiveStatus(1, 1, 0, None, False, [ServerStatus("url", 1, None, 0, None)])
+    follower, live = Follower(folder), LiveStatus(1, 1, 0, None, False, [ServerStatus("url", 1, None, None)])
     with folder.processes.hold("supervisor"):
         for step in range(1, 6):
             add_step(folder, step, {"a": 0.0}, groups=4, constant_share=constant_share, truncated_share=1, filtered=1)
@@ -160,10 +159,10 @@ def test_an_outage_that_holds_the_run_up_is_its_limit_and_an_edit_is_shown(tmp_p
     for step in range(1, 6):
         add_step(folder, step, {"a": 0.5})
     edit_code(folder, "a", 4)
-    with folder.processes.hold("supervisor"), folder.processes.hold("orchestrator") as listing:
-        listing.update(waiting={f'{OUTAGE_WAIT}"a" to end': 9.0})
+    with folder.processes.hold("supervisor"), folder.processes.hold("orchestrator"):
         run = Follower(folder).poll(0)
-    statuses = [LiveStatus(sealed, 5, 0, None, False, [ServerStatus("url", 5, None, 0, None)]) for sealed in (5, 6)]
+    servers = [ServerStatus("url", 5, None, None)]
+    statuses = [LiveStatus(sealed, 5, 0, None, False, servers, outage="a") for sealed in (5, 6)]
     assert [find_limit(replace(run, status=each)).name for each in statuses] == ["outage", "trainer"]
     assert [line.split()[:4] for line in drawn(run) if "mine" in line] == [["edited", "from", "step", "4:"]]
 
