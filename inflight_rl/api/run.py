@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from contracts.store.evaluations import eval_points
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
-from inflight_rl.data.evaluations import eval_points
 
 
 class Run:

@@ -1,7 +1,7 @@
 """`rl schema`."""
 
 from inflight_rl.commands.arguments import command_parser
-from inflight_rl.scaffold.schema import schema_text
+from inflight_rl.scaffold.config import schema_text
 
 
 def main(argv: list[str]) -> None:

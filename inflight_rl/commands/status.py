@@ -13,8 +13,7 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_args(argv)
     folder = RunFolder.open(arguments.run)
 
-    from inflight_rl.view.summary import print_status, status_row
-    from inflight_rl.view.watch import watch
+    from inflight_rl.view.status import print_status, status_row, watch
 
     if arguments.json:
         print_json(status_row(folder))

@@ -13,7 +13,8 @@ def main(argv: list[str]) -> None:
     folder = RunFolder.open(arguments.run)
     config = load_config(folder.saved_config().as_written(), overrides)
 
-    from inflight_rl.data.trackers import send_to_trackers
+    from orchestrator.scheduling.loop import run_interruptibly
+    from orchestrator.scheduling.reporting.trackers.running import catch_up
 
-    send_to_trackers(config, folder)
+    run_interruptibly(lambda: catch_up(config, folder))
     print(f"{' and '.join(config.trackers.enabled)}: sent up to step {folder.weights.newest()}")

@@ -48,12 +48,11 @@ _COLUMNS = {
 }
 
 
-def write_rollouts(folder: RunFolder, out: Path, steps: Sequence[int] | None = None, *, tokens: bool = False) -> int:
+def write_rollouts(folder: RunFolder, out: Path, steps: Sequence[int], *, tokens: bool) -> int:
     """Write the format that `out` is named for. Returns the number of rows."""
     suffix = out.suffix.lower()
     if suffix not in (".parquet", ".jsonl"):
         raise ConfigError(f"can't tell a format from the name {out}. End it in .parquet or .jsonl.")
-    steps = folder.batches.steps() if steps is None else steps
     if not steps:
         raise ConfigError(f"{folder.path} has no batch yet. Train for a step first.")
     rows = map(_uniform, rollout_rows(folder, steps, tokens=tokens))

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.scheduling.reporting.left_out import left_out_of_evaluation
-
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -21,4 +19,4 @@ class Evaluation:
     @property
     def left_out(self) -> dict[str, float]:
         """The share of rollouts that each mean leaves out, since they failed or timed out."""
-        return {name: left_out_of_evaluation(figures) for name, figures in self.figures.items()}
+        return {name: figures["left_out_share"] for name, figures in self.figures.items()}

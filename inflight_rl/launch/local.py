@@ -48,38 +48,19 @@ def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str], e
 
 
 def split_gpus(config: Config, gpus: Sequence[str], embedded: bool) -> GpuSplit:
-    return _split_for_embedded(config, gpus) if embedded else _split_for_vllm(config, gpus)
-
-
-def _split(config: Config, gpus: Sequence[str], serving: int) -> GpuSplit:
     """The server takes GPUs from the front and the trainer from the back. They share those that both reach."""
-    ranks = _given_ranks(config) or len(gpus) - serving or len(gpus)
+    if embedded and (config.cluster.inference_gpus or 1) > 1:
+        raise ConfigError("cluster.inference_gpus is above 1, but the embedded server uses one GPU. Install vLLM.")
+    ranks = config.trainer.ranks if "ranks" in config.trainer.model_fields_set else None
+    serving = 1 if embedded else _vllm_gpus(config, gpus, ranks)
+    ranks = ranks or len(gpus) - serving or len(gpus)
     return GpuSplit(gpus[:serving], gpus[-ranks:])
 
 
-def _given_ranks(config: Config) -> int | None:
-    return config.trainer.ranks if "ranks" in config.trainer.model_fields_set else None
-
-
-def _split_for_embedded(config: Config, gpus: Sequence[str]) -> GpuSplit:
-    if (config.cluster.inference_gpus or 1) > 1:
-        raise ConfigError("cluster.inference_gpus is above 1, but the embedded server uses one GPU. Install vLLM.")
-    return _split(config, gpus, 1)
-
-
-def _split_for_vllm(config: Config, gpus: Sequence[str]) -> GpuSplit:
-    copy_size = config.inference.vllm.tensor_parallel_size
-    _check_fit("inference.vllm.tensor_parallel_size", copy_size, gpus)
-    serving = _asked_for_serving(config, gpus)
-    if serving is None:
-        ranks = _given_ranks(config)
-        free = len(gpus) - ranks if ranks else math.ceil(len(gpus) / 2)
-        serving = max(1, (free or len(gpus)) // copy_size) * copy_size
-    return _split(config, gpus, serving)
-
-
-def _asked_for_serving(config: Config, gpus: Sequence[str]) -> int | None:
+def _vllm_gpus(config: Config, gpus: Sequence[str], ranks: int | None) -> int:
+    """As many as the config asks for. Otherwise whole copies on those that the ranks leave, or on half."""
     asked, vllm = config.cluster.inference_gpus, config.inference.vllm
+    _check_fit("inference.vllm.tensor_parallel_size", vllm.tensor_parallel_size, gpus)
     if vllm.data_parallel_size:
         product = "inference.vllm.tensor_parallel_size times data_parallel_size"
         needed = vllm.tensor_parallel_size * vllm.data_parallel_size
@@ -94,7 +75,9 @@ def _asked_for_serving(config: Config, gpus: Sequence[str]) -> int | None:
                 f"cluster.inference_gpus is {asked}. "
                 f"Make it a multiple of inference.vllm.tensor_parallel_size, {vllm.tensor_parallel_size}."
             )
-    return asked
+        return asked
+    free = len(gpus) - ranks if ranks else math.ceil(len(gpus) / 2)
+    return max(1, (free or len(gpus)) // vllm.tensor_parallel_size) * vllm.tensor_parallel_size
 
 
 def _check_fit(key: str, count: int, gpus: Sequence[str]) -> None:

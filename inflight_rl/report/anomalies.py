@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from contracts.store.evaluations import EvalPoint
 from inflight_common.secrets import redact_transcript
-from inflight_rl.data.evaluations import EvalPoint
 from inflight_rl.report.curves import Curve, EnvCurves, Values
 from inflight_rl.report.shifts import Shift, fall, jump, noise, rise
 from inflight_rl.report.transcripts import ShownGroup, ShownRollout, reply

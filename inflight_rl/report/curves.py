@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from contracts.store.evaluations import EvalPoint, eval_points
 from contracts.store.metrics import Row
-from inflight_rl.data.evaluations import EvalPoint, eval_points
 from orchestrator.scheduling.reporting.health.problem import steps_text
 
 MAX_POINTS = 500  # of a drawn curve; more steps are averaged

@@ -21,10 +21,8 @@ _SCRIPTS = ["dom", "charts", "overview", "curves", "timeline", "transcripts", "g
 
 def write_report(runs: Sequence[Path], out: Path | None = None, *, steps: range | None = None) -> Path:
     """Write the page and return its path. `steps` narrows the groups and the timeline; curves show every step."""
-    paths = list(dict.fromkeys(Path(os.path.normpath(RunFolder.open(Path(run)).path)) for run in runs))
-    if not paths:
-        raise ConfigError("a report needs a run. Give the output_dir of one that has started.")
-    out = Path(out) if out else Path(runs[0], "report.html") if len(paths) == 1 else Path("comparison.html")
+    paths = list(dict.fromkeys(Path(os.path.normpath(RunFolder.open(run).path)) for run in runs))
+    out = out or (runs[0] / "report.html" if len(paths) == 1 else Path("comparison.html"))
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"the report is an HTML page, and {out} is not named as one. End the name in .html.")
     described = [

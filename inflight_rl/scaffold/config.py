@@ -1,5 +1,6 @@
-"""A commented config to start from."""
+"""A commented config to start from, and the schema that editors check it with."""
 
+import json
 import re
 import textwrap
 import tomllib
@@ -10,10 +11,9 @@ from typing import Any
 
 import tomli_w
 
-from contracts.config.schema import Key, dotted, field_at, meaning
+from contracts.config.schema import Key, dotted, field_at, json_schema, meaning
 from inflight_common.errors import ConfigError
 from inflight_rl.scaffold.questions import QaSettings
-from inflight_rl.scaffold.schema import schema_text
 
 _QUICKSTART = Path(__file__).parent / "template" / "quickstart.toml"  # in a checkout, a link to configs/
 _SCHEMA_FILE = "rl.schema.json"
@@ -34,6 +34,10 @@ def write_config(path: Path, qa: QaSettings | None) -> str:
         values["orchestrator"]["env"] = [{"id": "qa", "name": name, "args": qa.args}]
     _write(path, "\n".join([_HEADING, *_commented(values, (), qa.notes if qa else {})]) + "\n")
     return str(values["output_dir"])
+
+
+def schema_text() -> str:
+    return json.dumps(json_schema(), indent=2) + "\n"
 
 
 def _write(path: Path, text: str) -> None:

@@ -9,13 +9,13 @@ import msgspec
 
 from contracts.config import Config
 from contracts.store.edits import Edit, edits
+from contracts.store.evaluations import EvalPoint, eval_points
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from contracts.store.processes import Process
 from inflight_common.errors import RunError
 from inflight_common.runtime.logs import Entry, parse_line
 from inflight_rl.data.completion import is_last_step
-from inflight_rl.data.evaluations import EvalPoint, eval_points
 from inflight_rl.view.curve import BinnedCurve
 from orchestrator.scheduling.reporting.batch import shown_reward
 from orchestrator.scheduling.reporting.health import Health, Problem

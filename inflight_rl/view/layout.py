@@ -8,11 +8,11 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from contracts.store.evaluations import EvalPoint
 from contracts.store.processes import Process
 from inflight_common.runtime.doing import Doing, duration
 from inflight_common.secrets import redact
 from inflight_common.text import counted, printable
-from inflight_rl.data.evaluations import EvalPoint
 from inflight_rl.view.follower import RunState
 from inflight_rl.view.limit import find_limit, steady_steps
 from orchestrator.scheduling.reporting.bars import bar, describe_doing

@@ -12,12 +12,6 @@ def left_out_of_batches(*figures: Mapping[str, Any]) -> float:
     return float(dropped and dropped / (dropped + sum(each.get("groups", 0) for each in figures)))
 
 
-def left_out_of_evaluation(result: Mapping[str, Any]) -> float:
-    """Of one environment's rollouts. An older run counts only whole examples."""
-    failed = result.get("failures", 0)
-    return float(result.get("left_out_share", failed and failed / (failed + result["examples"])))
-
-
 def percent(share: float) -> str:
     """Rounding never turns some into none, nor most into all."""
     return "under 1%" if 0 < share < 0.01 else f"{min(share, 0.99) if share < 1 else 1:.0%}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from contracts.config import Config
 from contracts.store.edits import Edit, edits
-from contracts.store.evaluations import ranked_rewards
+from contracts.store.evaluations import eval_points, ranked_rewards
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from contracts.store.retention import best_versions
@@ -18,7 +18,7 @@ from inflight_common.secrets import redact
 from inflight_common.text import counted, printable
 from orchestrator.scheduling.reporting.batch import shown_reward
 from orchestrator.scheduling.reporting.health.monitor import HealthMonitor
-from orchestrator.scheduling.reporting.left_out import DROPPED, left_out_of_batches, left_out_of_evaluation, percent
+from orchestrator.scheduling.reporting.left_out import DROPPED, left_out_of_batches, percent
 
 _EVALUATION_COUNTS = {"failures": "failed", "timeouts": "timed out"}
 
@@ -62,15 +62,14 @@ class ProgressPrinter:
 
 def _show_held_out(before: Row, after: Row, edited: list[Edit]) -> None:
     """An evaluation in which every example failed has no mean."""
-    both = (before, after)
-    first, last = (row["eval"] | row.get("eval_env", {}) for row in both)
-    means = {name: [row["eval"].get(name) for row in both] for name in last if name in first}
+    first, last = eval_points(before), eval_points(after)
+    means = {name: [first[name].reward, last[name].reward] for name in last if name in first}
     if len(means) > 1:
         means["(mean)"] = [None if None in column else fmean(column) for column in zip(*means.values(), strict=True)]
     width = max(map(len, [*means, "held-out reward"]))
     say(f"{'held-out reward':<{width}}  before   after")
     for name, pair in means.items():
-        shares = [left_out_of_evaluation(row.get("eval_env", {}).get(name, {})) for row in both]
+        shares = [points[name].left_out for points in (first, last) if name in points]
         note = "  leaving out {} and {} of the rollouts".format(*map(percent, shares)) if any(shares) else ""
         if edit := edit_between(edited, name, before["step"], after["step"]):
             note += f"  across an edit at step {edit.step}"
@@ -108,12 +107,12 @@ def describe_evaluation(name: str, result: Mapping[str, Any]) -> str:
         return f"{name}: all {result['failures']} examples failed{timeouts}"
     error = "" if result["stderr"] is None else f" ± {result['stderr']:.3f}"
     k, passed = list(result["pass_at"].items())[-1]
-    left_out = left_out_of_evaluation(result)
+    left_out = result["left_out_share"]
     notes = [
         *([f"pass@{k} {passed:.3f}"] if k != "1" else []),
         *([f"{percent(left_out)} left out"] if left_out else []),
         *(f"{result[key]} {what}" for key, what in _EVALUATION_COUNTS.items() if result.get(key)),
-        *([f"{result['reward_floor']:.3f} if those count as wrong"] if left_out and "reward_floor" in result else []),
+        *([f"{result['reward_floor']:.3f} if those count as wrong"] if left_out else []),
         *([f"{result['reruns']} run again"] if result.get("reruns") else []),
         *([f"{result['training_rows']} of its examples are training rows"] if result["training_rows"] else []),
         *(["versions {} to {}".format(*result["versions"])] if len(set(result["versions"])) > 1 else []),

@@ -50,7 +50,7 @@ class DroppedCheck:
         self._filled_since = {pool: self._filled_since.get(pool, step) for pool in _POOLS if own.get(pool)}
         if own.get("rollouts_scored"):
             self._failures_since_scored = self._lost_since_scored = 0
-        self._failures_since_scored += _failures(own)
+        self._failures_since_scored += own.get("failures", 0) + own.get("timeouts", 0)
         self._lost_since_scored += own.get("replaced", 0)
         if not own.get("set_aside", self._looks_set_aside(own)):
             self.set_aside = self.set_aside and replace(self.set_aside, over=True)
@@ -169,7 +169,3 @@ class DroppedCheck:
 
     def _quoted(self) -> str:
         return f" The last failure was {self._last_failure.rstrip('.')}." if self._last_failure else ""
-
-
-def _failures(own: Row) -> int:
-    return int(own.get("failures", 0) + own.get("timeouts", 0))

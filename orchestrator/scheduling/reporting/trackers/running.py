@@ -12,7 +12,7 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.store.folder import RunFolder
-from inflight_common.errors import RunError
+from inflight_common.errors import ConfigError, RunError
 from inflight_common.extras import require
 from inflight_common.runtime.logs import output_to
 from inflight_common.runtime.managed import ManagedProcess
@@ -58,6 +58,12 @@ async def tracking(config: Config, folder: RunFolder) -> AsyncIterator[None]:
 
 
 async def catch_up(config: Config, folder: RunFolder) -> None:
+    """Sends what a run's trackers lack, after an outage, or to one that the run never had."""
+    if not config.trackers.enabled:
+        raise ConfigError("this run has no tracker. Add --trackers.tensorboard true, or --trackers.wandb.project NAME.")
+    if any(process.role == "tracker" for process in folder.processes.alive()):
+        raise ConfigError("this run's trackers are running, and catch up by themselves. Try again once it has ended.")
+    check_trackers(config)
     finished = anyio.Event()
     finished.set()
     troubles = {name: await _send(name, config, folder, finished) for name in config.trackers.enabled}
