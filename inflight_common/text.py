@@ -25,6 +25,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def percent(share: float) -> str:
+    """Rounding never turns some into none, nor most into all."""
+    return "under 1%" if 0 < share < 0.01 else f"{min(share, 0.99) if share < 1 else 1:.0%}"
+
+
 def map_strings(value: Any, change: Callable[[str, Key], str], key: Key = ()) -> Any:
     """A copy of nested dicts and lists, with `change(text, key)` in place of each string."""
     if isinstance(value, dict):

@@ -17,7 +17,6 @@ from inflight_common.host.network import check_port
 from inflight_common.runtime.logs import log_to_file
 from inflight_rl.data.completion import is_finished
 from inflight_rl.launch.download import download_model
-from inflight_rl.launch.launch_files import save_launch_file
 from inflight_rl.launch.local import local_parts
 from inflight_rl.slurm import allocation, job
 from inflight_rl.supervisor.part import Part
@@ -48,7 +47,7 @@ def train(config: Config, in_job: bool = False) -> None:
         roles = {"orchestrator", "trainer", *([] if config.inference.urls else ["inference"])}
         folder.processes.wait_until_gone(lambda process: process.role in roles)
         # The parts read this copy, so they agree even if the user's file is edited.
-        arguments = [str(save_launch_file(folder, config.as_json(), ".json"))]
+        arguments = [str(folder.save_launch_file(config.as_json(), ".json"))]
         if in_job or not config.cluster.slurm:
             _supervise(config, folder, listing, arguments)
             return

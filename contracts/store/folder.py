@@ -1,5 +1,6 @@
 """The run folder as a config claims it: whose it is, its key, and the record of its starts."""
 
+import hashlib
 import os
 import re
 import secrets
@@ -94,6 +95,12 @@ class RunFolder(RunLayout):
             level = "INFO" if role == "orchestrator" else "DEBUG"  # each part's log has it, and the terminal once
             logger.log(level, "resuming with changes: {}", "; ".join(map(str, changes)))
         self.starts.add(role, config, self.lineages.newest(), self.trained_step() + 1, first_batch, environments)
+
+    def save_launch_file(self, text: str, suffix: str) -> Path:
+        """A file that stays as it was when the run was started. It is named after its content."""
+        path = self.path / "launch" / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}{suffix}"
+        files.commit_file(path, [text.encode()], mode=0o600)
+        return path
 
     def repair_records(self) -> None:
         self.starts.repair()

@@ -12,10 +12,10 @@ import numpy as np
 
 from contracts.store.evaluations import EvalPoint
 from inflight_common.secrets import redact_transcript
+from inflight_common.text import percent
 from inflight_rl.report.curves import Curve, EnvCurves, Values
 from inflight_rl.report.shifts import Shift, fall, jump, noise, rise
 from inflight_rl.report.transcripts import ShownGroup, ShownRollout, reply
-from orchestrator.scheduling.reporting.left_out import percent
 
 _NEAR = 5  # steps whose mean is the level at one of them
 

@@ -18,8 +18,8 @@ from inflight_rl.report.findings import find
 from inflight_rl.report.phrases import spreading_phrase
 from inflight_rl.report.sample import GroupSample
 from inflight_rl.report.timeline import stretches
+from orchestrator.scheduling.reporting.batch import left_out_of_batches
 from orchestrator.scheduling.reporting.health import Health, Problem
-from orchestrator.scheduling.reporting.left_out import left_out_of_batches
 from orchestrator.scheduling.reporting.progress import edit_between
 
 _MAX_COMPONENTS = 24  # drawn for one environment

@@ -13,7 +13,6 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.runtime.process import python_command
-from inflight_rl.launch.launch_files import save_launch_file
 from inflight_rl.launch.local import local_parts
 from inflight_rl.slurm.client import ask_slurm
 
@@ -67,7 +66,7 @@ def submit(folder: RunFolder, script: str) -> str:
             f"Wait for it, stop it with `scancel {queued[0]}`, or set another output_dir."
         )
     files.make_folder(folder.logs)  # Slurm fails a job in silence if it can't open the output file
-    path = save_launch_file(folder, script, ".sh")
+    path = folder.save_launch_file(script, ".sh")
     try:
         return ask_slurm("sbatch", "--parsable", str(path), outside_job=True).strip().partition(";")[0]
     except RunError as error:

@@ -12,12 +12,12 @@ from contracts.store.evaluations import EvalPoint
 from contracts.store.processes import Process
 from inflight_common.runtime.doing import Doing, duration
 from inflight_common.secrets import redact
-from inflight_common.text import counted, printable
+from inflight_common.text import counted, percent, printable
 from inflight_rl.view.follower import RunState
 from inflight_rl.view.limit import find_limit, steady_steps
 from orchestrator.scheduling.reporting.bars import bar, describe_doing
+from orchestrator.scheduling.reporting.batch import left_out_of_batches
 from orchestrator.scheduling.reporting.health.monitor import LOG_PREFIX
-from orchestrator.scheduling.reporting.left_out import left_out_of_batches, percent
 
 _LABEL = 13
 _MOST_WIDTH = 120

@@ -7,7 +7,8 @@ from typing import Any
 
 from contracts.config.env import EnvConfig
 from contracts.records import Group
-from orchestrator.scheduling.reporting.left_out import left_out_of_batches
+
+DROPPED = ("replaced", "filtered", "skipped", "evictions")  # the ways in which a group leaves untrained
 
 
 def batch_metrics(step: int, groups: Sequence[Group], measured: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,6 +24,12 @@ def batch_metrics(step: int, groups: Sequence[Group], measured: Mapping[str, Any
         if "reward" in figures:
             figures["left_out_share"] = left_out_of_batches(figures)
     return row
+
+
+def left_out_of_batches(*figures: Mapping[str, Any]) -> float:
+    """The share of groups that some steps' means leave out. It is told from the counts, which older runs have too."""
+    dropped = sum(each.get(key, 0) for each in figures for key in DROPPED)
+    return float(dropped and dropped / (dropped + sum(each.get("groups", 0) for each in figures)))
 
 
 def shown_reward(env: EnvConfig, figures: Mapping[str, Any]) -> tuple[str, float]:

@@ -15,10 +15,9 @@ from contracts.store.metrics import Row
 from contracts.store.retention import best_versions
 from inflight_common.runtime.process import supervision
 from inflight_common.secrets import redact
-from inflight_common.text import counted, printable
-from orchestrator.scheduling.reporting.batch import shown_reward
+from inflight_common.text import counted, percent, printable
+from orchestrator.scheduling.reporting.batch import DROPPED, left_out_of_batches, shown_reward
 from orchestrator.scheduling.reporting.health.monitor import HealthMonitor
-from orchestrator.scheduling.reporting.left_out import DROPPED, left_out_of_batches, percent
 
 _EVALUATION_COUNTS = {"failures": "failed", "timeouts": "timed out"}
 

@@ -93,6 +93,16 @@ def test_training_is_drawn_and_ctrl_c_leaves_a_sane_terminal(terminal, tmp_path,
     assert all(json.loads(line)["time"] for log in logs for line in log.read_text().splitlines())
 
 
+def test_the_summary_stands_below_the_last_picture(terminal, tmp_path, tiny_model):
+    config = config_without_a_model(tmp_path, max_steps=2, model={"name": str(tiny_model)})
+    terminal.start(command("rl", "train", config), tmp_path, lines=60)
+    above, picture, below = terminal.shows("exit 0").partition("step 2/2")
+    assert picture
+    assert "/2 " not in above
+    assert "weights/step_2" in below
+    terminal.assert_sane()
+
+
 def test_watching_in_a_small_plain_terminal_follows_a_run_to_its_end(terminal, tmp_path):
     names = [f"env{index}" for index in range(32)]
     _, folder = new_run(tmp_path, orchestrator={"env": [{"id": "qa", "name": name} for name in names]})

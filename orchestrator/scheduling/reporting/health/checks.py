@@ -6,10 +6,10 @@ from contracts.config import Config
 from contracts.store.edits import Edit
 from contracts.store.evaluations import left_out_of_evaluation
 from contracts.store.metrics import Metrics, Row
+from inflight_common.text import percent
 from orchestrator.scheduling.reporting.health.dropped import DroppedCheck
 from orchestrator.scheduling.reporting.health.learning import LEAST_STEPS, LearningCheck
 from orchestrator.scheduling.reporting.health.problem import Problem, steps_text
-from orchestrator.scheduling.reporting.left_out import percent
 
 _EVALUATION_LEFT_OUT = 0.1
 

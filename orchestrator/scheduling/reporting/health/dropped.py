@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from contracts.config import Config
 from contracts.config.env import EnvConfig
 from contracts.store.metrics import Row
-from inflight_common.text import counted
+from inflight_common.text import counted, percent
 from orchestrator.scheduling.reporting.health.learning import LEAST_STEPS, truncation_advice
 from orchestrator.scheduling.reporting.health.problem import Problem, steps_text
-from orchestrator.scheduling.reporting.left_out import percent
 
 _RECENT_STEPS = 20
 _LEAST_FAILURES = 10

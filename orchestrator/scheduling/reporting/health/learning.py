@@ -14,10 +14,9 @@ from contracts.config import Config
 from contracts.config.algorithm import ADVANTAGES
 from contracts.config.env import EnvConfig
 from contracts.store.metrics import Row
-from inflight_common.text import counted
+from inflight_common.text import counted, percent
 from orchestrator.scheduling.reporting.batch import shown_reward
 from orchestrator.scheduling.reporting.health.problem import Problem, steps_text
-from orchestrator.scheduling.reporting.left_out import percent
 
 LEAST_STEPS = 5
 ALARM_GROUPS = 40

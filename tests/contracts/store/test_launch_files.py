@@ -2,7 +2,6 @@ import stat
 
 from contracts.config import load_config
 from contracts.store.folder import RunFolder
-from inflight_rl.launch.launch_files import save_launch_file
 
 TEXT = """
 output_dir = "run"
@@ -21,7 +20,7 @@ def test_parts_load_an_equal_config_after_the_file_is_edited(tmp_path):
     path.write_text(TEXT)
     nulls = ["max_steps", "cluster.slurm", "orchestrator.env.0.sampling.max_tokens", "orchestrator.env.0.args.y"]
     config = load_config(path, ["--seed", "4", *(f"--{key}=null" for key in nulls)])
-    saved = save_launch_file(RunFolder(tmp_path / "run"), config.as_json(), ".json")
+    saved = RunFolder(tmp_path / "run").save_launch_file(config.as_json(), ".json")
     path.write_text("edited")
 
     loaded = load_config(saved)
