@@ -30,6 +30,15 @@ _READ = "`rl check` shows replies beside their rewards and answers."
 _EASIER = "If the grader is right, add easier examples or partial credit, or raise rollouts_per_example."
 
 
+@dataclass(frozen=True)
+class _Step:
+    groups: int
+    reward: float
+    truncated_share: float
+    constant_share: float
+    zero_advantage_share: float
+
+
 @dataclass
 class _Stretch:
     """The steps since the sum left zero."""
@@ -41,14 +50,14 @@ class _Stretch:
     groups: int = 0  # those that dynamic sampling dropped included
     taught: int = 0
     sum: int = 0
-    recent: deque[Row] = field(default_factory=deque)
+    recent: deque[_Step] = field(default_factory=deque)
 
-    def add(self, step: int, figures: Row, groups: int, taught: int) -> None:
+    def add(self, step: int, figures: _Step, groups: int, taught: int) -> None:
         self.last, self.steps = step, self.steps + 1
         self.groups, self.taught = self.groups + groups, self.taught + taught
         self.sum = min(self.sum + _excess(groups, taught), _MOST_SUM)
         self.recent.append(figures)
-        while len(self.recent) > LEAST_STEPS and self._recent_groups() - self.recent[0]["groups"] >= ALARM_GROUPS:
+        while len(self.recent) > LEAST_STEPS and self._recent_groups() - self.recent[0].groups >= ALARM_GROUPS:
             self.recent.popleft()
 
     @property
@@ -58,10 +67,10 @@ class _Stretch:
         return self.steps >= LEAST_STEPS and self.sum >= ALARM_GROUPS
 
     def lately(self, key: str) -> float:
-        return float(sum(each[key] * each["groups"] for each in self.recent)) / self._recent_groups()
+        return float(sum(getattr(each, key) * each.groups for each in self.recent)) / self._recent_groups()
 
     def _recent_groups(self) -> int:
-        return sum(each["groups"] for each in self.recent)
+        return sum(each.groups for each in self.recent)
 
 
 class LearningCheck:
@@ -90,10 +99,10 @@ class LearningCheck:
         if not own.get("groups"):
             return 0
         figures = self._figures(row, own)
-        taught = round(figures["groups"] * (1 - self._untaught_share(figures)))
-        groups = figures["groups"] + own.get("filtered", 0)
+        taught = round(figures.groups * (1 - self._untaught_share(figures)))
+        groups = figures.groups + own.get("filtered", 0)
         highest = None if self._env.eval_metric else own.get("max_reward")
-        self._top_reward = max(self._top_reward, figures["reward"] if highest is None else highest)
+        self._top_reward = max(self._top_reward, figures.reward if highest is None else highest)
         stretch = self._stretch = self._stretch or _Stretch(row["step"], row["step"], is_start=not self.groups)
         if self._is_edited:
             self._is_edited, stretch.sum = False, min(stretch.sum, 1)
@@ -136,21 +145,21 @@ class LearningCheck:
         advice = f"{_READ} Its examples may be too hard or too easy, or sampling.max_tokens too low."
         return Problem("all_filtered", self._env.label, step, cause, advice, dropped)
 
-    def _figures(self, row: Row, own: Row) -> Row:
+    def _figures(self, row: Row, own: Row) -> _Step:
         constant, unused = own["constant_share"], own.get("zero_advantage_share")
         if unused is None:  # an older run: its trainer names the environments whose tokens it trained
             is_trained = self._env.label in row.get("train_env", {self._env.label})
             unused = 1.0 if not is_trained else constant if self._learns_from_differences else 0.0
-        return own | {"reward": shown_reward(self._env, own)[1] or 0.0, "zero_advantage_share": unused}
+        return _Step(own["groups"], shown_reward(self._env, own)[1] or 0.0, own["truncated_share"], constant, unused)
 
     @property
     def _learns_from_differences(self) -> bool:
         """A teacher, or the user's own advantage, may teach from a group whose rewards are all equal."""
         return not self._env.teacher and self._config.trainer.algorithm.advantage in ADVANTAGES
 
-    def _untaught_share(self, figures: Row) -> float:
+    def _untaught_share(self, figures: _Step) -> float:
         # A length penalty gives a constant group advantages, but they teach nothing of the task.
-        return max(figures["zero_advantage_share"], figures["constant_share"] * self._learns_from_differences)
+        return max(figures.zero_advantage_share, figures.constant_share * self._learns_from_differences)
 
     def _explain(self, stretch: _Stretch) -> tuple[str, str, str]:
         """A name, the reason, and what to do."""
