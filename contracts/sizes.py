@@ -18,8 +18,3 @@ class Sizes(Struct, kw_only=True):
     shapes: dict[str, list[int]]  # of the weights
     kv_heads: int
     kv_values: int  # cached for a token, by each of those heads, over all layers
-
-
-class SizeReply(Struct):
-    sizes: Sizes | None = None
-    refusal: str = ""

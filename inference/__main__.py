@@ -7,7 +7,7 @@ import socket
 from loguru import logger
 
 from contracts.config import parse_config_arguments
-from contracts.config.preflight import check_model
+from contracts.config.model import check_model
 from contracts.store.folder import RunFolder
 from inference.backend import make_backend
 from inference.choice import choose_backend

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from loguru import logger
 
 from contracts.config import Config
-from contracts.config.preflight import check_model
+from contracts.config.model import check_model
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing
 from inference.choice import choose_backend

@@ -3,7 +3,7 @@
 import argparse
 
 from contracts.config import parse_config_arguments
-from contracts.config.preflight import check_model
+from contracts.config.model import check_model
 from contracts.store import rewinding
 from contracts.store.folder import RunFolder
 from inflight_common.runtime.logs import log_to_file

@@ -5,7 +5,7 @@ import os
 from functools import partial
 
 from contracts.config import Config, parse_config_arguments
-from contracts.config.preflight import check_model
+from contracts.config.model import check_model
 from contracts.store.folder import RunFolder
 from contracts.store.saving import unfinished_bytes
 from inflight_common.errors import ConfigError

@@ -8,7 +8,7 @@ from typing import Any
 
 from loguru import logger
 
-from contracts.store import files
+from contracts.store import checksums, files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
 from inflight_common.runtime.process import run_main
@@ -24,7 +24,7 @@ def export(run: Path, out: Path, step: int | None = None, dtype: str | None = No
         raise ConfigError(f"{run} has no weights of step {step}. Choose from {', '.join(map(str, versions))}.")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise ConfigError(f"{out} already exists. Name a new or empty folder.")
-    folder.weights.verify(step)
+    checksums.verify(folder.weights.folder(step))
     source, manifest, config = folder.weights.folder(step), folder.weights.manifest(step), folder.saved_config()
     if adapter and not manifest.adapter:
         raise ConfigError(f"{run} trained the whole model, so it has no adapter. Leave out --adapter.")

@@ -133,11 +133,6 @@ def move(source: Path, path: Path) -> None:
     sync(source.parent)
 
 
-def remove_file(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        path.unlink()
-
-
 def remove_folder(path: Path) -> None:
     """Make a folder vanish whole, so that a crash can't leave half of it under its name."""
     doomed = staging_path(path)
@@ -152,7 +147,7 @@ def clear_staging(folder: Path) -> None:
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)
         else:
-            remove_file(entry)
+            entry.unlink(missing_ok=True)
 
 
 def appeared(path: Path) -> bool:
@@ -191,7 +186,7 @@ def _staged_file(path: Path, parts: Iterable[bytes], mode: int) -> Iterator[Path
             os.close(descriptor)
         yield staged
     finally:
-        remove_file(staged)
+        staged.unlink(missing_ok=True)
 
 
 def _write(descriptor: int, parts: Iterable[bytes]) -> None:

@@ -82,7 +82,7 @@ def finish(folder: RunLayout) -> None:
         decision = files.read_record(path, _Decision)
         _quarantine_later_steps(folder, decision)
         folder.lineages.add(decision.lineage)
-        files.remove_file(path)
+        path.unlink(missing_ok=True)
         files.sync(folder.path)  # or a power cut could bring it back, and undo the work done since
     vars(folder).pop("lineage", None)
     place = folder.quarantine / decision.place

@@ -50,14 +50,10 @@ class Weights:
         recorded = checksums.recorded(self.folder(version))
         return {name: checksum.xxh3 for name, checksum in recorded.items() if name.endswith(".safetensors")}
 
-    def verify(self, version: int) -> None:
-        """Raise `DamagedFileError` unless every file is as it was published. This reads them all."""
-        checksums.verify(self.folder(version))
-
     def check(self, version: int) -> None:
         """For a part that needs these weights. If they are damaged it has to start again, without them."""
         try:
-            self.verify(version)
+            checksums.verify(self.folder(version))
         except DamagedFileError as error:
             if self.folder(version).exists():
                 quarantine(self.path.parent, [self.folder(version)], f"{error}. These weights are withdrawn.")

@@ -11,10 +11,10 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import anyio
 
@@ -54,7 +54,7 @@ class Exit:
         return f"ended with exit code {self.code}: {last_line}".rstrip(": ")
 
 
-class ManagedProcess:
+class ManagedProcess(AbstractContextManager["ManagedProcess"], AbstractAsyncContextManager["ManagedProcess"]):
     """Leaving its `with` block ends it: SIGTERM, and SIGKILL after `grace_s`. So does this process's death.
 
     `on_output` gets whole lines, with secrets hidden, of its standard error and, unless `stdout` is given, its output.
@@ -88,7 +88,7 @@ class ManagedProcess:
         pipe = os.pipe() if on_output else ()
         options = {"stdout": pipe[1], "stderr": pipe[1], **options} if pipe else options
         try:
-            self._reaper: subprocess.Popen[bytes] = subprocess.Popen(
+            self.reaper: subprocess.Popen[bytes] = subprocess.Popen(
                 [*launcher, sys.executable, "-I", "-S", reaper.__file__, *settings, *command],
                 pass_fds=[*([] if launcher else [theirs.fileno()]), *pipe[:1], *pass_fds],
                 start_new_session=True,  # Ctrl-C reaches the owner alone, which ends its children in order
@@ -99,7 +99,7 @@ class ManagedProcess:
             if pipe:
                 os.close(pipe[1])
             self._copying = _in_thread(self._copy, pipe[0], on_output) if pipe else None
-        self.stdin, self.stdout, self.stderr = self._reaper.stdin, self._reaper.stdout, self._reaper.stderr
+        self.stdin, self.stdout, self.stderr = self.reaper.stdin, self.reaper.stdout, self.reaper.stderr
         if input is not None:
             _in_thread(self._feed, input)
         _in_thread(self._listen, command[0])
@@ -113,11 +113,6 @@ class ManagedProcess:
     def exit(self) -> Exit | None:
         """None until it has ended, and all its descendants too."""
         return self._exit.result() if self._exit.done() else None
-
-    @property
-    def root_pid(self) -> int:
-        """Of the process on this host from which all the others descend."""
-        return self._reaper.pid
 
     def wait(self, timeout_s: float | None = None) -> Exit:
         """Raises `TimeoutError`, or `OSError` if it could not start."""
@@ -138,7 +133,7 @@ class ManagedProcess:
         """Returns at once. A later call replaces the deadline, unless that was 0."""
         with suppress(OSError):
             self._channel.send(f"{seconds}\n".encode(), socket.MSG_DONTWAIT)
-        self._reaper.send_signal(signal.SIGCONT)
+        self.reaper.send_signal(signal.SIGCONT)
 
     def close(self, grace_s: float | None = None) -> None:
         """One that hangs in the kernel is left behind."""
@@ -153,14 +148,8 @@ class ManagedProcess:
         with anyio.move_on_after(grace_s + KILL_PATIENCE_S, shield=True):
             await asyncio.wrap_future(self._exit)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
@@ -185,9 +174,9 @@ class ManagedProcess:
                     self._pid.set_exception(OSError(int(value), os.strerror(int(value)), program))
                 elif not self._pid.done():
                     self._pid.set_result(int(value))
-        code = int(said.get(b"ended", self._reaper.wait()))
+        code = int(said.get(b"ended", self.reaper.wait()))
         if not self._pid.done():
-            self._pid.set_result(self._reaper.pid)
+            self._pid.set_result(self.reaper.pid)
         elif b"ended" not in said and self._is_local and b"started" in said:  # somebody killed the reaper
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(int(said[b"started"]), signal.SIGKILL)

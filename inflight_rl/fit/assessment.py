@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from loguru import logger
 
 from contracts.config import Config
-from contracts.config.preflight import check_model
+from contracts.config.model import check_model
 from inflight_rl.fit.figures import Figures, figures_of
 from inflight_rl.fit.placement import place
 from inflight_rl.fit.sizer import sizer

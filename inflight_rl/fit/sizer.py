@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from contracts.config import Config
-from contracts.sizes import SizeReply, SizeRequest, Sizes
-from inflight_common.errors import ConfigError, RunError
+from contracts.sizes import SizeRequest, Sizes
+from inflight_common.errors import RunError, error_of
 from inflight_common.runtime.managed import ManagedProcess
 from inflight_common.runtime.process import python_command
 
@@ -22,7 +22,7 @@ _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"
 @contextmanager
 def sizer() -> Iterator[Sizer]:
     command = python_command("trainer.fit")
-    process = ManagedProcess(command, _QUIET, grace_s=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    process = ManagedProcess(command, _QUIET, grace_s=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, on_output=str)
 
     def ask(config: Config, trace: bool) -> Sizes:
         assert process.stdin is not None
@@ -33,11 +33,9 @@ def sizer() -> Iterator[Sizer]:
         if not select.select([process.stdout], [], [], _TIMEOUT_S)[0]:
             raise RunError(f"the trace of the trainer's step took over {_TIMEOUT_S} s.")
         if not (line := process.stdout.readline()):
-            raise RunError(f"the process that traces the trainer's step {process.wait()}.")
-        answer = msgspec.json.decode(line, type=SizeReply)
-        if answer.sizes is None:
-            raise ConfigError(answer.refusal)
-        return answer.sizes
+            exit = process.wait()
+            raise error_of(exit.code, exit.failure or f"the process that traces the trainer's step {exit}")
+        return msgspec.json.decode(line, type=Sizes)
 
     with process:
         yield ask

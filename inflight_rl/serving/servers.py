@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 
 from contracts.config import Config
-from contracts.config.preflight import check_model
+from contracts.config.model import check_model
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.host.network import free_port

@@ -36,7 +36,7 @@ class Child(ManagedProcess):
         self.part, self.life = part, uuid.uuid4().hex[:12]
         variables = {**part.variables, LIFE_VARIABLE: self.life, RESTARTS_VARIABLE: str(restarts)}
         super().__init__(part.command, variables, launcher=part.launcher, on_output=output_to_terminal, stdout=None)
-        self.watchdog = Watchdog(heartbeat_timeout_s, lambda: is_stopped(self.root_pid, descendants=True))
+        self.watchdog = Watchdog(heartbeat_timeout_s, lambda: is_stopped(self.reaper.pid, descendants=True))
         self._listed: Process | None = None
 
     @property

@@ -8,7 +8,7 @@ import socket
 import struct
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -18,9 +18,9 @@ _READ_BYTES = 1 << 18  # at a time, so that a flood of long rollouts can't hold 
 T = TypeVar("T")
 
 
-class Stream:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.reader, self.writer = reader, writer
+class Stream(NamedTuple):
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
 
     async def aclose(self) -> None:
         """At once: what is not sent yet is lost."""
@@ -75,19 +75,14 @@ class Outbox(Generic[T]):
 async def receive(stream: Stream, kind: Any) -> AsyncIterator[Any]:
     """Messages of a type, until the other side is gone."""
     decoder, buffer = msgspec.msgpack.Decoder(kind), bytearray()
-    while True:
-        try:
-            data = await stream.reader.read(_READ_BYTES)
-        except OSError:
-            return
-        if not data:
-            return
-        buffer += data
-        start = 0
-        while len(buffer) - start >= _LENGTH.size:
-            end = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
-            if end > len(buffer):
-                break
-            yield decoder.decode(buffer[start + _LENGTH.size : end])
-            start = end
-        del buffer[:start]
+    with suppress(OSError):
+        while data := await stream.reader.read(_READ_BYTES):
+            buffer += data
+            start = 0
+            while len(buffer) - start >= _LENGTH.size:
+                end = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
+                if end > len(buffer):
+                    break
+                yield decoder.decode(buffer[start + _LENGTH.size : end])
+                start = end
+            del buffer[:start]

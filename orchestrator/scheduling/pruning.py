@@ -80,7 +80,7 @@ def prune(folder: RunFolder, keep: KeepConfig, weights: Sequence[int], best: Col
     if keep.evals != "all":
         for version in beyond(keep.evals, files.numbered(folder.evals, "step_", ".jsonl")):
             if version not in best:
-                files.remove_file(folder.evals / f"step_{version}.jsonl")
+                (folder.evals / f"step_{version}.jsonl").unlink(missing_ok=True)
     occasions = {
         int(path.name.partition("-")[0]): path for path in folder.quarantine.glob("[0-9]*-*") if _is_ours(path)
     }

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from contracts.config import Config
-from contracts.sizes import SizeReply, SizeRequest, Sizes
+from contracts.sizes import SizeRequest, Sizes
 from inflight_common.errors import ConfigError
 from inflight_common.runtime.process import run_main
 from trainer.fit.trace import GPU, traced_peak
@@ -69,12 +69,8 @@ def _serve() -> None:
     for line in sys.stdin.buffer:
         question = msgspec.json.decode(line, type=SizeRequest)
         config = Config.model_validate(question.config)
-        try:
-            model = model or skeleton(config)  # all questions are about one model
-            answer = SizeReply(sizes(config, model, question.trace))
-        except ConfigError as error:
-            answer = SizeReply(refusal=str(error))
-        answers.write(msgspec.json.encode(answer) + b"\n")
+        model = model or skeleton(config)  # all questions are about one model
+        answers.write(msgspec.json.encode(sizes(config, model, question.trace)) + b"\n")
 
 
 if __name__ == "__main__":

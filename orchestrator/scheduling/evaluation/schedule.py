@@ -97,7 +97,7 @@ class EvalSchedule:
         elapsed_s = time.monotonic() - evaluation.started
         version, figures = evaluation.version, evaluation.figures()
         transcripts = self._transcripts(version)
-        files.remove_file(transcripts)  # of one that failed, or that a crash cut off before its figures
+        transcripts.unlink(missing_ok=True)  # of one that failed, or that a crash cut off before its figures
         files.commit_file(transcripts, evaluation.transcript_lines())
         rewards = {name: result["reward"] for name, result in figures.items() if result["reward"] is not None}
         row = {"eval": rewards, "eval_env": figures, "eval_s": elapsed_s}

@@ -105,7 +105,7 @@ class WriteAheadLog:
         commit_frames(self.newest, [msgspec.msgpack.encode(SegmentHead(scheduler, self._waiting))])
         needed = {self._segment, *(segment for segment, _ in self._waiting.values())}
         for segment in set(self._segments()) - needed:
-            files.remove_file(self._file(segment))
+            self._file(segment).unlink(missing_ok=True)
 
     def _note(self, transaction: Transaction, offset: int) -> None:
         if transaction.group:

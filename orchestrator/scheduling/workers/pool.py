@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 
 from contracts.config import Config
-from contracts.config.env import EnvConfig, SamplingConfig
+from contracts.config.env import EnvConfig
 from contracts.store.processes import Processes
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.vitals import vitals
@@ -116,8 +116,8 @@ def worker_settings(
         fingerprint_rows=lineage is not None and index == 0,
         limits=config.limits.for_workers,
         json_logs=config.log.json_lines,
-        sampling=_sampling(sampling),
-        eval_sampling=_sampling(sampling.overlaid(evaluation.sampling) if evaluation else sampling),
+        sampling=Sampling(**sampling.model_dump()),
+        eval_sampling=Sampling(**(sampling.overlaid(evaluation.sampling) if evaluation else sampling).model_dump()),
         holds_out=orchestrator.holds_out(env),
         eval_metric=env.eval_metric,
         eval_examples=(evaluation.num_examples if evaluation else None) if evaluated else 0,
@@ -131,7 +131,3 @@ def worker_settings(
         score=env.score,
         teacher=Teacher(env.teacher.url, env.teacher.key(key), env.teacher.weight) if env.teacher else None,
     )
-
-
-def _sampling(config: SamplingConfig) -> Sampling:
-    return Sampling(**config.model_dump())

@@ -168,7 +168,7 @@ class Router:
             finally:
                 self._calls[route.url].discard(scope)
                 self._calls_of_copy[route.url, rank] -= 1
-        raise _AttemptError("was taken out while it ran the call")
+        raise _AttemptError("became unhealthy while it ran the call")
 
     async def _refusal(self, route: Route, request: dict[str, Any], status: int, message: str) -> Exception:
         if status == 400 and any(phrase in message.lower() for phrase in _TOO_LONG):

@@ -124,7 +124,7 @@ sys.stdin.read() if not os.fork() else time.sleep(100)
 def test_a_killed_reaper_takes_the_process_group_along():
     managed = ManagedProcess(["sh", "-c", "sleep 100 & echo $!; wait"], stdout=subprocess.PIPE)
     family = [psutil.Process(managed.pid), psutil.Process(int(managed.stdout.readline()))]
-    os.kill(managed.root_pid, signal.SIGKILL)
+    os.kill(managed.reaper.pid, signal.SIGKILL)
     assert managed.wait().crashed
     wait_until_gone(family)
 
