@@ -56,6 +56,15 @@ def leaf_errors(error: BaseException) -> list[BaseException]:
     return [error]
 
 
+def causes(error: BaseException) -> list[BaseException]:
+    """The error and all that led to it, nearest first."""
+    found = [error]
+    for each in found:
+        inner = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        found += [cause for cause in (each.__cause__, each.__context__, *inner) if cause not in (None, *found)]
+    return found
+
+
 def in_one_line(error: BaseException) -> str:
     """An unexpected error's kind, message and place."""
     text = " ".join(str(error).split())[:_CAUSE_CHARACTERS]

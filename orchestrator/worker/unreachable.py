@@ -3,7 +3,8 @@
 import errno
 import re
 import socket
-from collections.abc import Iterator
+
+from inflight_common.errors import causes
 
 # By name, since a worker has only the clients that its environment brought. None derives from `ConnectionError`.
 _CLIENTS_ERRORS = {
@@ -26,7 +27,7 @@ _TRY_LATER = {408, 429, *range(500, 600)}
 
 
 def is_unreachable(error: BaseException) -> bool:
-    return any(map(_says_so, _causes(error, set())))
+    return any(map(_says_so, causes(error)))
 
 
 def _says_so(error: BaseException) -> bool:
@@ -41,13 +42,3 @@ def _says_so(error: BaseException) -> bool:
     return any(kind.__name__ in _CLIENTS_ERRORS for kind in type(error).__mro__) or any(
         isinstance(status, int) and status in _TRY_LATER for status in statuses
     )
-
-
-def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    if error is None or id(error) in seen:
-        return
-    seen.add(id(error))
-    yield error
-    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    for cause in (error.__cause__, error.__context__, *inner):
-        yield from _causes(cause, seen)
