@@ -61,7 +61,7 @@ def causes(error: BaseException) -> list[BaseException]:
     found = [error]
     for each in found:
         inner = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        found += [cause for cause in (each.__cause__, each.__context__, *inner) if cause not in (None, *found)]
+        found += [cause for cause in (each.__cause__, each.__context__, *inner) if cause and cause not in found]
     return found
 
 
