@@ -42,8 +42,11 @@ class PrefixCache:
             self._touched += 1
         else:
             slot, _ = self._idle.popitem(last=False)
-            del self._slot_of[self._edge_of[slot]]
-        self._slot_of[edge], self._edge_of[slot], self._holders[slot] = slot, edge, 1
+            del self._slot_of[self._edge_of.pop(slot)]
+        self._holders[slot] = 1
+        # A forgotten parent's slot goes to another token once it is released, and must take no child along.
+        if not isinstance(parent := edge[0], int) or parent in self._edge_of:
+            self._slot_of[edge], self._edge_of[slot] = slot, edge
         return slot
 
     def release(self, slots: list[int]) -> None:

@@ -96,6 +96,19 @@ def test_an_update_lands_between_two_tokens_and_no_new_request_reads_the_old_cac
     assert error_against(new, follower) < 1e-4
 
 
+def test_a_token_sampled_across_an_update_is_not_found_behind_another_prompt(engine, model):
+    running = submit(engine, PROMPT, max_tokens=4)
+    engine.turn()
+    engine.scheduler.forget_cache(recompute=False)
+    drain(engine)
+    # Its prompt's slots are empty again, and one of these tokens takes the last of them.
+    other = [token + 50 for token in PROMPT]
+    generate(engine, other, max_tokens=1)
+    followers = [submit(engine, [*other[:end], running.sampled[0].id, 7], 1) for end in range(1, len(other) + 1)]
+    drain(engine)
+    assert max(error_against(model, sequence) for sequence in followers) < 1e-4
+
+
 def test_a_prompt_that_an_update_finds_half_computed_starts_again(model):
     engine, new = start_engine(model, step_tokens=16), random_model(seed=1)
     sequence = submit(engine, PROMPT, prompt_logprobs=0)
