@@ -15,6 +15,8 @@ from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
 from inflight_common.host.network import check_port
+from orchestrator.scheduling.core.journal import Counters
+from orchestrator.scheduling.log.recovery import last_state
 from testkit.chaos.audit import Audit
 from testkit.chaos.deck import ends_command
 from testkit.chaos.launch import Launch
@@ -184,9 +186,11 @@ class Chaos:
 
     def _make_edits(self):
         self._until(lambda: not self._ended, "earlier processes to end")
+        # A kill may leave steps sealed in the log alone. The next start writes their batches, as they were made.
+        sealed = (last_state(self.folder).counters or Counters()).sealed
         while self._edits:
-            self._say(f"step {len(self.witness.steps):4}  edit: {(kind := self._edits.pop())}")
-            self.project.edit(kind, len(self.witness.steps))
+            self._say(f"step {sealed:4}  edit: {(kind := self._edits.pop())}")
+            self.project.edit(kind, sealed)
             if kind == "typo":
                 self._start()
                 self._until(lambda: self._launch.process.poll() is not None, "the typo to be refused")
