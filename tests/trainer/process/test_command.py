@@ -200,10 +200,10 @@ def test_under_torchrun_a_sigterm_checkpoints_and_two_nodes_resume(start, folder
 
 
 def test_under_torchrun_a_ranks_failure_is_printed_with_its_exit_code(start):
-    trainer = start({"trainer.algorithm.loss": "absent:loss"}, torchrun=torchrun_flags(1))
+    trainer = start({"trainer.algorithm.loss": "absent:loss"}, torchrun=["--standalone", "--local-addr=127.0.0.1"])
     output = trainer.communicate()[0]
     assert trainer.returncode
-    assert len([line for line in output.splitlines() if "error:" in line and "absent:loss" in line]) == 1
+    assert len([line for line in output.splitlines() if "error:" in line and "absent:loss" in line]) == 1, output
     assert "exitcode: 2" in output
 
 
