@@ -142,6 +142,7 @@ class Group(Struct, kw_only=True):
     distill_weight: float = 0.0  # of log teacher - log student, added to each token's advantage
     tokens: int = 0  # prompt and completion tokens, shared prefixes counted once
     answer: str | None = None  # the example's reference answer, for reading: cut short if long, and JSON if not text
+    demonstration: bool = False  # one conversation that was given, not sampled: its reward and log-probabilities are 0
 
 
 class EncodedGroup(Struct):

@@ -7,12 +7,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from inflight_common.errors import ConfigError, RunError
-    from inflight_rl.api.calls import evaluate, evaluate_async, train, train_async
+    from inflight_rl.api.calls import evaluate, evaluate_async, sft, sft_async, train, train_async
     from inflight_rl.api.run import Run
     from inflight_rl.env import Env
     from inflight_rl.evaluation.result import Evaluation
 
-__all__ = ["ConfigError", "Env", "Evaluation", "Run", "RunError", "evaluate", "evaluate_async", "train", "train_async"]
+__all__ = [
+    "ConfigError",
+    "Env",
+    "Evaluation",
+    "Run",
+    "RunError",
+    "evaluate",
+    "evaluate_async",
+    "sft",
+    "sft_async",
+    "train",
+    "train_async",
+]
 
 # Imported at first use, since `rl --help` and workers in other virtual environments come through here too.
 _HOMES = ("inflight_common.errors", "inflight_rl.env", "inflight_rl.api.run", "inflight_rl.api.calls")

@@ -11,6 +11,7 @@ from typing import NoReturn
 COMMANDS = {
     "init": "write a commented config to start from",
     "train": "start and supervise a run; run again, it resumes",
+    "sft": "train on demonstrations, with no server",
     "status": "show a run's progress and processes; --watch follows it",
     "report": "write one HTML page of curves and transcripts",
     "track": "send a run's curves to its trackers",

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from loguru import logger
 
-from contracts.config import Config
+from contracts.config import Config, load_config
 from contracts.config.model import check_model
 from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing
 from inference.choice import choose_backend
-from inflight_common.errors import ExitCode
+from inflight_common.errors import ConfigError, ExitCode
 from inflight_common.host.gpus import visible_gpus
 from inflight_common.host.network import check_port
 from inflight_common.runtime.logs import log_to_file
@@ -44,7 +44,7 @@ def train(config: Config, in_job: bool = False) -> None:
             ProgressPrinter(folder, config).show_problems()
             print(f"This run finished at step {step}. The model is in {folder.weights.folder(step)}")
             return
-        roles = {"orchestrator", "trainer", *([] if config.inference.urls else ["inference"])}
+        roles = {"orchestrator", "trainer", *(["inference"] if config.starts_server else [])}
         folder.processes.wait_until_gone(lambda process: process.role in roles)
         # The parts read this copy, so they agree even if the user's file is edited.
         arguments = [str(folder.save_launch_file(config.as_json(), ".json"))]
@@ -57,11 +57,25 @@ def train(config: Config, in_job: bool = False) -> None:
     print(f"Follow it with: rl status {shlex.quote(str(folder.path))} --watch")
 
 
+def supervised_part(config: Config) -> Config:
+    """The steps on demonstrations alone. Given the whole config, `train` goes on from them."""
+    if not config.sft:
+        raise ConfigError('there are no demonstrations. Add [sft], with path = "demonstrations.jsonl".')
+    values = config.as_written()
+    values.get("keep", {}).pop("best_weights", None)
+    values.get("cluster", {}).pop("inference_gpus", None)
+    (values.get("cluster", {}).get("slurm") or {}).pop("inference_nodes", None)
+    for key in ("env", "eval"):
+        values.get("orchestrator", {}).pop(key, None)
+    return load_config({**values, "max_steps": config.sft_steps})
+
+
 def dry_run(config: Config, arguments: Sequence[str]) -> str:
     """The parts' commands or the job's script, in which `arguments` name the config. It also checks a resume."""
     if resumed := RunFolder.check(config):
         _check_start(config)
-        _has_data_left(config, resumed, dry_run=True)
+        if config.orchestrator.env:
+            _has_data_left(config, resumed, dry_run=True)
     if config.cluster.slurm:
         return job.job_script(config, config.cluster.slurm, arguments)
     lines = []
@@ -89,7 +103,7 @@ def _supervise(config: Config, folder: RunFolder, listing: Listing, arguments: S
         parts = allocation.node_parts(config, slurm, arguments, allocation.allocated_nodes())
     else:
         parts = _parts_here(config, arguments)
-        if not config.inference.urls:
+        if config.starts_server:
             check_port(config.inference.host, config.inference.port)
     log_to_file(folder.logs / "supervisor.log", config.log.json_lines)
     logger.info("starting {}, in {}", ", ".join(map(_placed, parts)), folder.path)
@@ -104,7 +118,7 @@ def _supervise(config: Config, folder: RunFolder, listing: Listing, arguments: S
 
 
 def _parts_here(config: Config, arguments: Sequence[str]) -> list[Part]:
-    embedded = not config.inference.urls and choose_backend(config).vllm is None
+    embedded = config.starts_server and choose_backend(config).vllm is None
     return local_parts(config, arguments, visible_gpus(), embedded)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from contracts.config import Config
 from contracts.records import EncodedGroup
+from contracts.store.folder import RunFolder
 from inflight_common.host.allocator import keep_freed_memory
 from trainer.layout.packing import plan
 from trainer.layout.paths import Array, TokenPath, TrainedCall, check_group, group_paths, trained_tokens
@@ -52,8 +53,8 @@ class Learner:
         """Take the settings of the next step. A replayed step gets those that it was first trained with."""
         self._config, self._algorithm = config, config.trainer.algorithm
         self._objective = Objective(self._algorithm)
-        if self._algorithm.kl_weight and not config.trainer.lora and self._reference is None:
-            self._reference = self._load(config, frozen=True)
+        if not config.sft:
+            self._load_reference()
         samplings = [config.orchestrator.sampling_of(env) for env in config.orchestrator.env]
         limits = [each.max_tokens for each in samplings or [config.orchestrator.sampling]]
         self._max_tokens = max(limit or config.model.max_seq_len for limit in limits)
@@ -62,6 +63,10 @@ class Learner:
     def learn(self, step: int, chunks: Iterable[Sequence[EncodedGroup]]) -> TrainingMetrics:
         """Work on each chunk as it comes, and update the policy after the last."""
         metrics = TrainingMetrics(step)
+        if self._config.sft:
+            self._load_reference()
+            if step == self._config.sft_steps + 1:
+                self.optimizer.forget()
         if self._algorithm.minibatches > 1:
             self._learn_in_minibatches([group for chunk in chunks for group in chunk], metrics)
             return metrics
@@ -70,6 +75,45 @@ class Learner:
         if self.optimizer.has_gradient:
             metrics.add_update(normaliser, self.optimizer.update(step, normaliser))
         return metrics
+
+    def imitate(self, step: int, chunks: Iterable[Sequence[EncodedGroup]]) -> TrainingMetrics:
+        """One update on the mean negative log-likelihood of the demonstrations' trained tokens."""
+        metrics, groups = TrainingMetrics(step), [encoded for chunk in chunks for encoded in chunk]
+        metrics.groups += [encoded.group for encoded in groups]
+        work = self._prepare_demonstrations(groups)
+        for tree in map(Tree, work.micro_batches):
+            self.between_passes()
+            loss = -self.policy(tree)[0].sum()
+            loss.backward()
+            metrics.add_pass(tree, loss.item(), self._flops.of(tree))
+        if work.normaliser:
+            metrics.add_update(work.normaliser, self.optimizer.update(step, work.normaliser))
+        return metrics
+
+    def held_out_loss(self, groups: Sequence[EncodedGroup]) -> float:
+        work, total = self._prepare_demonstrations(groups), 0.0
+        for paths in work.micro_batches:
+            total -= self.policy.score(Tree(paths))[0].sum().item()
+        return sum(self._world.all_gather(total)) / work.normaliser
+
+    def _prepare_demonstrations(self, groups: Sequence[EncodedGroup]) -> _Work:
+        """They make one tree, since each is a group of its own, and what they share lies across groups."""
+        paths = []
+        for encoded in groups:
+            group, body = encoded.group, encoded.decode_body()
+            check_group(group, body, self.policy.vocabulary, demonstration=True)
+            paths += group_paths(group, body)
+        return _Work(self._share([paths]), sum(len(call.targets) for path in paths for call in path.calls))
+
+    def _load_reference(self) -> None:
+        """The KL penalty holds the policy near the model that RL began with."""
+        config = self._config
+        if self._algorithm.kl_weight and not config.trainer.lora and self._reference is None:
+            if config.sft_steps:
+                self.optimizer.before_update()  # which waits for those weights to be written
+                name = str(RunFolder(config.output_dir).weights.folder(config.sft_steps))
+                config = config.model_copy(update={"model": config.model.model_copy(update={"name": name})})
+            self._reference = self._load(config, frozen=True)
 
     def accumulate(self, groups: Sequence[EncodedGroup], metrics: TrainingMetrics) -> int:
         """Add the groups' sum to the gradient. Returns their part of the normaliser."""

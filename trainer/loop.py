@@ -13,6 +13,7 @@ from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.process import supervision
+from trainer.demonstrations.batches import Demonstrations
 from trainer.feed import Feed, StopRequestedError, all_ready
 from trainer.learner import Learner
 from trainer.metrics import TrainingMetrics
@@ -36,10 +37,12 @@ class _Loop:
     def __init__(self, config: Config, folder: RunFolder, world: World) -> None:
         self._config, self._folder, self._world = config, folder, world
         self._level = "DEBUG" if supervision()[0] else "INFO"  # a supervisor shows the progress itself
-        doing("loading the model")
+        doing("loading the tokenizer")
         self._replay = Replay(config, folder, world)
         tokenizer = load_tokenizer(config)
         text = sample_ids(tokenizer)
+        self._demonstrations = Demonstrations(config, folder, world, tokenizer, self._replay.trained)
+        doing("loading the model")
         self._learner = Learner(config, world, text)
         resources.warn_of_emulation(config, world)
         self._writer = BackgroundWriter(config, world)
@@ -55,8 +58,7 @@ class _Loop:
         step, ends_epochs = self._checkpoints.restore()
         if step or self._replay.trained:
             logger.info("resuming after step {}, with {} steps to replay", step, max(self._replay.trained - step, 0))
-        if self._replay.publishes(step):  # its weights were pruned before a rewind, or damaged
-            self._publisher.publish(step)
+        self._publish(step)  # if its weights were pruned before a rewind, or damaged
         gc.freeze()  # what is loaded by now lives for good
         on_ready()
         logger.log(
@@ -72,18 +74,28 @@ class _Loop:
                 return False
             step += 1
             # Weights go first: a checkpoint must never be ahead of them, or its version would not be published.
-            if self._replay.publishes(step):
-                self._publisher.publish(step)
-            if self._is_last(step, ends_epochs) or step % self._config.checkpoint.interval == 0:
+            config = self._config
+            saves = (
+                self._is_last(step, ends_epochs) or step == config.sft_steps or not step % config.checkpoint.interval
+            )
+            if saves or step > config.sft_steps or config.keep.weights == "all":  # no server waits for the others
+                self._publish(step)
+            if saves:
                 self._checkpoints.save(step, ends_epochs)
         doing("saving")
         self._writer.finish()
         logger.log(self._level, "finished at step {}", step)
         return True
 
+    def _publish(self, step: int) -> None:
+        if self._replay.publishes(step):
+            self._publisher.publish(step)
+            self._replay.published(step)
+
     def _checkpoint_for_stop(self, step: int, ends_epochs: int | None) -> None:
         if step:
             doing("saving")
+            self._publish(step)
             self._checkpoints.save(step, ends_epochs)
             self._writer.finish()
             logger.info("stopped, with a checkpoint of step {}", step)
@@ -100,19 +112,33 @@ class _Loop:
                 replay.check_published(step - 1)
 
         self._learner.configure(replay.config_of(step))
+        supervised, figures = step <= self._config.sft_steps, {}
+        if supervised and step > replay.trained:
+            figures = self._demonstrations.write_batch(step)
+            figures |= self._held_out_loss("held_out_loss_before", step == self._folder.origin + 1)
         feed = Feed(self._folder.batches, step, self._config.stall_timeout_s, self._world, meanwhile)
-        metrics = self._learner.learn(step, feed.chunks("replaying" if step <= replay.trained else "training"))
+        learn = self._learner.imitate if supervised else self._learner.learn
+        metrics = learn(step, feed.chunks("replaying" if step <= replay.trained else "training"))
         replay.check_read(step, metrics.groups)
         metrics.join(self._world)
         if step <= replay.trained:
             return
-        if self._holds_the_served_version(metrics):
+        if not supervised and self._holds_the_served_version(metrics):
             self._sync_check.check(step, metrics.gap("fresh"), metrics.gap("stale"))
         row = self._row(metrics, time.monotonic() - started - feed.waited_s, feed.waited_s)
+        if supervised:
+            row |= figures | self._held_out_loss("held_out_loss", self._demonstrations.is_evaluated(step))
+            row["step_s"] = time.monotonic() - started
         if self._world.is_main:
             self._folder.metrics.append("trainer", step, row)
         line = "step {step}: loss {loss:.4f}, gradient norm {grad_norm:.3g}, {train_tokens} tokens in {train_s:.2f} s"
         logger.log(self._level, line, step=step, **row)
+
+    def _held_out_loss(self, key: str, is_due: bool) -> dict[str, float]:
+        if not (is_due and self._demonstrations.held_out):
+            return {}
+        doing("computing the held-out loss")
+        return {key: self._learner.held_out_loss(self._demonstrations.held_out)}
 
     def _holds_the_served_version(self, metrics: TrainingMetrics) -> bool:
         """A replay under other settings gives other weights. So only the base and what we published can be compared."""
@@ -122,6 +148,7 @@ class _Loop:
     def _row(self, metrics: TrainingMetrics, busy_s: float, waited_s: float) -> dict[str, Any]:
         on_cpu = self._world.device.type == "cpu"
         return {
+            "phase": "sft" if metrics.step <= self._config.sft_steps else "rl",
             **metrics.row(),
             "lr": learning_rate(self._config, metrics.step),
             "skipped_steps": self._learner.optimizer.skipped,

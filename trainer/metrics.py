@@ -75,7 +75,10 @@ class TrainingMetrics:
         return LogprobGap(self.sums[f"{kind}_distance"], int(self.sums[f"{kind}_tokens"]))
 
     def row(self) -> dict[str, Any]:
-        sums, rollouts = self.sums, [rollout for group in self.groups for rollout in group.rollouts]
+        sums, rollouts = (
+            self.sums,
+            [each for group in self.groups if not group.demonstration for each in group.rollouts],
+        )
         envs = sorted({group.env for group in self.groups if sums[group.env, "tokens"]})
 
         def means(among: list[str]) -> dict[str, float | None]:

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from contracts.config import Config
+from contracts.config.trainer import TrainerConfig
 from inflight_common.errors import RunError
 from trainer.world import World
 
@@ -18,12 +19,18 @@ _BUCKET_BYTES = 2**28
 
 
 def learning_rate(config: Config, step: int) -> float:
-    trainer = config.trainer
+    """The supervised steps and those of RL each run through a schedule of their own."""
+    if config.sft and step <= config.sft_steps:
+        return _scheduled(config.sft_trainer, step, config.sft.steps or config.max_steps)
+    return _scheduled(config.trainer, step - config.sft_steps, config.max_steps and config.max_steps - config.sft_steps)
+
+
+def _scheduled(trainer: TrainerConfig, step: int, steps: int | None) -> float:
     if step <= trainer.warmup_steps:
         return trainer.lr * step / trainer.warmup_steps
-    if trainer.schedule == "constant" or config.max_steps is None:
+    if trainer.schedule == "constant" or steps is None:
         return trainer.lr
-    done = (step - 1 - trainer.warmup_steps) / (config.max_steps - trainer.warmup_steps)
+    done = (step - 1 - trainer.warmup_steps) / (steps - trainer.warmup_steps)
     left = 1 - done if trainer.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
     return trainer.min_lr + (trainer.lr - trainer.min_lr) * left
 
@@ -49,6 +56,13 @@ class Optimizer:
         self._config, trainer = config, config.trainer
         betas = (trainer.beta1, trainer.beta2)
         self.adamw.param_groups[0].update(betas=betas, eps=trainer.eps, weight_decay=trainer.weight_decay)
+
+    def forget(self) -> None:
+        """For a new objective, whose gradients have another scale."""
+        self.before_update()
+        for state in self.adamw.state.values():
+            for tensor in state.values():
+                tensor.zero_()
 
     @property
     def has_gradient(self) -> bool:

@@ -33,6 +33,8 @@ _CURVE_KEYS = [
     "orchestrator.dynamic_sampling",
     "orchestrator.rollout_timeout_s",
     "orchestrator.env.*",
+    "sft.lr",
+    "sft.batch_size",
     "trainer.lr",
     "trainer.algorithm.*",
 ]
@@ -65,7 +67,7 @@ class Change:
     @property
     def acts_in_trainer(self) -> bool:
         """Any other change acts as a batch is made, which may be some steps ahead."""
-        return self.key.startswith("trainer.") and not self._matches(_ADVANTAGE_KEYS)
+        return self.key.startswith(("trainer.", "sft.")) and not self._matches(_ADVANTAGE_KEYS)
 
     @property
     def moves_curves(self) -> bool:

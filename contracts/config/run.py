@@ -15,6 +15,7 @@ from contracts.config.model import ModelConfig
 from contracts.config.monitoring import LogConfig, TrackersConfig
 from contracts.config.orchestrator import OrchestratorConfig
 from contracts.config.section import Section
+from contracts.config.sft import TRAINER_OVERRIDES, SftConfig
 from contracts.config.trainer import CheckpointConfig, TrainerConfig
 
 
@@ -34,6 +35,8 @@ class Config(Section):
     stall_timeout_s: PositiveFloat = 3600
     """How long one part waits for another's next batch or weights before it exits with an error."""
     model: ModelConfig
+    sft: SftConfig | None = None
+    """With this table, the run begins with [supervised steps on demonstrations](sft.md)."""
     orchestrator: OrchestratorConfig = OrchestratorConfig()
     inference: InferenceConfig = InferenceConfig()
     trainer: TrainerConfig = TrainerConfig()
@@ -51,6 +54,33 @@ class Config(Section):
             case {"trainer": {"algorithm": {"preset": "dapo"}}, "orchestrator": dict(orchestrator)}:
                 return {**values, "orchestrator": {"dynamic_sampling": True, **orchestrator}}
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _seed_reaches_a_random_model(cls, values: Any) -> Any:
+        match values:
+            case {"seed": int(seed), "model": {"random": dict(shape)} as model} if seed > 0:
+                return {**values, "model": {**model, "random": {"seed": seed, **shape}}}
+        return values
+
+    @model_validator(mode="after")
+    def _phases_have_ends(self) -> Self:
+        if not (sft := self.sft):
+            return self
+        if not (sft.steps or self.max_steps):
+            raise ValueError("sft needs to know where it ends. Set max_steps, or sft.steps if RL is to follow.")
+        if sft.steps and not self.orchestrator.env:
+            if (self.max_steps or 0) > sft.steps:
+                raise ValueError("max_steps is above sft.steps, and no environment follows. Add one, or remove either.")
+            self.__dict__["max_steps"] = self.sft_steps
+        if sft.min_lr and (self.sft_trainer.schedule == "constant" or sft.min_lr > self.sft_trainer.lr):
+            raise ValueError('sft.min_lr is where the rate falls to. Keep it below lr, and set schedule = "cosine".')
+        if self.orchestrator.env and self.trainer.lora and self.trainer.algorithm.kl_weight:
+            raise ValueError(
+                "trainer.algorithm.kl_weight would pull a LoRA run back to the model before [sft]. Run `rl sft`, "
+                "merge its adapter with `rl export`, and name that as the model of a run without [sft]."
+            )
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -78,6 +108,22 @@ class Config(Section):
                 "Add [orchestrator.eval], with hold_version on, or remove it."
             )
         return self
+
+    @property
+    def starts_server(self) -> bool:
+        """Supervised steps alone need none."""
+        return not (self.inference.urls or (self.sft and not self.orchestrator.env))
+
+    @property
+    def sft_steps(self) -> int:
+        """The steps up to this one train on demonstrations."""
+        return min(filter(None, (self.sft.steps, self.max_steps))) if self.sft else 0
+
+    @property
+    def sft_trainer(self) -> TrainerConfig:
+        """`trainer`, as it holds in those steps."""
+        given = {key: value for key in TRAINER_OVERRIDES if (value := getattr(self.sft, key, None)) is not None}
+        return self.trainer.model_copy(update=given)
 
     def as_written(self) -> dict[str, Any]:
         """The keys that were given. Validating them again gives an equal config."""

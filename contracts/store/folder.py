@@ -125,6 +125,7 @@ class RunFolder(RunLayout):
         saved = self.starts.current()
         changes = changed_keys(saved.resolved, config) if saved else []
         if self._is_taken():
+            self._refuse_other_phases(config)
             refused = [each for each in changes if each.is_harmful and not self._is_correction(each)]
         else:
             refused = [each for each in changes if self.origin and each.unfits_weights]
@@ -136,20 +137,44 @@ class RunFolder(RunLayout):
                 + (" To go on from its weights with the new values, use `rl fork`." if forkable else "")
             )
 
+    def _refuse_other_phases(self, config: Config) -> None:
+        """The end of the supervised steps may move for as long as no step changes its kind."""
+        old, new = self.rl_origin(), max(self.origin, config.sft_steps)
+        reached = max(self.batches.newest(), self.trained_step())
+        if old == new or (reached <= min(old, new) and not self._has_begun_rl()):
+            return
+        held = f"supervised steps up to step {min(old, reached)}" if old > self.origin else "no supervised steps"
+        then = ", and has begun RL" if self._has_begun_rl() else ""
+        raise ConfigError(
+            f"{self.path} has {held}{then}, but this config has {config.sft_steps}. Restore [sft] and its steps, set "
+            "another output_dir, or go on from its weights with `rl fork`."
+        )
+
+    def _has_begun_rl(self) -> bool:
+        begun = self.rl_origin()
+        return max([self.trained_step(), *files.numbered(self.batches.path)]) > begun or (
+            self.journal.exists() and self.metrics.last("eval") is not None
+        )
+
     def _is_correction(self, change: Change) -> bool:
-        """Of what has never worked: an environment that is in no batch, or the adapter before the first step."""
+        """Of what has never worked: an environment that is in no batch, RL that is yet to follow the supervised steps,
+        or the adapter before the first step."""
         if change.env:
             return not self.has_trained_on(change.env)
+        if change.key.startswith("orchestrator."):
+            return self.rl_origin() > self.origin and not self._has_begun_rl()
         return change.is_of_adapter and not self.trained_step() and not rewinding.is_in_use(self)
 
     def _take_for(self, config: Config) -> None:
         self._refuse_another_run(config)
         saved = self.starts.current()
         changes = changed_keys(saved.resolved, config) if saved else []
-        if self._is_taken():
+        moves_rl = self.rl_origin() != max(self.origin, config.sft_steps)
+        awaits_rl = self.rl_origin() > self.origin and not self._has_begun_rl()
+        if self._is_taken() and not awaits_rl:
             # The orchestrator records the rest once it has worked. By then the trainer may have made a step.
             changes = [each for each in changes if each.is_of_adapter]
-        elif self.journal.exists() and any(each.is_harmful for each in changes):
+        elif self.journal.exists() and (moves_rl or any(each.is_harmful for each in changes)):
             files.move(self.journal, next_quarantine(self.path, "false-start") / self.journal.name)
         if not saved or changes:
             self.starts.add("run", config, self.lineages.newest(), self.trained_step() + 1)

@@ -37,6 +37,11 @@ class RunLayout:
         """The version that the run began with: 0, unless it is a fork."""
         return self.lineages.read(0).step
 
+    def rl_origin(self) -> int:
+        """The version that RL begins with: the last of the supervised steps, if the run has any."""
+        newest = self.starts.newest()
+        return max(self.origin, newest.sft_steps if newest else 0)
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
 
@@ -47,7 +52,7 @@ class RunLayout:
     def has_trained_on(self, env: str) -> bool:
         """Whether a batch holds one of its groups. Where that can't be told, it is taken to."""
         rows, sealed = self.metrics.read("orchestrator")[0], max(self.batches.newest(), self.trained_step())
-        for step in range(self.origin + 1, sealed + 1):
+        for step in range(self.rl_origin() + 1, sealed + 1):
             if step not in rows or rows[step].get("env", {}).get(env, {}).get("groups"):
                 return True
         try:
@@ -56,7 +61,7 @@ class RunLayout:
             return True
 
     def position(self, step: int) -> bytes | None:
-        """The scheduler's state as a step was sealed. None where the run's data begins."""
+        """The scheduler's state as a step was sealed, or the place in the demonstrations. None at the origin."""
         if step == self.origin:
             return None
         try:

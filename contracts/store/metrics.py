@@ -53,7 +53,11 @@ class Metrics:
         """One row for each trained or evaluated step."""
         by_writer = {writer: self.read(writer)[0] for writer in WRITERS}
         steps = sorted(by_writer["trainer"].keys() | by_writer["eval"].keys())
-        return [{key: value for rows in by_writer.values() for key, value in rows.get(s, {}).items()} for s in steps]
+        merged = [{key: value for rows in by_writer.values() for key, value in rows.get(s, {}).items()} for s in steps]
+        phase = "rl"  # which older runs don't name. An evaluation before any step belongs to the first one's phase
+        for row in reversed(merged):
+            phase = row.setdefault("phase", "rl" if "loss" in row else phase)
+        return merged
 
     def cut(self, writer: Writer, step: int) -> None:
         """Leave only the whole rows up to `step`."""

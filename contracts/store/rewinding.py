@@ -35,7 +35,7 @@ def decide(folder: RunLayout, step: int, cause: str) -> None:
 
 def abandon(folder: RunLayout, step: int, damage: DamagedFileError) -> None:
     """Decide to make a damaged step again, and all that came of it. Raises if there is nothing to make it from."""
-    if not folder.starts.newest("orchestrator"):
+    if not _can_make_again(folder, step):
         raise DamagedFileError(f"{damage}. Restore it from a copy.")
     try:
         folder.position(step - 1)
@@ -58,9 +58,9 @@ def stop_if_rewound(folder: RunLayout, *, starting: bool = False) -> None:
 def recover(folder: RunLayout) -> None:
     """Finish a rewind. In a folder that nobody works in, also fall back from a damaged batch that is still needed."""
     finish(folder)
-    if is_in_use(folder) or not folder.starts.newest("orchestrator"):
-        return
     first, last = max(files.numbered(folder.checkpoints), default=0) + 1, folder.batches.newest()
+    if is_in_use(folder) or not _can_make_again(folder, last):
+        return
     for step in range(first, last + 1) if folder.batches.folder(first).exists() else ():
         try:
             folder.batches.verify(step)
@@ -87,6 +87,11 @@ def finish(folder: RunLayout) -> None:
     vars(folder).pop("lineage", None)
     place = folder.quarantine / decision.place
     logger.info("went back to step {}. What came later is in {}", decision.lineage.step, place)
+
+
+def _can_make_again(folder: RunLayout, step: int) -> bool:
+    """Not in a folder that was given another run's batches to replay."""
+    return folder.origin < step <= folder.rl_origin() or folder.starts.newest("orchestrator") is not None
 
 
 def _quarantine_later_steps(folder: RunLayout, decision: _Decision) -> None:

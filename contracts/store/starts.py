@@ -37,6 +37,7 @@ class Start(msgspec.Struct, kw_only=True):
     packages: dict[str, str]
     first_batch: int | None = None  # of an orchestrator: the first step that was not sealed
     environments: dict[str, LoadedEnv] = {}  # likewise
+    sft_steps: int = 0
 
     @property
     def holds_from(self) -> int:
@@ -97,6 +98,7 @@ class Starts:
             packages=_packages(),
             first_batch=first_batch,
             environments=environments or {},
+            sft_steps=config.sft_steps,
         )
         own, current = self.newest(role), self.current()
         alike = all(each and _settings(each) == _settings(start) for each in (own, current))

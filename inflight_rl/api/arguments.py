@@ -1,8 +1,10 @@
 """From a call's arguments to a config that other processes can read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from contracts.config import Config, load_config
 from inflight_common.errors import ConfigError
@@ -15,6 +17,24 @@ Layers = Layer | Sequence[Layer]
 Envs = object
 """One environment, a list of them, or a dict by name. Each is an object, a function that builds one, an id, or a dict
 of the keys of `[[orchestrator.env]]`, whose `id` may be any of those."""
+Demonstrations = str | Path | Iterable[Mapping[str, Any]] | None
+"""A file, a Hub data set's name, or rows: a list of dicts, a `datasets.Dataset` or a data frame."""
+
+
+def demonstrations_path(demonstrations: Demonstrations, scratch: Path) -> str:
+    """Rows are left in `scratch`."""
+    if isinstance(demonstrations, str | Path):
+        return str(demonstrations)
+    rows: Any = demonstrations
+    if hasattr(rows, "to_parquet"):  # whose nulls the reader knows to be Arrow's
+        rows.to_parquet(path := scratch / "demonstrations.parquet")
+        return str(path)
+    try:
+        with (path := scratch / "demonstrations.jsonl").open("wb") as file:
+            file.writelines(msgspec.json.encode(row) + b"\n" for row in rows)
+    except TypeError as error:
+        raise ConfigError(f"the demonstrations must be a path, or dicts of plain values: {error}.") from None
+    return str(path)
 
 
 def build_config(layers: Layers, envs: Envs, keys: Mapping[str, Any], scratch: Path, *, trains: bool) -> Config:

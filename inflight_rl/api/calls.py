@@ -1,4 +1,4 @@
-"""`train` and `evaluate`. The blocking ones use no event loop, so they also work inside one."""
+"""`train`, `sft` and `evaluate`. The blocking ones use no event loop, so they also work inside one."""
 
 import tempfile
 import threading
@@ -13,7 +13,7 @@ import anyio
 from contracts.config import Config, load_config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
-from inflight_rl.api.arguments import Envs, Layers, build_config
+from inflight_rl.api.arguments import Demonstrations, Envs, Layers, build_config, demonstrations_path
 from inflight_rl.api.command import run_in_child
 from inflight_rl.api.run import Run
 from inflight_rl.evaluation.result import Evaluation
@@ -30,12 +30,25 @@ def train(config: Layers = (), envs: Envs = (), **keys: Any) -> Run:
     envs: added to the config's. One environment, a list, or a dict by name.
     keys: top-level keys of the config, which win over it. `model` may be a name.
     """
-    return _train(config, envs, keys, threading.Event())
+    return _train(_train_in_child, config, envs, keys, threading.Event())
 
 
 async def train_async(config: Layers = (), envs: Envs = (), **keys: Any) -> Run:
     """As `train`. Cancelling it checkpoints the run and ends its processes."""
-    return await _on_thread(partial(_train, config, envs, keys))
+    return await _on_thread(partial(_train, _train_in_child, config, envs, keys))
+
+
+def sft(config: Layers = (), demonstrations: Demonstrations = None, **keys: Any) -> Run:
+    """Train on demonstrations, as `rl sft` does. Called again, it resumes. `config` and `keys` are those of `train`.
+
+    demonstrations: in place of `sft.path`, a file, a Hub data set's name, or the rows themselves.
+    """
+    return _sft(config, demonstrations, keys, threading.Event())
+
+
+async def sft_async(config: Layers = (), demonstrations: Demonstrations = None, **keys: Any) -> Run:
+    """As `sft`. Cancelling it checkpoints the run and ends its processes."""
+    return await _on_thread(partial(_sft, config, demonstrations, keys))
 
 
 def evaluate(
@@ -55,12 +68,21 @@ async def evaluate_async(
     return await _on_thread(partial(_evaluate, config, envs, keys, step, url))
 
 
-def _train(layers: Layers, envs: Envs, keys: Mapping[str, Any], stop: threading.Event) -> Run:
+def _sft(layers: Layers, demonstrations: Demonstrations, keys: Mapping[str, Any], stop: threading.Event) -> Run:
+    with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
+        if demonstrations is not None:
+            keys = {**keys, "sft.path": demonstrations_path(demonstrations, Path(scratch))}
+        return _train(_sft_in_child, layers, (), keys, stop)
+
+
+def _train(
+    work: Callable[[Path], None], layers: Layers, envs: Envs, keys: Mapping[str, Any], stop: threading.Event
+) -> Run:
     with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
         config = build_config(layers, envs, keys, Path(scratch), trains=True)
         if config.cluster.slurm:
             raise ConfigError("a Slurm job outlives this call. Submit it with `rl train`, or remove cluster.slurm.")
-        _run(_train_in_child, config, Path(scratch), stop)
+        _run(work, config, Path(scratch), stop)
     return Run(config.output_dir)
 
 
@@ -87,6 +109,12 @@ def _train_in_child(config: Path) -> None:
     from inflight_rl import training  # not in the caller, whose own `inference.py` may hide ours
 
     training.train(load_config(config))
+
+
+def _sft_in_child(config: Path) -> None:
+    from inflight_rl import training
+
+    training.train(training.supervised_part(load_config(config)))
 
 
 def _evaluate_in_child(step: int | None, transcripts: Path, config: Path) -> Evaluation:

@@ -28,13 +28,15 @@ def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str], e
             f"trainer.nodes is {config.trainer.nodes}, and `rl train` reaches other hosts only through Slurm. Add "
             "[cluster.slurm], start `inference`, `trainer` and `orchestrator` by hand, or set trainer.nodes to 1."
         )
-    roles = ["trainer", "orchestrator"] if config.inference.urls else ["inference", "trainer", "orchestrator"]
+    roles = ["inference", "trainer", "orchestrator"] if config.starts_server else ["trainer", "orchestrator"]
     if config.cluster.inference_gpus and (config.inference.urls or not gpus):
         cause = "inference.urls names the servers, so none is started" if config.inference.urls else "no GPU is visible"
         raise ConfigError(f"cluster.inference_gpus is set, but {cause}. Remove it.")
     if gpus:
         _check_fit("trainer.ranks", config.trainer.ranks, gpus)
-    if config.inference.urls or not gpus:
+    if gpus and not config.orchestrator.env and config.sft and "ranks" not in config.trainer.model_fields_set:
+        arguments = [*arguments, f"--trainer.ranks={len(gpus)}"]
+    if not (config.starts_server and gpus):
         return [Part(role, arguments) for role in roles]
     split = split_gpus(config, gpus, embedded)
     arguments = [*arguments, f"--trainer.ranks={len(split.trainer)}"]

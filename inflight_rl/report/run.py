@@ -23,7 +23,14 @@ from orchestrator.scheduling.reporting.health import Health, Problem
 from orchestrator.scheduling.reporting.progress import edit_between
 
 _MAX_COMPONENTS = 24  # drawn for one environment
-_LEARNING = {"seed", "max_steps", "model", "orchestrator", "trainer"}  # the other settings only say where it runs
+_LEARNING = {
+    "seed",
+    "max_steps",
+    "model",
+    "sft",
+    "orchestrator",
+    "trainer",
+}  # the other settings only say where it runs
 
 T = TypeVar("T")
 

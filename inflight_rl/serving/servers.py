@@ -61,12 +61,15 @@ def _running_servers(config: Config, urls: Sequence[str], model: str | None) -> 
 @asynccontextmanager
 async def _own_server(config: Config, weights: Path | None, adapter: bool) -> AsyncIterator[ChosenServers]:
     """A server on a free port and in a scratch folder, so that a run under way is not disturbed."""
+    if adapter and config.model.random:
+        config.model.random.model.write()
     if adapter or not weights:
         await anyio.to_thread.run_sync(download_model, config.model.name, abandon_on_cancel=True)
     port, key = free_port(), remember(secrets.token_urlsafe(32))
     with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
         values = config.as_written()
         values["output_dir"] = f"{scratch}/run"
+        values["model"].pop("random", None)
         values["model"]["name"] = str(weights) if weights and not adapter else config.model.name
         values["inference"] = {**values.get("inference", {}), "host": "127.0.0.1", "port": port, "urls": []}
         await anyio.Path(scratch, "config.json").write_text(json.dumps(values))

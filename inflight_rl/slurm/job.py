@@ -128,7 +128,7 @@ def _check_layout(config: Config, slurm: SlurmConfig) -> None:
     if node_count(config, slurm) == 1:
         local_parts(config, [], [str(index) for index in range(slurm.gpus_per_node)])
         return
-    if bool(slurm.inference_nodes) == bool(config.inference.urls):
+    if bool(slurm.inference_nodes) != config.starts_server:
         raise ConfigError(
             "a job on several nodes takes its servers from either cluster.slurm.inference_nodes or inference.urls. "
             "Set exactly one of them."

@@ -15,7 +15,14 @@ _HIGHEST_SANE_LR = 1e-3
 
 def check_environments(config: Config) -> None:
     orchestrator = config.orchestrator
-    if not orchestrator.env:
+    if config.sft and orchestrator.env and config.sft_steps == config.max_steps:
+        raise ConfigError(
+            "[sft] leaves no step for the environments. Set sft.steps to the length of the warm-up, and max_steps, "
+            "which counts both phases, above it. `rl sft` runs the warm-up alone."
+        )
+    if config.sft and not orchestrator.env and orchestrator.eval:
+        raise ConfigError("[orchestrator.eval] needs a server, and [sft] alone starts none. Remove it; use `rl eval`.")
+    if not (orchestrator.env or config.sft):
         known = ", ".join(sorted(env_ids.installed()))
         raise ConfigError(f"there is nothing to train on. Add an [[orchestrator.env]] table with an id: {known}.")
     for env in [*orchestrator.env, *orchestrator.evaluated_envs]:
@@ -42,5 +49,5 @@ def warn_of_likely_mistakes(config: Config) -> None:
                 "Raise model.max_seq_len.",
                 *(env.label, tokens, context),
             )
-    if config.trainer.lr > _HIGHEST_SANE_LR:
+    if config.trainer.lr > _HIGHEST_SANE_LR and not config.model.random:
         logger.warning("trainer.lr = {:g} will wreck a pretrained model. Try 1e-6 to 1e-5.", config.trainer.lr)

@@ -49,7 +49,7 @@ class Pruner:
         """What may go is decided on the loop. Nothing that it lets go is ever asked for again, so the rest can wait."""
         folder, fleet, evals, keep = self._folder, self._fleet, self._evals, self._config.keep
         best = evals.best(keep.best_weights) if evals else []
-        held = {*best, *fleet.needed_versions()}
+        held = {*best, *fleet.needed_versions(), self._config.sft_steps}  # the last is the KL penalty's reference
 
         def needed(version: int) -> bool:
             return version >= fleet.published or version in held or bool(evals and evals.needs(version))

@@ -31,6 +31,7 @@ from orchestrator.scheduling.servers.sync import ServerSync, watch_for_outage
 from orchestrator.scheduling.servers.teachers import check_teachers
 from orchestrator.scheduling.servers.transfer import SharedFolder
 from orchestrator.scheduling.servers.vllm import VllmClient
+from orchestrator.scheduling.supervised import follow_supervised_steps
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 
@@ -38,8 +39,11 @@ async def orchestrate(config: Config, folder: RunFolder) -> None:
     pool = pool_for(config, folder)
     async with tracking(config, folder), pool.running():
         gc.freeze()  # what is loaded by now lives for good, and scanning it would stall the loop
-        run = await Orchestrator.restored(config, folder, pool)
-        await run.run()
+        if config.sft:
+            await follow_supervised_steps(config, folder)
+        if config.orchestrator.env:
+            run = await Orchestrator.restored(config, folder, pool)
+            await run.run()
 
 
 def pool_for(config: Config, folder: RunFolder) -> WorkerPool:

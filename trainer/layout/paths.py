@@ -80,8 +80,11 @@ def group_paths(group: Group, body: Body) -> list[TokenPath]:
     return _longest(paths)
 
 
-def check_group(group: Group, body: Body, vocabulary: int) -> None:
+def check_group(group: Group, body: Body, vocabulary: int, demonstration: bool = False) -> None:
     where = f"group {group.group_id} of {group.env}"
+    if group.demonstration != demonstration:
+        kind = "a demonstration" if group.demonstration else "sampled"
+        raise RunError(f"{where} is {kind}, unlike its step. Give [sft] and its steps as when the batches were made.")
     for call in body.calls:
         ids = np.frombuffer(call.prompt_tail + call.completion_ids, np.int32)
         if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):

@@ -13,13 +13,13 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from contracts.config import Config
 
 
-def _load_generation_config(name: Path | str) -> Any:
+def load_generation_config(name: Path | str) -> Any:
     """As `from_pretrained` finds it. An adapter that has none goes by its base model's."""
     try:
         return GenerationConfig.from_pretrained(name)
     except OSError:
         if (adapter := Path(name, ADAPTER_CONFIG_NAME)).is_file():
-            return _load_generation_config(json.loads(adapter.read_bytes())["base_model_name_or_path"])
+            return load_generation_config(json.loads(adapter.read_bytes())["base_model_name_or_path"])
         return GenerationConfig.from_model_config(AutoConfig.from_pretrained(name))
 
 
@@ -38,6 +38,6 @@ def name_end_tokens(source: Path, out: Path, config: Config) -> None:
     tokenizer = AutoTokenizer.from_pretrained(source)
     stops = [config.orchestrator.sampling_of(env).stop for env in config.orchestrator.env]
     tokens = {text: id_ for text, id_ in tokenizer.get_added_vocab().items() if stops and all(text in s for s in stops)}
-    save_generation_config(_load_generation_config(source), tokenizer, out, tokens.values())
+    save_generation_config(load_generation_config(source), tokenizer, out, tokens.values())
     if others := sorted({text for each in stops for text in each} - tokens.keys()):
         logger.warning("in training, replies also ended at {}. Pass those as stop strings when you sample.", others)

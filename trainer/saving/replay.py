@@ -39,6 +39,9 @@ class Replay:
         """Versions that a rewind only passes through on its way are of no use to a server."""
         return step > self._published and step >= self._first_version
 
+    def published(self, version: int) -> None:
+        self._published = version
+
     def ends_data(self, step: int, ends_epochs: int | None) -> bool:
         """`ends_epochs` is of the step's seal. An orchestrator that has found more data since has begun the next."""
         max_epochs = self._config.orchestrator.max_epochs
@@ -77,7 +80,7 @@ class Replay:
         if not self._world.is_main:
             return
         rewinding.stop_if_rewound(self._folder)
-        is_newest = version >= max(self._published, self._first_version, 1)
+        is_newest = version == self._published >= max(self._first_version, 1)
         if is_newest and not (path := self._folder.weights.folder(version)).exists():
             raise CrashError(f"{path} is gone. Started again, the trainer publishes it anew.")
 
@@ -90,6 +93,7 @@ class Replay:
         return now.model_copy(
             update={
                 "max_steps": then.max_steps,  # where the schedule ends
+                "sft": then.sft,
                 "trainer": now.trainer.model_copy(update=learning),
                 # The reduction "constant" divides by the limits of sampling.
                 "orchestrator": then.orchestrator,

@@ -2,17 +2,15 @@
 
 import asyncio
 import inspect
-import json
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from contracts.config.model import ModelConfig
-from inference.embedded.api.protocol import ApiError, ChatRequest, Message, ToolCall
+from inference.embedded.api.protocol import ApiError, ChatRequest
+from inflight_common.chat import template_message
 from inflight_common.errors import ConfigError
 
 _LONG_TEXT = 20_000  # characters; encoding more would hold up every other request
@@ -40,7 +38,7 @@ class Prompter:
             raise ApiError(f"`{reserved[0]}` can't be set in chat_template_kwargs.", param="chat_template_kwargs")
         try:
             text: str = self.pretrained.apply_chat_template(
-                [_template_message(message) for message in request.messages],
+                [template_message(message) for message in request.messages],
                 tools=msgspec.to_builtins(request.tools) or None,
                 add_generation_prompt=request.add_generation_prompt,
                 continue_final_message=request.continue_final_message,
@@ -70,30 +68,3 @@ class Prompter:
             "which leaves no room for a reply. Shorten it, or raise model.max_seq_len.",
             param=param,
         )
-
-
-def _template_message(message: Message) -> dict[str, Any]:
-    content = message.content or ""
-    if isinstance(content, list):
-        content = "\n".join(part if isinstance(part, str) else part.text for part in content)
-    reasoning = message.reasoning or message.reasoning_content
-    fields = {
-        "role": message.role,
-        "content": content,
-        "tool_calls": [_template_call(call) for call in message.tool_calls or []] or None,
-        "reasoning": reasoning,
-        "reasoning_content": reasoning,
-        "tool_call_id": message.tool_call_id,
-        "name": message.name,
-    }
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _template_call(call: ToolCall) -> dict[str, Any]:
-    """Templates expect the arguments as an object, where the protocol has JSON text."""
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
-    function = {"name": call.function.name, "arguments": arguments if isinstance(arguments, dict) else {}}
-    return {"id": call.id, "type": call.type, "function": function}

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from inflight_common.chat import Message, Tool
+
 T = TypeVar("T")
 
 MAX_CHOICES = 1024
@@ -83,44 +85,6 @@ class CompletionRequest(Generation, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = 16
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
-
-
-class Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | msgspec.UnsetType | None = msgspec.UNSET
-
-
-class Tool(Struct, kw_only=True):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class CalledFunction(Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class ToolCall(Struct, kw_only=True):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class TextPart(Struct):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Struct):
-    role: str
-    content: str | list[str | TextPart] | None = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
 
 
 class ChatRequest(Generation, kw_only=True):

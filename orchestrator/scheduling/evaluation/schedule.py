@@ -37,7 +37,8 @@ class EvalSchedule:
         self._folder = folder
         self._fleet = fleet
         self._last_step = last_step
-        self._origin = folder.origin  # 0, but in a fork
+        # Servers can go back to the base model, but not to where a fork began its supervised steps.
+        self._origins = [0] * (config.hold_version and not folder.origin) + [folder.rl_origin()]
         self.running: EvalRound | None = None
         rows = folder.metrics.read("eval")[0]
         if failed_envs(rows.get(fleet.published, {})):
@@ -125,8 +126,9 @@ class EvalSchedule:
     def _scheduled_after(self, version: int) -> int | None:
         """The first version due after this one. While the end is unknown and there is no interval, a far one."""
         last, interval = self._last_step(), self._config.interval or _NEVER
-        if version < self._origin:
-            return self._origin
+        for origin in self._origins:
+            if version < origin:
+                return origin
         if last is not None and version >= last:
             return None
         return min((version // interval + 1) * interval, _NEVER if last is None else last)

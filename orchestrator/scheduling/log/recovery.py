@@ -30,11 +30,20 @@ def last_state(folder: RunFolder) -> Entry:
         if found := WriteAheadLog(folder.journal).recover():
             return merge(found.entries)
     step = _last_position(folder)
-    return reopened(folder.position(step), step)
+    return reopened(_position(folder, step), step)
 
 
 def _last_position(folder: RunFolder) -> int:
-    return max(folder.batches.newest(), folder.lineages.newest().step, *files.numbered(folder.checkpoints))
+    return max(folder.batches.newest(), _start(folder), *files.numbered(folder.checkpoints))
+
+
+def _start(folder: RunFolder) -> int:
+    """The step after which this lineage's scheduler began."""
+    return max(folder.lineages.newest().step, folder.rl_origin())
+
+
+def _position(folder: RunFolder, step: int) -> bytes | None:
+    return None if step == folder.rl_origin() else folder.position(step)
 
 
 def _from_wal(folder: RunFolder, wal: WriteAheadLog, redo: Callable[[Transaction], None]) -> Entry | None:
@@ -68,13 +77,13 @@ def _check_batches(folder: RunFolder, counters: Counters) -> None:
 
 
 def _from_position(folder: RunFolder, damage: DamagedFileError) -> Entry:
-    batches, start = folder.batches, folder.lineages.newest().step
+    batches, start = folder.batches, _start(folder)
     step = _last_position(folder)
     if step < folder.trained_step():
         rewinding.abandon(folder, step + 1, damage)
         raise CrashError(f"{damage}. Started again, the run goes on from step {step}.")
     try:
-        position = folder.position(step)
+        position = _position(folder, step)
     except DamagedFileError as error:
         raise DamagedFileError(
             f"{damage}, and {error}, so the run's place in its data is unknown. Go back a step with `rl rewind`, "

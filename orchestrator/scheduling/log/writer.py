@@ -42,7 +42,7 @@ class LogWriter:
         with self._writing():
             scheduler = build(recover(self._folder, self._wal, self._apply))
             self._wal.rotate(scheduler.snapshot(), scheduler.held_groups())
-            if scheduler.sealed_step > self._folder.origin and not scheduler.finished:
+            if scheduler.sealed_step > self._folder.rl_origin() and not scheduler.finished:
                 # If the last seal ended the data, this tells the trainer that there is more.
                 files.make_folder(self._folder.batches.folder(scheduler.sealed_step + 1))
         return scheduler

@@ -22,6 +22,8 @@ class MetricsReader:
     def read(self) -> Iterator[tuple[list[Row], list[Row]]]:
         """New steps and new evaluations, in pieces. Until a step's weights are out, a crash may have it done again."""
         self.published = self._folder.weights.newest()
+        if (newest := self._folder.metrics.last("trainer")) and newest.get("phase") == "sft":  # few of those publish
+            self.published = max(self.published, newest["step"])
         unread, known = set(WRITERS), dict.fromkeys(WRITERS, -1)
         while unread:
             writer = min(unread, key=known.__getitem__)  # the one furthest behind, so that few rows wait

@@ -35,14 +35,23 @@ class ProgressPrinter:
         self.monitor = HealthMonitor(folder, config)
 
     def show_step(self, step: int) -> None:
+        self.show_rows([self.monitor.row(step)])
+        self.monitor.log_changes()
+
+    def show_rows(self, rows: Sequence[Row]) -> None:
         supervisor = self._folder.processes.last("supervisor") if supervision()[0] else None
         if not (supervisor and supervisor.doing.figures.get("draws_steps")):
-            say(step_line(self._config, self.monitor.row(step)))
-        self.monitor.log_changes()
+            for row in rows:
+                say(step_line(self._config, row))
 
     def show_summary(self, step: int) -> None:
         evaluations = self._folder.metrics.read("eval")[0]
         say(f"\nFinished after {counted(step, 'step')}.")
+        if self._config.sft:
+            _show_supervised(
+                [row for row in self._folder.metrics.merged() if row.get("phase") == "sft" and "loss" in row]
+            )
+            evaluations.pop(0, None)  # what RL has added is wanted, apart from the warm-up
         if len(evaluations) > 1:
             _show_held_out(evaluations[min(evaluations)], evaluations[max(evaluations)], edits(self._folder))
         self.show_problems()
@@ -57,6 +66,15 @@ class ProgressPrinter:
         """Those that the run ends with."""
         for problem in self.monitor.at_end():
             say(f"{'Note' if problem.benign else 'Warning'}: {problem.text}")
+
+
+def _show_supervised(rows: Sequence[Row]) -> None:
+    losses = [row[key] for row in rows for key in ("held_out_loss_before", "held_out_loss") if row.get(key) is not None]
+    if len(losses) > 1:
+        steps = counted(len(rows), "supervised step")
+        say(f"In {steps}, the held-out loss went from {losses[0]:.4f} to {losses[-1]:.4f}.")
+    if skipped := max((row["skipped_rows"] for row in rows), default=0):
+        say(f"Warning: {counted(skipped, 'row')} of the demonstrations could not be used. trainer.log names them.")
 
 
 def _show_held_out(before: Row, after: Row, edited: list[Edit]) -> None:
@@ -89,13 +107,15 @@ def step_line(config: Config, row: Row) -> str:
     ]
     parts = [
         f"step {row['step']}" + (f"/{config.max_steps}" if config.max_steps else ""),
+        "sft" * (row.get("phase") == "sft"),
         _shown(row, "reward", "reward {:.3f}") + (f" ({', '.join(rewards)})" if len(rewards) > 1 else ""),
         f"without {percent(left_out)} of groups" if (left_out := left_out_of_batches(row)) else "",
         _shown(row, "loss", "loss {:+.4f}"),
+        _shown(row, "held_out_loss", "held-out loss {:.4f}"),
         _shown(row, "grad_norm", "grad {:.2f}"),
         _shown(row, "staleness", "staleness {:.1f}"),
         _shown(row, "step_s", "{:.1f} s"),
-        *(f"{key} {row[key]}" for key in ("failures", "timeouts", *DROPPED) if row.get(key)),
+        *(f"{key} {row[key]}" for key in ("failures", "timeouts", "skipped_rows", *DROPPED) if row.get(key)),
     ]
     return "  ".join(part for part in parts if part).replace("\n", " ")
 

@@ -1,0 +1,1 @@
+"""From rows of conversations to the batches of the supervised steps."""
