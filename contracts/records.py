@@ -61,9 +61,21 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     teacher_logprobs: bytes | None = None  # float32, one for each completion id
 
 
-class Body(Struct, kw_only=True):
+class Conversation(Struct, kw_only=True, omit_defaults=True):
+    """Calls of one rollout, each of which was sent all that the one before it said, with the same options."""
+
+    replies: list[int]  # which of its messages those calls wrote, in order; it ends with the last
+    start: int = 0  # where it begins in the rollout's transcript
+    messages: bytes | None = None  # as JSON, if the transcript doesn't hold them
+    options: int | None = None  # index in `Body.options`
+
+
+class Body(Struct, kw_only=True, omit_defaults=True):
     calls: list[Call]
     transcripts: list[bytes]  # for each rollout, its messages as JSON
+    # For each rollout; it has none if a call continued a text. None where an earlier release stored the group.
+    conversations: list[list[Conversation]] | None = None
+    options: list[bytes] = []  # JSON objects of the `tools` and `chat_template_kwargs` that calls had, each once
 
     def prompts(self) -> list[bytes]:
         """Each call's whole prompt, as packed ids."""

@@ -12,6 +12,7 @@ import msgspec
 from contracts.records import ID_BYTES, Body, Call, Rollout, link_calls
 from inflight_common.secrets import redact_json, redact_transcript
 from orchestrator.protocol.messages import Load, RunRollout, ScoredGroup
+from orchestrator.worker.calls.conversations import encode_conversations
 from orchestrator.worker.calls.policy import RecordingPolicy
 from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Score
 from orchestrator.worker.envs.rewards import finite
@@ -110,6 +111,7 @@ def encode_group(
     calls = link_calls([call for each in played for call in _masked_calls(each)])
     penalised = any(each.timed_out for each in played)
     transcripts = redact_json([msgspec.json.encode(each.episode.messages, enc_hook=repr) for each in played])
+    conversations, options = encode_conversations([(each.policy.chats, each.episode.messages) for each in played])
     return ScoredGroup(
         group_id=group_id,
         example_id=example_id,
@@ -117,7 +119,9 @@ def encode_group(
         reward_weights={} if penalised else dict(reward_weights),  # a penalty is no sum of components
         answer=_answer_text(answer),
         tokens=sum(len(call.prompt_tail) + len(call.completion_ids) for call in calls) // ID_BYTES,
-        body=msgspec.msgpack.encode(Body(calls=calls, transcripts=transcripts)),
+        body=msgspec.msgpack.encode(
+            Body(calls=calls, transcripts=transcripts, conversations=conversations, options=options)
+        ),
     )
 
 

@@ -12,6 +12,7 @@ import msgspec
 from contracts.records import Call, Message, pack_floats, pack_ids
 from orchestrator.protocol.messages import Load, RunRollout
 from orchestrator.protocol.replies import Completion, Usage
+from orchestrator.worker.calls.conversations import Chats
 from orchestrator.worker.calls.rendering import NEUTRAL_SAMPLING
 from orchestrator.worker.calls.routing import CallError, Failover, Served
 from orchestrator.worker.calls.splitting import closed_by_stop, split_reply
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.worker.envs.agents.gateway import Gateway
 
 _ENDED = "the rollout has ended"
+_OPTIONS = ("tools", "chat_template_kwargs")  # what a prompt is made from, beside its messages
 
 
 @cache
@@ -48,6 +50,7 @@ class RecordingPolicy:
         self.evaluation, self.version = job.evaluation, job.min_version
         self.failover = Failover(job, job.server)
         self.calls: list[Call] = []  # with whole prompts; in an evaluation, usually with no tokens
+        self.chats = Chats()
         self.last_reply: Reply | None = None
         self.usage = Usage()
         self.generation_s = 0.0
@@ -101,6 +104,10 @@ class RecordingPolicy:
         self._transcript.add(
             turns, reply, ended=reply.finish_reason == "stop" and not isinstance(choice.stop_reason, str)
         )
+        if prefill:
+            self.chats.note_continuation()
+        else:
+            self.chats.add(turns, message, {key: request[key] for key in _OPTIONS if request[key]})
         return reply
 
     async def complete(self, prompt: str | Sequence[int], *, stop: Sequence[str] = ()) -> Reply:
@@ -120,6 +127,7 @@ class RecordingPolicy:
         reply = self._reply(completion, message, parts, stop)
         text = prompt if isinstance(prompt, str) else f"({len(prompt)} token ids)"
         self._transcript.add([{"role": "user", "content": text}], reply)
+        self.chats.note_continuation()
         return reply
 
     async def endpoint(self) -> Endpoint:
