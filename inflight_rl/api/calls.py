@@ -16,6 +16,7 @@ from inflight_common.errors import ConfigError
 from inflight_rl.api.arguments import Envs, Layers, build_config
 from inflight_rl.api.command import run_in_child
 from inflight_rl.api.run import Run
+from inflight_rl.evaluation.demonstrating import Demonstrating, demonstrating
 from inflight_rl.evaluation.result import Evaluation
 
 _EXIT_S = 10.0  # for the child itself, once its parts have had their time
@@ -39,20 +40,42 @@ async def train_async(config: Layers = (), envs: Envs = (), **keys: Any) -> Run:
 
 
 def evaluate(
-    config: Layers = (), envs: Envs = (), *, step: int | None = None, url: str | None = None, **keys: Any
+    config: Layers = (),
+    envs: Envs = (),
+    *,
+    step: int | None = None,
+    url: str | None = None,
+    demonstrations: str | Path | None = None,
+    min_reward: float | None = None,
+    examples: int | None = None,
+    **keys: Any,
 ) -> Evaluation:
     """Evaluate on the held-out examples, as `rl eval` does. `config`, `envs` and `keys` are those of `train`.
 
     It takes the run's newest weights, or the base model if there are none; or those of `step`; or the endpoint `url`.
+
+    demonstrations: a .jsonl or .parquet file for the rollouts that reach `min_reward`. With it, the training examples
+        are run instead: all of them, or the first `examples` of each environment.
     """
-    return _evaluate(config, envs, keys, step, url, threading.Event())
+    return _evaluate(
+        config, envs, keys, step, url, demonstrating(demonstrations, min_reward, examples), threading.Event()
+    )
 
 
 async def evaluate_async(
-    config: Layers = (), envs: Envs = (), *, step: int | None = None, url: str | None = None, **keys: Any
+    config: Layers = (),
+    envs: Envs = (),
+    *,
+    step: int | None = None,
+    url: str | None = None,
+    demonstrations: str | Path | None = None,
+    min_reward: float | None = None,
+    examples: int | None = None,
+    **keys: Any,
 ) -> Evaluation:
     """As `evaluate`. Cancelling it ends its processes."""
-    return await _on_thread(partial(_evaluate, config, envs, keys, step, url))
+    wanted = demonstrating(demonstrations, min_reward, examples)
+    return await _on_thread(partial(_evaluate, config, envs, keys, step, url, wanted))
 
 
 def _train(layers: Layers, envs: Envs, keys: Mapping[str, Any], stop: threading.Event) -> Run:
@@ -65,15 +88,21 @@ def _train(layers: Layers, envs: Envs, keys: Mapping[str, Any], stop: threading.
 
 
 def _evaluate(
-    layers: Layers, envs: Envs, keys: Mapping[str, Any], step: int | None, url: str | None, stop: threading.Event
+    layers: Layers,
+    envs: Envs,
+    keys: Mapping[str, Any],
+    step: int | None,
+    url: str | None,
+    wanted: Demonstrating | None,
+    stop: threading.Event,
 ) -> Evaluation:
     if step is not None and url:
         raise ConfigError("step names weights of the run, and url an endpoint. Give one of them.")
     keys = {**keys, "inference.urls": [url]} if url else keys
     with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
-        config = build_config(layers, envs, keys, Path(scratch), trains=False)
+        config = build_config(layers, envs, keys, Path(scratch), trains=wanted is not None)
         transcripts = RunFolder(config.output_dir).evals / f"eval_{uuid.uuid4().hex[:8]}.jsonl"
-        return _run(partial(_evaluate_in_child, step, transcripts), config, Path(scratch), stop)
+        return _run(partial(_evaluate_in_child, step, transcripts, wanted), config, Path(scratch), stop)
 
 
 def _run(work: Callable[[Path], T], config: Config, scratch: Path, stop: threading.Event) -> T:
@@ -89,10 +118,10 @@ def _train_in_child(config: Path) -> None:
     training.train(load_config(config))
 
 
-def _evaluate_in_child(step: int | None, transcripts: Path, config: Path) -> Evaluation:
+def _evaluate_in_child(step: int | None, transcripts: Path, wanted: Demonstrating | None, config: Path) -> Evaluation:
     from inflight_rl.evaluation import evaluation
 
-    return evaluation.evaluate(load_config(config), step, transcripts)
+    return evaluation.evaluate(load_config(config), step, transcripts, demonstrating=wanted)
 
 
 async def _on_thread(call: Callable[[threading.Event], T]) -> T:

@@ -6,7 +6,9 @@ from typing import Any
 
 from contracts.store.evaluations import eval_points
 from contracts.store.folder import RunFolder
-from inflight_common.errors import RunError
+from inflight_common.errors import ConfigError, RunError
+from inflight_rl.data.demonstrations import Demonstrations, write_from_run
+from inflight_rl.data.rows import choose_steps, rollout_rows
 
 
 class Run:
@@ -46,9 +48,16 @@ class Run:
 
     def rollouts(self, step: int | None = None, *, tokens: bool = False) -> Iterator[dict[str, Any]]:
         """The lines of `rl rollouts`."""
-        from inflight_rl.data.rows import rollout_rows
-
         return rollout_rows(self._folder, None if step is None else [step], tokens=tokens)
+
+    def demonstrations(
+        self, path: str | Path, *, min_reward: float | None = None, step: int | range | None = None
+    ) -> Demonstrations:
+        """Write the rollouts that reach a reward to a .jsonl or .parquet file, as `rl rollouts` does."""
+        if not isinstance(step, int | range | None) or step == range(0):
+            raise ConfigError(f"step is {step!r}. Give a number, or a range such as range(10, 21).")
+        steps = choose_steps(self._folder, range(step, step + 1) if isinstance(step, int) else step)
+        return write_from_run(self._folder, steps, Path(path), min_reward)
 
     def report(self, path: str | Path | None = None) -> Path:
         """Write the page of `rl report`, and return where it is."""

@@ -15,6 +15,12 @@ def run_parser(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
+def add_demonstration_flags(parser: argparse.ArgumentParser, about: str) -> None:
+    parser.add_argument("--demonstrations", metavar="FILE", type=Path, help=f"{about}, to a .jsonl or .parquet file")
+    least = "the least reward of a demonstration; by default orchestrator.eval.pass_reward, or 1"
+    parser.add_argument("--min-reward", metavar="R", type=float, help=least)
+
+
 def step_range(text: str) -> range:
     """`N`, or `FIRST:LAST` with both included, of which one may be left out."""
     first, colon, last = text.partition(":")

@@ -6,7 +6,7 @@ from typing import Any
 
 from contracts.config import parse_config_arguments
 from contracts.config.section import server_url
-from inflight_rl.commands.arguments import command_parser
+from inflight_rl.commands.arguments import add_demonstration_flags, command_parser
 
 
 def main(argv: list[str]) -> None:
@@ -17,8 +17,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--served-model", metavar="NAME", help="the model to ask the endpoint for")
     parser.add_argument("--transcripts", metavar="FILE", type=Path, help="by default, a new file in the run's evals/")
     parser.add_argument("--json", action="store_true", help="print a JSON line for each environment")
+    add_demonstration_flags(parser, "run the training examples instead, and write the rollouts that reach a reward")
+    parser.add_argument("--examples", metavar="N", type=int, help="for demonstrations: the first N of each environment")
     config, arguments = parse_config_arguments(parser, argv)
 
+    from inflight_rl.evaluation.demonstrating import demonstrating
     from inflight_rl.evaluation.evaluation import evaluate, warn_of_left_out
     from orchestrator.scheduling.reporting.progress import describe_evaluation, say
 
@@ -29,4 +32,5 @@ def main(argv: list[str]) -> None:
         else:
             say(describe_evaluation(env, figures))
 
-    evaluate(config, arguments.step, arguments.transcripts, arguments.url, arguments.served_model, show)
+    wanted = demonstrating(arguments.demonstrations, arguments.min_reward, arguments.examples)
+    evaluate(config, arguments.step, arguments.transcripts, arguments.url, arguments.served_model, show, wanted)

@@ -24,16 +24,35 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.write(json_line(value))
 
 
+def table_format(out: Path) -> str:
+    if (suffix := out.suffix.lower()) not in (".parquet", ".jsonl"):
+        raise ConfigError(f"can't tell a format from the name {out}. End it in .parquet or .jsonl.")
+    return suffix
+
+
+def check_writable(out: Path, flag: str) -> None:
+    with _staging(out, flag) as staged:
+        staged.touch()
+        if out.is_dir():
+            raise IsADirectoryError("it is a folder")
+
+
 @contextmanager
-def replacing(out: Path) -> Iterator[Path]:
+def replacing(out: Path, flag: str = "--output") -> Iterator[Path]:
     """A file to write, which takes the place of `out` only if the block ends well."""
+    with _staging(out, flag) as staged:
+        yield staged
+        staged.replace(out)
+
+
+@contextmanager
+def _staging(out: Path, flag: str) -> Iterator[Path]:
     staged = files.staging_path(out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         yield staged
-        staged.replace(out)
     except OSError as error:
-        raise ConfigError(f"can't write {out}: {error.strerror or error}. Name another file with --output.") from None
+        raise ConfigError(f"can't write {out}: {error.strerror or error}. Name another file with {flag}.") from None
     finally:
         with suppress(OSError):
             staged.unlink()

@@ -24,8 +24,14 @@ def choose_steps(folder: RunFolder, wanted: range | None) -> list[int]:
 def rollout_rows(
     folder: RunFolder, steps: Sequence[int] | None = None, *, tokens: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """The lines of `rl rollouts`, by default for every sealed step. One step is in memory at a time."""
-    for step in folder.batches.steps() if steps is None else steps:
+    """The lines of `rl rollouts`, by default for every sealed step."""
+    for step, encoded in stored_groups(folder, folder.batches.steps() if steps is None else steps):
+        yield from _rows(step, encoded, tokens)
+
+
+def stored_groups(folder: RunFolder, steps: Sequence[int]) -> Iterator[tuple[int, EncodedGroup]]:
+    """Each with its step. One step is in memory at a time."""
+    for step in steps:
         try:
             groups = list(folder.batches.read_step(step))
         except (DamagedFileError, FileNotFoundError):
@@ -34,7 +40,7 @@ def rollout_rows(
             logger.warning("step {} was pruned before it could be read, and is left out", step)
             continue
         for encoded in groups:
-            yield from _rows(step, encoded, tokens)
+            yield step, encoded
 
 
 def _rows(step: int, encoded: EncodedGroup, tokens: bool) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ from contracts.records import Message
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, DamagedFileError
 from inflight_rl.data.messages import as_text, content_text
-from inflight_rl.data.output import json_line, replacing
+from inflight_rl.data.output import json_line, replacing, table_format
 from inflight_rl.data.rows import rollout_rows
 
 Row = dict[str, Any]
@@ -50,16 +50,14 @@ _COLUMNS = {
 
 def write_rollouts(folder: RunFolder, out: Path, steps: Sequence[int], *, tokens: bool) -> int:
     """Write the format that `out` is named for. Returns the number of rows."""
-    suffix = out.suffix.lower()
-    if suffix not in (".parquet", ".jsonl"):
-        raise ConfigError(f"can't tell a format from the name {out}. End it in .parquet or .jsonl.")
+    suffix = table_format(out)
     if not steps:
         raise ConfigError(f"{folder.path} has no batch yet. Train for a step first.")
     rows = map(_uniform, rollout_rows(folder, steps, tokens=tokens))
     with replacing(out) as staged:
         if suffix == ".jsonl":
             return _write_jsonl(rows, staged)
-        return _write_parquet(rows, staged, _schema(_component_names(folder, steps), tokens))
+        return write_parquet(rows, staged, _schema(_component_names(folder, steps), tokens))
 
 
 def _uniform(row: Row) -> Row:
@@ -105,7 +103,7 @@ def _schema(components: list[str], tokens: bool) -> Any:
     return pa.schema(columns)
 
 
-def _write_parquet(rows: Iterable[Row], path: Path, schema: Any) -> int:
+def write_parquet(rows: Iterable[Row], path: Path, schema: Any) -> int:
     count, held_bytes, held, remaining = 0, 0, [], iter(rows)
     with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
         while some := list(islice(remaining, _CONVERTED_AT_ONCE)):

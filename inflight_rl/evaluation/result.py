@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from inflight_rl.data.demonstrations import Demonstrations
+
 
 @dataclass(frozen=True)
 class Evaluation:
     step: int | None  # None for an endpoint, since only its owner knows what it serves
     figures: dict[str, dict[str, Any]]  # by environment, as `rl eval --json` prints them
     transcripts: Path  # JSON lines
+    demonstrations: Demonstrations | None = None  # if there are any, the figures are of training examples
 
     @property
     def rewards(self) -> dict[str, float]:

@@ -49,6 +49,7 @@ class Load(Struct, kw_only=True):
     holds_out: bool
     eval_metric: str | None
     eval_examples: int | None  # how many held-out examples are used; None for all
+    eval_on_training: bool = False  # evaluations take training examples instead
     rollout_timeout_s: float
     scoring_timeout_s: float
     timeout_reward: float | None

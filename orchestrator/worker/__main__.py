@@ -102,7 +102,7 @@ def _load(settings: Load) -> _Ready:
     scored = settings.score or evaluates
     env.configure(RunFacts(settings.model, settings.chat_template, settings.max_seq_len, settings.max_steps, scored))
     train = env.examples(held_out=False)
-    held_out = env.examples(held_out=True) if evaluates else []
+    held_out = env.examples(held_out=True) if evaluates and not settings.eval_on_training else []
     evaluated = held_out if len(held_out) else train
     count = len(evaluated) if settings.eval_examples is None else min(len(evaluated), settings.eval_examples)
     report = Loaded(len(train), count, count if evaluated is train else overlap(train, held_out, count))

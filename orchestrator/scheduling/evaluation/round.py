@@ -65,6 +65,15 @@ class EvalRound:
             for name, results in self._results.items()
         }
 
+    def groups(self) -> list[EncodedGroup]:
+        return [encoded for results in self._results.values() for _, encoded in sorted(results.groups.items())]
+
+    def unscored(self) -> tuple[int, int]:
+        """Of the rollouts that are in none of `groups`: how many timed out, and how many failed."""
+        scored = [rollout for encoded in self.groups() for rollout in encoded.group.rollouts]
+        timeouts = sum(each.timeouts for each in self._results.values()) - sum(each.timed_out for each in scored)
+        return timeouts, self._total * self.config.rollouts_per_example - len(scored) - timeouts
+
     def transcript_lines(self) -> Iterator[bytes]:
         """JSON lines: one for each rollout, scored or timed out, and one for each example that failed."""
         for name, results in self._results.items():

@@ -30,6 +30,7 @@ class WorkerPool:
         logs: Path,
         registry: Processes | None,
         seeded: bool = True,
+        eval_on_training: bool = False,
     ) -> None:
         """Someone else's API may refuse calls that are `seeded`."""
         self.logs = logs.absolute()
@@ -44,6 +45,7 @@ class WorkerPool:
             for index in range(env.workers):
                 name = f"env-{len(self._all) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
                 settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs, seed)
+                settings.eval_on_training = eval_on_training
                 workers.append(WorkerHandle(name, settings, env.venv, registry, lambda: self._routes, heartbeat_s))
             self._all += workers
             for evaluation, envs in ((False, trained), (True, evaluated)):
