@@ -17,11 +17,11 @@ Layers = Layer | Sequence[Layer]
 Envs = object
 """One environment, a list of them, or a dict by name. Each is an object, a function that builds one, an id, or a dict
 of the keys of `[[orchestrator.env]]`, whose `id` may be any of those."""
-Demonstrations = str | Path | Iterable[Mapping[str, Any]] | None
+DemonstrationRows = str | Path | Iterable[Mapping[str, Any]] | None
 """A file, a Hub data set's name, or rows: a list of dicts, a `datasets.Dataset` or a data frame."""
 
 
-def demonstrations_path(demonstrations: Demonstrations, scratch: Path) -> str:
+def demonstrations_path(demonstrations: DemonstrationRows, scratch: Path) -> str:
     """Rows are left in `scratch`."""
     if isinstance(demonstrations, str | Path):
         return str(demonstrations)
