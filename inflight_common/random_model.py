@@ -25,12 +25,13 @@ class RandomModel(NamedTuple):
     hidden_size: int
     heads: int
     intermediate_size: int
+    rope_theta: int
     seed: int
 
     @property
     def name(self) -> str:
         """Stored runs go on from these weights, so a change to them needs another name."""
-        return "random-qwen3-l{}-h{}-a{}-i{}-seed{}".format(*self)
+        return "random-qwen3-l{}-h{}-a{}-i{}-r{}-seed{}".format(*self)
 
     @property
     def folder(self) -> Path:
@@ -71,7 +72,7 @@ class RandomModel(NamedTuple):
             "num_key_value_heads": self.heads,
             "head_dim": self.hidden_size // self.heads,
             "max_position_embeddings": 32768,
-            "rope_theta": 10000.0,
+            "rope_theta": float(self.rope_theta),
             "tie_word_embeddings": False,
             "eos_token_id": end_id,
         }

@@ -23,13 +23,15 @@ class RandomModelConfig(Section):
     """Attention heads."""
     intermediate_size: int | None = Field(default=None, ge=1, le=8192)
     """The width of the feed-forward layers. By default, twice `hidden_size`."""
+    rope_theta: int = Field(default=10_000, ge=2, le=10**9)
+    """The base of the rotary positions. With short texts, one near their length tells positions apart sooner."""
     seed: NonNegativeInt | None = None
     """Seeds the weights. By default, the run's `seed`."""
 
     @property
     def model(self) -> RandomModel:
         inner = self.intermediate_size or 2 * self.hidden_size
-        return RandomModel(self.layers, self.hidden_size, self.heads, inner, self.seed or 0)
+        return RandomModel(self.layers, self.hidden_size, self.heads, inner, self.rope_theta, self.seed or 0)
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:

@@ -11,7 +11,7 @@ from inflight_rl.launch.local import split_gpus
 @dataclass(frozen=True)
 class Placement:
     config: Config  # with the ranks that it would get
-    server_gpus: int  # 0 if `inference.urls` names servers, of which nothing is known
+    server_gpus: int  # 0 if the run starts none
     shared: bool = False
 
     @property
@@ -34,8 +34,8 @@ def place(config: Config, host_gpus: int | None) -> Placement:
     if trainer.nodes > 1 or (slurm and slurm.inference_nodes):
         serving = (slurm.inference_nodes if slurm else 0) * (host_gpus or 0)
         placement, ranks = Placement(config, serving), ranks or (host_gpus if slurm else None)
-    elif config.inference.urls:
-        placement = Placement(config, 0)
+    elif not config.starts_server:
+        placement, ranks = Placement(config, 0), ranks or (None if config.inference.urls else host_gpus)
     else:
         embedded = config.inference.backend == "embedded"
         names = [str(index) for index in range(host_gpus or _implied_gpus(config, ranks, embedded))]

@@ -62,7 +62,7 @@ class _Timeline:
 
 
 def measure(folder: RunFolder, seed: int) -> MeasuredRun:
-    config, all_rows = folder.saved_config(), folder.metrics.merged()
+    config, all_rows = folder.saved_config(), [row for row in folder.metrics.merged() if row["phase"] == "rl"]
     rows = [row for row in all_rows if "train_s" in row and folder.batches.is_sealed(row["step"])][-_NEWEST_STEPS:]
     batches = [list(folder.batches.summaries(row["step"])) for row in rows]
     groups = [group for batch in batches for group in batch]

@@ -91,8 +91,11 @@ def run_curves(rows: Iterable[Row]) -> dict[str, Curve]:
     points: dict[str, Points] = defaultdict(list)
     for row in rows:
         idle = {f"slots_idle.{cause}": share for cause, share in row.get("slots_idle", {}).items()}
+        _collect(points, row["step"] - 1, {"held_out_loss": row.get("held_out_loss_before")})
         _collect(points, row["step"], row | idle)
-    return {name: Curve.of(found) for name, found in points.items() if name not in ("step", "time")}
+    return {
+        name: Curve.of(found) for name, found in points.items() if name not in ("step", "time", "held_out_loss_before")
+    }
 
 
 def env_curves(rows: Iterable[Row]) -> dict[str, EnvCurves]:

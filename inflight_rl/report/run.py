@@ -12,6 +12,7 @@ from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from inflight_common.errors import DamagedFileError, RunError
 from inflight_common.secrets import redact
+from inflight_common.text import counted
 from inflight_rl.data.messages import as_text
 from inflight_rl.report.curves import MAX_POINTS, Curve, EnvCurves, env_curves, run_curves
 from inflight_rl.report.findings import find
@@ -56,6 +57,8 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
     timeline = stretches(sample, {row["step"]: row for row in rows})
     trained = [row["step"] for row in rows if "reward" in row or "loss" in row]
     notes += _notes(sample, trained, envs)
+    if skipped := max((row.get("skipped_rows", 0) for row in rows), default=0):
+        notes.append(f"{counted(skipped, 'row')} of the demonstrations could not be used. logs/trainer.log names them.")
     rewinds = (attempt(folder.lineages.all, DamagedFileError, "The list of rewinds") or [])[1:]
     running = attempt(folder.processes.alive, RunError, "The list of processes")
     health = config and Health(config, edited)
@@ -65,6 +68,7 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
         "model": config and _model_name(config.model.name),
         "step": max(trained, default=0),
         "max_steps": config and config.max_steps,
+        "sft_steps": config.sft_steps if config else 0,
         "running": bool(running),
         "rewinds": [each.step for each in rewinds],
         "edits": [{"step": each.step, "env": each.env, "text": redact(each.text)} for each in edited],

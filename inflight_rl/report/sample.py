@@ -55,7 +55,7 @@ class GroupSample:
         return sorted((group for group in self._groups.values() if group.env == env), key=_order)
 
     def envs(self) -> list[str]:
-        return list(dict.fromkeys(group.env for group in self._groups.values()))
+        return list(dict.fromkeys(group.env for group in self._groups.values() if not group.demonstration))
 
     def read_more(self, env: str, first: int, last: int) -> None:
         """Read more of one environment's groups, from the steps in which something changed."""

@@ -12,7 +12,7 @@ _MAX_STEPS = 8
 
 def stretches(sample: GroupSample, rows: Mapping[int, Row]) -> list[dict[str, Any]]:
     """The start of the run, its middle and its end."""
-    if not (steps := sample.steps):
+    if not (steps := [step for step in sample.steps if rows.get(step, {}).get("phase") != "sft"]):
         return []
     per_step = sum(len(group.rollouts) for group in sample.summaries(steps[len(steps) // 2]))
     length = min(max(MAX_ROLLOUTS // max(1, per_step), 2), _MAX_STEPS, len(steps))
@@ -23,6 +23,7 @@ def stretches(sample: GroupSample, rows: Mapping[int, Row]) -> list[dict[str, An
 
 def _stretch(sample: GroupSample, steps: list[int], rows: Mapping[int, Row]) -> dict[str, Any]:
     ran = [(step, group, each) for step in steps for group in sample.summaries(step) for each in group.rollouts]
+    ran = [each for each in ran if not each[1].demonstration]  # of a step that has no metrics yet
     ran.sort(key=lambda each: each[2].started_at)
     origin = ran[0][2].started_at if ran else 0.0
     trained = [row for step in steps if "time" in (row := rows.get(step, {})) and "train_s" in row]

@@ -37,6 +37,7 @@ class ShownGroup(Struct):
     prompt: list[Turn]
     answer: str | None  # the reference
     rollouts: list[ShownRollout]
+    demonstration: bool = False
 
 
 def shown_group(step: int, encoded: EncodedGroup) -> ShownGroup:
@@ -53,7 +54,7 @@ def shown_group(step: int, encoded: EncodedGroup) -> ShownGroup:
     ]
     prompt = _turns(transcripts[0][:shared])
     ids = group.group_id, str(group.example_id)
-    return ShownGroup(step, group.env, *ids, group.reward_weights, prompt, group.answer, rollouts)
+    return ShownGroup(step, group.env, *ids, group.reward_weights, prompt, group.answer, rollouts, group.demonstration)
 
 
 def reply(rollout: ShownRollout) -> str:

@@ -46,6 +46,7 @@ class RunState:
     status: LiveStatus | None
     warnings: list[Entry]  # the latest, oldest first
     finished: bool
+    held_out_losses: tuple[float, ...] = ()  # on demonstrations: the first and the latest
 
     def with_role(self, *roles: str) -> list[Process]:
         return [process for process in self.processes if process.role in roles]
@@ -65,6 +66,7 @@ class Follower:
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
         self._curves: dict[str, BinnedCurve] = {}
         self._evaluations: dict[str, list[EvalPoint]] = {}
+        self._held_out_losses: tuple[float, ...] = ()
         self._warnings: dict[str, Entry] = {}
         self._beats: dict[tuple[str, int], tuple[int, float]] = {}
         # `rl train` shows no warning of an earlier start.
@@ -105,6 +107,7 @@ class Follower:
             status=status,
             warnings=list(self._warnings.values()),
             finished=not working and is_last_step(step, self._config, self._folder),
+            held_out_losses=self._held_out_losses,
         )
 
     def _mark_silent(self, processes: list[Process], now_s: float) -> list[Process]:
@@ -126,7 +129,7 @@ class Follower:
             self._read_for = (self._lineage, self._config, self._edits)
             self._reader, self._health = MetricsReader(self._folder), Health(self._config, self._edits)
             self._recent.clear()
-            self._curves, self._evaluations = {}, {}
+            self._curves, self._evaluations, self._held_out_losses = {}, {}, ()
         for steps, evaluations in self._reader.read():
             self._note(steps, evaluations)
 
@@ -136,12 +139,19 @@ class Follower:
             self._health.add(row)
         for row in steps:
             self._recent.append(row)
+            for key in ("held_out_loss_before", "held_out_loss"):
+                if row.get(key) is not None:
+                    self._held_out_losses = (*self._held_out_losses[:1], row[key])
             for name, figures in row.get("env", {}).items():
                 if name in envs and "reward" in figures:
                     self._curves.setdefault(name, BinnedCurve()).add(row["step"], shown_reward(envs[name], figures)[1])
         for row in evaluations:
             for name, latest in eval_points(row).items():
-                first = [each for each in self._evaluations.get(name, [])[:1] if each.step < latest.step]
+                first = [
+                    each
+                    for each in self._evaluations.get(name, [])[:1]
+                    if self._config.sft_steps <= each.step < latest.step
+                ]
                 self._evaluations[name] = [*first, latest]
 
     def _read_warnings(self) -> None:

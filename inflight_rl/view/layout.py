@@ -52,7 +52,7 @@ class _Block:
 def render(run: RunState, console: Console, height: int) -> list[Text]:
     width, ascii_only = min(console.width, _MOST_WIDTH), console.options.ascii_only
     progress = _Block(_progress(run, width, ascii_only), 1)
-    rewards = _Block(_rewards(run, width, ascii_only), 4, "environments")
+    rewards = _Block(_losses(run) + _rewards(run, width, ascii_only), 4, "environments")
     use = _Block(_use(run, ascii_only) + _edited(run), 3)
     processes = _Block(_processes(run, ascii_only), 4, "processes")
     limit = _Block(_limit(run, console, width), min(4, max(height - 2, 1)))
@@ -74,6 +74,8 @@ def render(run: RunState, console: Console, height: int) -> list[Text]:
 def seconds_left(run: RunState) -> float | None:
     rows, last = steady_steps(run), last_step(run)
     if not rows or last is None or not run.processes or run.finished:
+        return None
+    if run.step < run.config.sft_steps < last:  # nothing tells yet how long a step of RL takes
         return None
     return max(last - run.step, 0) * _step_s(run)
 
@@ -106,6 +108,19 @@ def _progress(run: RunState, width: int, ascii_only: bool) -> list[Text]:
     room = min(width - head.cell_len - len(tail) - name.cell_len - 6, 40)
     middle = [bar(run.step / last, room, ascii_only)] if last and room >= 8 else []
     return [Text("  ").join([*([name] if room >= 0 else []), head, *middle, Text(tail)])]
+
+
+def _losses(run: RunState) -> list[Text]:
+    if not run.recent or (row := run.recent[-1]).get("phase") != "sft":
+        return []
+    held_out = " -> ".join(map(_number, run.held_out_losses))
+    parts = [
+        f"loss {_number(row['loss'])}" if row["loss"] is not None else "",
+        held_out and f"held out {held_out}",
+        f"epoch {row['epoch']:.2f}",
+        f"{counted(row['skipped_rows'], 'row')} skipped" * bool(row["skipped_rows"]),
+    ]
+    return [_labelled("supervised", Text(", ".join(filter(None, parts))))]
 
 
 def _rewards(run: RunState, width: int, ascii_only: bool) -> list[Text]:

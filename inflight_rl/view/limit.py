@@ -51,9 +51,11 @@ def steady_steps(run: RunState, at_least: int = _LEAST_STEPS) -> list[Row]:
     """The latest steps, without those that waited for a start. Steps come in bursts of up to a staleness window."""
     rows: list[Row] = []
     for row in run.recent:
-        is_start = row["step"] == 1 or row.get("slots_idle", {}).get("start", 0) > 0.05
+        is_start = row["step"] in (1, run.config.sft_steps + 1) or row.get("slots_idle", {}).get("start", 0) > 0.05
         rows = [] if is_start else [*rows, row]
     window = run.config.orchestrator.max_staleness + 1
+    if run.status and rows and rows[-1].get("phase") == "sft":  # RL has begun, and those tell nothing of it
+        return []
     return [row for row in rows if "train_s" in row and "step_s" in row][-max(at_least, 2 * window) :]
 
 
@@ -69,6 +71,8 @@ def _blocker(run: RunState) -> Limit | None:
         for role in ("orchestrator", "trainer"):
             if not run.with_role(role) and (last is None or run.step < last):
                 return Limit("down", f"no {role} is running.", f"Start `{role}` with the run's config.")
+    if run.step < run.config.sft_steps or (run.config.sft and not run.config.orchestrator.env):
+        return Limit("sft", "the trainer, which is learning from demonstrations.")
     if status is None:
         downloads = any(each.doing.unit == "B" for each in run.processes)
         return Limit("start", "the model is downloading." if downloads else "the environments are loading.")

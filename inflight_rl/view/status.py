@@ -21,7 +21,7 @@ def status_row(folder: RunFolder) -> dict[str, object]:
     row: dict[str, object] = {"step": folder.weights.newest(), "processes": processes}
     if processes or folder.starts.newest():  # a folder of batches alone has no config
         run = Follower(folder).poll(time.monotonic())
-        row["problems"] = run.problems
+        row |= {"step": run.step, "problems": run.problems}
         if processes:
             row |= {"seconds_left": seconds_left(run), "limit": find_limit(run)}
     return row

@@ -32,7 +32,8 @@ class Pruner:
         await self.prune_all()  # before the disk is checked, since [keep] may have been lowered to free space
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_trimming)
-            tasks.start_soon(self._check_disk_space)
+            if not self._config.sft or self._fleet.published > self._config.sft_steps:  # or the warm-up just did
+                tasks.start_soon(self._check_disk_space)
             while True:
                 pruned_for = self._needs()
                 await self._prune()

@@ -86,7 +86,7 @@ class Orchestrator:
     async def run(self) -> None:
         config, folder, fleet, driver = self._config, self._folder, self._fleet, self._driver
         fleet.publish(await newest_weights(config, folder, self._scheduler.served_version))
-        if fleet.published:
+        if fleet.published > config.sft_steps:
             logger.info("resuming after step {}", fleet.published)
         evals, key = self._schedule_evaluations(), folder.key(config)
         pruner, transfer = Pruner(config, folder, fleet, evals), SharedFolder(folder.weights, config.model.name)

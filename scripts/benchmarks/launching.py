@@ -28,10 +28,10 @@ def environment(**variables: str) -> dict[str, str]:
 
 
 class Training:
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], verb: str = "train") -> None:
         self.folder, self._output, path = RunFolder(folder / "run"), folder / "output", folder / "config.toml"
         path.write_text(tomli_w.dumps({**config, "output_dir": str(self.folder.path)}))
-        command = [str(Path(sys.executable).with_name("rl")), "train", str(path), f"--inference.port={free_port()}"]
+        command = [str(Path(sys.executable).with_name("rl")), verb, str(path), f"--inference.port={free_port()}"]
         self.started = time.time()
         with self._output.open("wb") as output:
             self._process = subprocess.Popen(command, cwd=ROOT, env=environment(), stdout=output, stderr=output)
@@ -50,6 +50,12 @@ class Training:
             self._process.wait()
             wait_until_gone(processes)
         os.sync()  # so that the next measurement doesn't pay for these writes
+
+    def finish(self) -> float:
+        """Waits for its end. Returns the seconds since the command."""
+        if self._process.wait(3600):
+            sys.exit(f"the run failed:\n{self._output.read_text()}")
+        return time.time() - self.started
 
     def seconds_until(self, reached: Callable[[], object]) -> float:
         """Since the command."""

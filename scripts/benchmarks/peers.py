@@ -3,8 +3,10 @@
 import fcntl
 import shutil
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
+from scripts.benchmarks.launching import environment
 from testkit import ROOT
 from testkit.installing import run_uv
 
@@ -25,3 +27,10 @@ def peer_python(name: str, *requirements: str) -> Path:
             run_uv("pip", "install", "--python", python, "--compile-bytecode", *requirements)
             stamp.write_text(recipe)
     return python
+
+
+def trl_python() -> tuple[Path, dict[str, str]]:
+    """With its variables. It gets the allocator's settings that our own processes give themselves."""
+    python = peer_python("trl", *(f"{name}=={version(name)}" for name in ("trl", "torch", "transformers")))
+    allocator = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_MMAP_MAX_": "0"}
+    return python, environment(**allocator, TRANSFORMERS_VERBOSITY="error", TRL_EXPERIMENTAL_SILENCE="1")

@@ -18,7 +18,7 @@ from trainer.demonstrations.sources import Rows
 from trainer.demonstrations.turns import TurnEncoder
 from trainer.layout.paths import Array
 
-ENV = "sft"  # in place of an environment's name
+ENV = "demonstrations"  # in place of an environment's name
 
 _CHECKED_AT_START = 1000
 _NAMED_IN_TERMINAL = 20

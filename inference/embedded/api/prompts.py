@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from inflight_common.chat import template_message
 from inflight_common.errors import ConfigError
 
 _LONG_TEXT = 20_000  # characters; encoding more would hold up every other request
+_RECENT_TEXTS = 64  # a group's rollouts send the same prompt
 
 
 class Prompter:
@@ -29,6 +31,7 @@ class Prompter:
             self.pretrained.chat_template = Path(model.chat_template).read_text(encoding="utf-8")
         self.max_seq_len = model.max_seq_len
         self._max_characters = model.max_seq_len * max(map(len, self.tokenizer.get_vocab()))
+        self._encode_short = lru_cache(_RECENT_TEXTS)(self._encode)
         self._reserved = inspect.signature(self.pretrained.apply_chat_template).parameters.keys() - {"documents"}
 
     def render(self, request: ChatRequest) -> str:
@@ -53,14 +56,16 @@ class Prompter:
         if len(text) > self._max_characters:
             raise self.overlong(f"{len(text)} characters", "input_text")
 
-        def encode() -> list[int]:
-            try:
-                ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-            except TypeError:
-                raise ApiError("The prompt is not valid Unicode: it holds half of a surrogate pair.") from None
-            return ids
+        if len(text) > _LONG_TEXT:
+            return await asyncio.to_thread(self._encode, text, add_special_tokens)
+        return self._encode_short(text, add_special_tokens).copy()
 
-        return await asyncio.to_thread(encode) if len(text) > _LONG_TEXT else encode()
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        except TypeError:
+            raise ApiError("The prompt is not valid Unicode: it holds half of a surrogate pair.") from None
+        return ids
 
     def overlong(self, size: str, param: str) -> ApiError:
         return ApiError(

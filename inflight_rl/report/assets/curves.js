@@ -6,6 +6,7 @@ const ENV_METRICS = new Map([
 ]);
 const RUN_METRICS = new Map([
   ["loss", "Loss"],
+  ["held_out_loss", "Held-out loss on demonstrations"],
   ["grad_norm", "Gradient norm"],
   ["entropy", "Entropy"],
   ["mismatch_kl", "KL from server to trainer"],
@@ -41,10 +42,13 @@ function legend() {
   );
 }
 
-/** Rewinds, and the edits that bear on an environment, or all of them. */
+/** The warm-up's end, rewinds, and the edits that bear on an environment, or all of them. */
 function runMarks(run, env) {
   const edits = run.edits.filter((edit) => !env || !edit.env || edit.env === env);
   return [
+    ...(0 < run.sft_steps && run.sft_steps < run.step
+      ? [{ step: run.sft_steps, text: "RL begins", colour: themed("faint") }]
+      : []),
     ...run.rewinds.map((step) => ({ step, text: "rewound", colour: themed("faint") })),
     ...[...new Set(edits.map(({ step }) => step))].map((step) => ({ step, text: "edited", colour: themed("accent") })),
   ];

@@ -133,7 +133,7 @@ function groupButton(group) {
       "div.row",
       el("strong", `step ${group.step}`),
       suspect && el("span.tag.alert", "change"),
-      el("span.push", `mean ${reward}`),
+      !group.demonstration && el("span.push", `mean ${reward}`),
     ),
     el(
       "div.small.faint",

@@ -12,6 +12,7 @@ function runLines(run) {
   const facts = [
     run.model,
     `step ${run.step.toLocaleString("en")}${run.max_steps ? ` of ${run.max_steps.toLocaleString("en")}` : ""}`,
+    run.sft_steps > 0 && `${run.sft_steps.toLocaleString("en")} of them supervised`,
     run.rollouts && count(run.rollouts, "rollout"),
     run.seconds && duration(run.seconds),
     run.running && "still running",
@@ -83,8 +84,8 @@ function exhibit(group) {
 function resultsCard() {
   const rows = ENV_NAMES.flatMap((name) =>
     withEnv(name).map(([run, env]) => {
-      const [first, last] = [env.evaluations[0], env.evaluations.at(-1)];
-      const change = first !== last && first.reward != null && last.reward != null ? last.reward - first.reward : null;
+      const [first, last] = [env.evaluations.find(({ step }) => step >= run.sft_steps), env.evaluations.at(-1)];
+      const change = first !== last && first?.reward != null && last.reward != null ? last.reward - first.reward : null;
       const leftOut = env.left_out > 0 && el("div.small.alert", `${percent(env.left_out)} of all its groups left out`);
       const clear = change && Math.abs(change) > 2 * Math.hypot(first.stderr ?? Infinity, last.stderr ?? Infinity);
       return [

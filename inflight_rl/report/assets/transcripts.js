@@ -30,9 +30,14 @@ function groupView(group) {
     el("div", group.prompt.map(turnView), answerView(group)),
     el(
       long ? "div.rollouts.long" : "div.rollouts",
-      rollouts.map((rollout) => rolloutView(rollout, largest)),
+      rollouts.map((rollout) => (group.demonstration ? demonstrationView : rolloutView)(rollout, largest)),
     ),
   ];
+}
+
+function demonstrationView({ summary, turns }) {
+  const head = el("div.row", el("strong", "demonstration"), el("span.push", count(summary.completion_tokens, "token")));
+  return el("div.rollout", head, el("div.turns", turns.map(turnView)));
 }
 
 function rolloutView({ summary, turns, suspect }, largest) {

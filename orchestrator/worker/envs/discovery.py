@@ -22,7 +22,7 @@ _ADAPTERS = {
     "verifiers.": "orchestrator.worker.envs.verifiers.adapter:VerifiersEnvironment",
 }
 
-_EXTRAS = {"reasoning_gym": "reasoning-gym", "openenv": "openenv"}  # by the module that each brings
+_EXTRAS = {"reasoning_gym": "reasoning-gym", "openenv": "openenv", "gymnasium": "gymnasium"}  # by module
 
 
 def load(env_id: str, args: Mapping[str, Any], evaluated: bool = False) -> Environment:

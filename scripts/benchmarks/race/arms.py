@@ -7,7 +7,6 @@ import tempfile
 import time
 from dataclasses import asdict
 from functools import cache, partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from contracts.store import files
-from scripts.benchmarks.launching import Training, environment
-from scripts.benchmarks.peers import peer_python
+from scripts.benchmarks.launching import Training
+from scripts.benchmarks.peers import trl_python
 from testkit import ROOT
 from testkit.race.judge import Judge
 from testkit.race.standings import Curve
 from testkit.race.task import MAX_TOKENS, MODEL, Race
-
-# TRL gets the allocator's settings that our own processes give themselves.
-_ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_MMAP_MAX_": "0"}
 
 
 def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
@@ -59,11 +55,10 @@ def ours(race: Race, max_staleness: int) -> Curve:
 
 
 def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
-    python = peer_python("trl", *(f"{name}=={version(name)}" for name in ("trl", "torch", "transformers")))
+    python, variables = trl_python()
     curve = Curve([0.0], [_judge(race.task, race.turns)[1]])
     with tempfile.TemporaryDirectory() as folder:
         command = [str(python), "-m", "scripts.benchmarks.race.with_trl", json.dumps(asdict(race)), folder]
-        variables = environment(**_ALLOCATOR, TRANSFORMERS_VERBOSITY="error", TRL_EXPERIMENTAL_SILENCE="1")
         started = time.time()
         with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE) as process:
             for point in map(json.loads, process.stdout or ()):

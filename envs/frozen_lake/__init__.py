@@ -1,0 +1,39 @@
+"""A game: cross Gymnasium's FrozenLake on a random map, one move a turn. The reward is 1 at the goal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from frozen_lake.lake import Lake, draw_maps
+
+SYSTEM_PROMPT = "You are @ on a frozen lake. Reach G, and avoid the holes H. Reply with one move: L, D, R or U."
+
+
+def load_environment(
+    size: int = 4, seed: int = 0, train: int = 1000, held_out: int = 100, system_prompt: str = SYSTEM_PROMPT
+) -> Any:
+    from frozen_lake.game import build_environment  # not at the top, since the trainer imports `demonstrations`
+
+    if not 3 <= size <= 16 or train < 1 or held_out < 0:
+        raise ValueError("size must be from 3 to 16, train positive, and held_out not negative")
+    maps = (
+        list(draw_maps(size, count, seed, side, _most_moves(size)))
+        for side, count in [(False, train), (True, held_out)]
+    )
+    return build_environment(*maps, system_prompt, _most_moves(size))
+
+
+def demonstrations(
+    size: int = 4, seed: int = 0, count: int = 1000, system_prompt: str = SYSTEM_PROMPT
+) -> Iterator[dict[str, Any]]:
+    """Shortest ways, for `sft.function`. No map that any seed holds out is among them."""
+    for lake in map(Lake, draw_maps(size, count, seed, False, _most_moves(size))):
+        messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        for move in lake.shortest_way():
+            messages += [{"role": "user", "content": lake.picture()}, {"role": "assistant", "content": move}]
+            lake.move(move)
+        yield {"messages": messages}
+
+
+def _most_moves(size: int) -> int:
+    """One detour more than the straight way."""
+    return 2 * size

@@ -1,0 +1,54 @@
+"""The lake as a verifiers environment."""
+
+from typing import Any
+
+import verifiers as vf
+from datasets import Dataset
+
+from frozen_lake.lake import Lake
+
+
+class LakeEnv(vf.MultiTurnEnv):  # type: ignore[misc]
+    async def setup_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        state["lake"] = Lake(state["info"]["rows"])
+        return state
+
+    async def add_trajectory_step(self, state: dict[str, Any], step: dict[str, Any]) -> None:
+        await super().add_trajectory_step(state, step)
+        state["lake"].move(step["completion"][-1]["content"] or "")
+
+    async def env_response(self, messages: list[Any], state: dict[str, Any], **_: Any) -> list[Any]:
+        return [vf.UserMessage(content=state["lake"].picture())]
+
+    @vf.stop  # type: ignore[untyped-decorator]
+    async def game_over(self, state: dict[str, Any]) -> bool:
+        return bool(state["lake"].ended)
+
+
+async def crossed(state: dict[str, Any]) -> float:
+    return float(state["lake"].won)
+
+
+def build_environment(train: list[list[str]], held_out: list[list[str]], system_prompt: str, most_moves: int) -> Any:
+    system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+
+    def dataset(maps: list[list[str]]) -> Any:
+        lakes = zip(map(Lake, maps), maps, strict=True)
+        return Dataset.from_list(
+            [
+                {
+                    "prompt": [*system, {"role": "user", "content": lake.picture()}],
+                    "answer": lake.shortest_way(),
+                    "info": {"rows": rows},
+                }
+                for lake, rows in lakes
+            ]
+        )
+
+    return LakeEnv(
+        dataset=dataset(train),
+        eval_dataset=dataset(held_out) if held_out else None,
+        rubric=vf.Rubric(funcs=[crossed]),
+        separate_reasoning=True,
+        max_turns=most_moves,
+    )

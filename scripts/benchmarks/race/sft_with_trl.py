@@ -1,0 +1,46 @@
+"""TRL's side of the benchmark `sft`, run by the Python of TRL's own environment. It prints when each step ends."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset, disable_progress_bars
+from transformers import PrinterCallback, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+
+class Clock(TrainerCallback):
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        print(time.time(), flush=True)
+
+
+def main(model: str, rows: Path, batch_size: int, steps: int, lr: float) -> None:
+    disable_progress_bars()
+    settings = SFTConfig(
+        output_dir=str(rows.with_name("trl")),
+        max_steps=steps,
+        learning_rate=lr,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        per_device_train_batch_size=batch_size,
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": torch.float32},
+        activation_checkpointing=False,
+        save_strategy="steps",  # a checkpoint at the end, as ours writes
+        save_steps=steps,
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    dataset = Dataset.from_list([json.loads(line) for line in rows.read_text().splitlines()])
+    trainer = SFTTrainer(model, settings, train_dataset=dataset, callbacks=[Clock()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), float(sys.argv[5]))
