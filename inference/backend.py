@@ -8,6 +8,7 @@ from contracts.config import Config
 from inference.choice import BackendChoice
 from inference.vllm.command import build_command
 from inference.vllm.installation import Installation
+from inflight_common.host.torch_variables import torch_variables
 
 
 class Backend(Protocol):
@@ -26,10 +27,7 @@ class EmbeddedBackend:
         self._config = config
 
     def serve(self, key: str, log: Path) -> None:
-        # OpenMP reads this as torch loads. By default idle threads spin for milliseconds, on the trainer's cores.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # weights load faster into huge pages
-        os.environ["USE_HUB_KERNELS"] = "0"  # on CUDA, transformers would download other kernels than the trainer's
+        os.environ.update(torch_variables())
         from inference.embedded.server import run_server
 
         run_server(self._config, key)

@@ -29,7 +29,7 @@ def live(role, run, *fates):
     folder, restarts = RunFolder(Path(run)), supervision()[1]
     fate, name = fates[min(restarts, len(fates) - 1)], os.environ.get("IDLE_NAME", role)
     with (folder.path / "lives").open("a") as file:
-        print(name, file=file)
+        file.write(name + "+wave" * ("wave" in sys.modules) + "\n")  # it is loaded only in a fork of a preloader
     if fate == "stop-early":
         signal.raise_signal(signal.SIGSTOP)
     if fate == "raise-early":

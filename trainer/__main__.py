@@ -9,25 +9,14 @@ from contracts.config.model import check_model
 from contracts.store.folder import RunFolder
 from contracts.store.saving import unfinished_bytes
 from inflight_common.errors import ConfigError
+from inflight_common.host.torch_variables import torch_variables
 from inflight_common.runtime.logs import log_to_file
 from inflight_common.runtime.process import run_main
 from inflight_common.runtime.stopping import stop
 
-# Libraries read these as they are imported. The user's own values win.
-_ENVIRONMENT = {
-    "GOMP_SPINCOUNT": "3000",  # idle threads soon sleep, and leave their core to the server
-    "THP_MEM_ALLOC_ENABLE": "1",  # gradients are allocated anew each step; huge pages make that cheap
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # a collective that times out ends its rank
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
-
 
 def main() -> None:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    os.environ.update(torch_variables())
     run_main("trainer", _start)
 
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Protocol
 
 import anyio
 
@@ -54,11 +54,25 @@ class Exit:
         return f"ended with exit code {self.code}: {last_line}".rstrip(": ")
 
 
+class Reaper(Protocol):
+    """As much of a `Popen` as is needed."""
+
+    pid: int
+    stdin: IO[bytes] | None
+    stdout: IO[bytes] | None
+    stderr: IO[bytes] | None
+
+    def send_signal(self, number: int, /) -> None: ...
+
+    def wait(self) -> int: ...
+
+
 class ManagedProcess(AbstractContextManager["ManagedProcess"], AbstractAsyncContextManager["ManagedProcess"]):
     """Leaving its `with` block ends it: SIGTERM, and SIGKILL after `grace_s`. So does this process's death.
 
     `on_output` gets whole lines, with secrets hidden, of its standard error and, unless `stdout` is given, its output.
-    `launcher` runs a command on another host. `scratch` is deleted after it. The other options are `Popen`'s.
+    `launcher` runs a command on another host. `scratch` is deleted after it. `popen` may be a `Preloader`'s. The other
+    options are `Popen`'s.
     """
 
     def __init__(
@@ -72,6 +86,7 @@ class ManagedProcess(AbstractContextManager["ManagedProcess"], AbstractAsyncCont
         launcher: Sequence[str] = (),
         scratch: Path | None = None,
         pass_fds: Sequence[int] = (),
+        popen: Callable[..., Reaper] = subprocess.Popen,
         **options: Any,
     ) -> None:
         self._grace_s, self._is_local, self._output = grace_s, not launcher, ""
@@ -88,7 +103,7 @@ class ManagedProcess(AbstractContextManager["ManagedProcess"], AbstractAsyncCont
         pipe = os.pipe() if on_output else ()
         options = {"stdout": pipe[1], "stderr": pipe[1], **options} if pipe else options
         try:
-            self.reaper: subprocess.Popen[bytes] = subprocess.Popen(
+            self.reaper = popen(
                 [*launcher, sys.executable, "-I", "-S", reaper.__file__, *settings, *command],
                 pass_fds=[*([] if launcher else [theirs.fileno()]), *pipe[:1], *pass_fds],
                 start_new_session=True,  # Ctrl-C reaches the owner alone, which ends its children in order

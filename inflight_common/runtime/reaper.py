@@ -19,6 +19,7 @@ from contextlib import suppress
 
 FAILURE_VARIABLE = "INFLIGHT_FAILURE_PIPE"
 FAILURE_BYTES = 16_000  # has to fit a pipe that nobody reads yet
+FORKED_VARIABLE = "INFLIGHT_FORKED"  # the process is our child already: its pid, and the pipe for its failure
 
 _TICK_S = 0.02
 _LONGEST_TICK_S = 1.0  # a longer one was a suspension, which uses up no deadline
@@ -34,6 +35,11 @@ _CLEANERS = (b"multiprocessing.resource_tracker", os.fsencode(__file__))
 def signal_on_parents_death(number: int) -> None:
     """Only Linux can. It reaches a frozen process too."""
     _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """They become our children, whatever session they have moved to."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -61,8 +67,13 @@ class _Reaper:
             signal.signal(number, lambda *_: None)
 
     def run(self, command: list[str]) -> None:
-        failures, theirs = os.pipe()
-        self._start(command, theirs)
+        forked = os.environ.get(FORKED_VARIABLE)
+        self._pid, failures = map(int, forked.split()) if forked else self._start(command)
+        self.report("started", self._pid)
+        for descriptor in map(int, os.listdir("/dev/fd")):  # or their other ends would not see the process close them
+            with suppress(OSError):
+                if descriptor not in (2, failures) and os.get_inheritable(descriptor):
+                    os.close(descriptor)
         os.set_blocking(failures, False)
         while self._reap() and self.code is None:
             self._wait(None if self._left_s == math.inf else _TICK_S)
@@ -76,9 +87,10 @@ class _Reaper:
         with suppress(OSError), open(self._reports, "w", closefd=False) as channel:
             print(what, value, file=channel)
 
-    def _start(self, command: list[str], failures: int) -> None:
-        os.environ[FAILURE_VARIABLE] = f"{os.getpid()} {failures}"
-        os.set_inheritable(failures, True)
+    def _start(self, command: list[str]) -> tuple[int, int]:
+        failures, failing = os.pipe()
+        os.environ[FAILURE_VARIABLE] = f"{os.getpid()} {failing}"
+        os.set_inheritable(failing, True)
         executed, executing = os.pipe()
         if not (pid := os.fork()):
             try:
@@ -93,12 +105,7 @@ class _Reaper:
                 os._exit(127)
         os.close(executing)
         os.read(executed, 1)
-        self._pid = pid
-        self.report("started", pid)
-        for descriptor in map(int, os.listdir("/dev/fd")):  # or their other ends would not see the process close them
-            with suppress(OSError):
-                if descriptor != 2 and os.get_inheritable(descriptor):
-                    os.close(descriptor)
+        return pid, failures
 
     def _wait(self, timeout_s: float | None) -> None:
         """Until a child ends or an order comes."""
@@ -174,7 +181,7 @@ def _read(pid: int, name: str) -> bytes:
 
 def main(channel: str, grace_s: str, scratch: str, *command: str) -> int:
     signal_on_parents_death(signal.SIGCONT)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, whatever session they have moved to
+    adopt_orphans()
     reaper = _Reaper(int(channel), float(grace_s))
     reaper.run(list(command))
     if scratch:

@@ -10,6 +10,8 @@ from inflight_common.host.gpus import gpu_memory_gib
 from inflight_rl.launch.server_memory import sharing_arguments
 from inflight_rl.supervisor.part import Part
 
+_PRELOADS = {"inference": ["inference.embedded.server"], "trainer": ["trainer.process.launch", "trainer.loop"]}
+
 
 @dataclass(frozen=True)
 class GpuSplit:
@@ -34,6 +36,8 @@ def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str], e
         raise ConfigError(f"cluster.inference_gpus is set, but {cause}. Remove it.")
     if gpus:
         _check_fit("trainer.ranks", config.trainer.ranks, gpus)
+    if embedded and not gpus:  # CUDA does not survive a fork
+        return [Part(role, arguments, preloads=_PRELOADS.get(role, ())) for role in roles]
     if config.inference.urls or not gpus:
         return [Part(role, arguments) for role in roles]
     split = split_gpus(config, gpus, embedded)

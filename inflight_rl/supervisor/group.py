@@ -9,7 +9,9 @@ from contracts.store.folder import RunFolder
 from contracts.store.processes import Process
 from inflight_common.errors import ExitCode, RunError, error_of
 from inflight_common.runtime import clock
+from inflight_common.runtime.doing import Doing
 from inflight_common.runtime.managed import KILL_PATIENCE_S
+from inflight_common.runtime.preloading import Preloader
 from inflight_common.runtime.restarts import RestartPolicy
 from inflight_common.runtime.vitals import State
 from inflight_rl.supervisor.part import Child, Part
@@ -29,13 +31,13 @@ class RestartGroup:
     @property
     def finished(self) -> bool:
         """A server has no work of its own to finish."""
-        ended_well = all(child.finished for child in self.children)
+        ended_well = bool(self.children) and all(child.finished for child in self.children)
         return self.role != "inference" and self._restart_at is None and ended_well
 
-    def start(self) -> None:
+    def start(self, preloader: Preloader | None = None) -> None:
         self.children, self._restart_at = [], None
         for part in self._parts:
-            self.children.append(Child(part, self._restarts, self._config.heartbeat_timeout_s))
+            self.children.append(Child(part, self._restarts, self._config.heartbeat_timeout_s, preloader))
             logger.debug("started {}", part.name)
 
     def tend(self, listed: Sequence[Process]) -> None:
@@ -59,6 +61,8 @@ class RestartGroup:
         def state(child: Child) -> State:
             return "restarting" if self._restart_at is not None else child.state
 
+        if not self.children:  # it waits for the preloader
+            return [Process(self.role, 0, "", self.role, doing=Doing("importing its libraries"), life="unborn")]
         return [
             Process(self.role, 0, each.part.host or "", self.role, state(each), self._restarts, life=each.life)
             for each in self.children

@@ -1,5 +1,6 @@
 """A part of a run, and one start of it."""
 
+import subprocess
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from contracts.store.processes import Process
 from inflight_common.errors import ExitCode
 from inflight_common.runtime.logs import output_to_terminal
 from inflight_common.runtime.managed import ManagedProcess
+from inflight_common.runtime.preloading import Preloader
 from inflight_common.runtime.process import LIFE_VARIABLE, RESTARTS_VARIABLE, python_command
 from inflight_common.runtime.vitals import State
 from inflight_common.runtime.watchdog import Watchdog, is_stopped
@@ -20,6 +22,7 @@ class Part:
     variables: Mapping[str, str] = field(default_factory=dict)
     host: str | None = None
     launcher: Sequence[str] = ()  # runs a command on that host, passing on its input and output
+    preloads: Sequence[str] = ()  # modules that may be imported before its `variables` are set, once for several parts
 
     @property
     def name(self) -> str:
@@ -32,10 +35,13 @@ class Part:
 
 
 class Child(ManagedProcess):
-    def __init__(self, part: Part, restarts: int, heartbeat_timeout_s: float) -> None:
+    def __init__(self, part: Part, restarts: int, heartbeat_timeout_s: float, preloader: Preloader | None) -> None:
         self.part, self.life = part, uuid.uuid4().hex[:12]
         variables = {**part.variables, LIFE_VARIABLE: self.life, RESTARTS_VARIABLE: str(restarts)}
-        super().__init__(part.command, variables, launcher=part.launcher, on_output=output_to_terminal, stdout=None)
+        popen = preloader.popen if preloader else subprocess.Popen
+        super().__init__(
+            part.command, variables, launcher=part.launcher, on_output=output_to_terminal, popen=popen, stdout=None
+        )
         self.watchdog = Watchdog(heartbeat_timeout_s, lambda: is_stopped(self.reaper.pid, descendants=True))
         self._listed: Process | None = None
 

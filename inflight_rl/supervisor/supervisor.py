@@ -14,8 +14,11 @@ from contracts.store.folder import RunFolder
 from contracts.store.processes import Listing, Process
 from contracts.store.saving import unfinished_bytes
 from inflight_common.errors import ExitCode
+from inflight_common.host.torch_variables import torch_variables
 from inflight_common.runtime import clock
+from inflight_common.runtime.logs import output_to_terminal
 from inflight_common.runtime.managed import KILL_PATIENCE_S
+from inflight_common.runtime.preloading import CAN_FORK, Preloader
 from inflight_common.runtime.stopping import Grace, stop_signals
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
@@ -31,6 +34,7 @@ class Supervisor:
     def __init__(self, config: Config, folder: RunFolder, listing: Listing) -> None:
         self.config, self._folder, self._listing = config, folder, listing
         self._groups: list[RestartGroup] = []
+        self._preloader: Preloader | None = None
         self.signals: list[int] = []  # those received, in order
         self._stop_by = math.inf  # however far a save has got
 
@@ -49,9 +53,11 @@ class Supervisor:
 
         with _handled([*stop_signals(), *warnings], on_signal):
             try:
+                self._preloader = _preloader_for(parts)
                 for group in _in_groups(parts):
                     self._groups.append(RestartGroup(group, self.config, self._folder, may_restart))
-                    self._groups[-1].start()
+                    if not (self._preloader and group[0].preloads):
+                        self._groups[-1].start()
                 vitals.running()
                 finished = self._watch()
             finally:
@@ -66,6 +72,7 @@ class Supervisor:
         last_wait: Wait | None = None
         look_at, listed, shown = 0.0, list[Process](), list[Process]()
         while not self.signals:
+            self._start_preloaded()
             if clock.now() >= look_at:
                 look_at, listed = clock.now() + _LOOK_S, self._folder.processes.alive()
                 for group in self._groups:
@@ -89,6 +96,13 @@ class Supervisor:
         logger.info("stopping, within {:g} s. Another Ctrl-C stops at once.", self.config.cluster.stop_timeout_s)
         return False
 
+    def _start_preloaded(self) -> None:
+        waiting = [group for group in self._groups if not group.children]
+        if waiting and self._preloader and self._preloader.settled():
+            for group in waiting:
+                group.start(self._preloader)
+            self._preloader.release()
+
     def _stop(self) -> None:
         vitals.state = "stopping"
         self._listing.update(parts=[])
@@ -99,6 +113,8 @@ class Supervisor:
             # Servers go last, so that their clients don't take the stop for an outage.
             self._end([child for child in everyone if child not in servers], grace)
             self._end(servers, grace)
+        if self._preloader:
+            self._preloader.close(0)
         for child in everyone:
             if child.exit is None:
                 logger.warning("{} does not end. Look for its processes by hand.", child.part.name)
@@ -114,6 +130,13 @@ class Supervisor:
                 logger.info("the trainer is still saving, so the stop waits for it. Another Ctrl-C stops at once.")
                 usual_end = math.inf
             time.sleep(_POLL_S)
+
+
+def _preloader_for(parts: Sequence[Part]) -> Preloader | None:
+    if not CAN_FORK or sum(bool(part.preloads) for part in parts) < 2:
+        return None
+    modules = [module for part in parts for module in part.preloads]
+    return Preloader(modules, torch_variables(), on_output=output_to_terminal, stdout=None)
 
 
 def _in_groups(parts: Sequence[Part]) -> list[list[Part]]:

@@ -34,11 +34,12 @@ def installed() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in [*ours, *entry_points(group=ENTRY_POINT_GROUP)]}
 
 
-def locate(env_id: str) -> EntryPoint:
+def locate(env_id: str, quiet: bool = False) -> EntryPoint:
     """Where an environment's loader is. Runs none of its code."""
     known = installed()
     if env_id in known:
-        _warn_if_passed_over(env_id, known[env_id].module)
+        if not quiet:
+            _warn_if_passed_over(env_id, known[env_id].module)
         return known[env_id]
     if env_id.lower().endswith(_DATA_SUFFIXES):
         raise ConfigError(
@@ -57,7 +58,8 @@ def locate(env_id: str) -> EntryPoint:
             f'Give a file\'s path or, for the shipped environment, write id = "{name}".'
         )
     if all(part.isidentifier() for part in module.split(".")) and find_spec(module.partition(".")[0]):
-        _warn_if_passed_over(env_id, module)
+        if not quiet:
+            _warn_if_passed_over(env_id, module)
         return EntryPoint(env_id, f"{module}:load_environment", ENTRY_POINT_GROUP)
     close = difflib.get_close_matches(env_id, known, n=1)
     raise ConfigError(

@@ -49,7 +49,9 @@ class Launch:
         found = {}
         with suppress(psutil.Error):
             found["supervisor"] = [supervisor := psutil.Process(self.process.pid)]
-            for process in supervisor.children(recursive=True):
+            # Forks leave the tree, and go on, if the reaper of their preloader is killed.
+            family = {*supervisor.children(recursive=True), *self.processes()} - {supervisor}
+            for process in sorted(family, key=lambda each: each.pid):
                 with suppress(psutil.Error, ValueError, AttributeError):
                     role = _role(process)
                     role = "rank" if role == "trainer" and process.parent().cmdline() == process.cmdline() else role

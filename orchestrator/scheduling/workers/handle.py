@@ -1,8 +1,10 @@
 """One worker process, as the orchestrator sees it: started, listened to, and started again if it dies or hangs."""
 
+import math
 import os
 import signal
 import socket
+import subprocess
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,13 +21,17 @@ from contracts.store.processes import Listing, Processes
 from inflight_common.errors import ConfigError, CrashError, RunError
 from inflight_common.runtime.logs import output_to
 from inflight_common.runtime.managed import Exit, ManagedProcess
+from inflight_common.runtime.preloading import Preloader
 from inflight_common.runtime.process import python_command
 from inflight_common.runtime.restarts import RestartPolicy
+from inflight_common.runtime.waiting import Wait
 from inflight_common.runtime.watchdog import Watchdog, is_stopped
 from orchestrator.protocol import activity, channel
 from orchestrator.protocol.fingerprints import what_changed
 from orchestrator.protocol.messages import Command, Heartbeat, Load, Loaded, LoadFailed, Notice, Report, SetRoutes
 from orchestrator.scheduling.workers import venvs
+
+WORKER_VARIABLES = {"PYTHONUNBUFFERED": "1"}
 
 _LOAD_TIMEOUT_S = 3600  # a loader may download a data set
 _EXIT_TIMEOUT_S = 5
@@ -86,12 +92,14 @@ class WorkerHandle:
     def send(self, command: Command) -> None:
         self._outbox.put(command)
 
-    async def run(self) -> None:
+    async def run(self, preloader: Preloader | None = None) -> None:
         python = await venvs.interpreter(self._venv, self.label)
+        if preloader:  # it has a deadline of its own
+            await Wait("the import of verifiers", math.inf, "").until(preloader.settled)
         while True:
             with tempfile.TemporaryFile() as board:
                 board.truncate(activity.BOARD_BYTES)
-                death = await self._live(python, board)
+                death = await self._live(python, board, None if self._restarts else preloader)
             logger.warning("{}: restarting its worker, since {}. See {}", self.label, death.cause, self._log)
             self._restarts += 1
             self._outbox = channel.Outbox()
@@ -99,7 +107,7 @@ class WorkerHandle:
             if self.listener:
                 self.listener.on_restart(self, death)
 
-    async def _live(self, python: venvs.Interpreter, board: IO[bytes]) -> Death:
+    async def _live(self, python: venvs.Interpreter, board: IO[bytes], preloader: Preloader | None) -> Death:
         """One life of the process."""
         ours, theirs = socket.socketpair()
         stream = await channel.connect(ours)
@@ -107,10 +115,11 @@ class WorkerHandle:
             shared = [theirs.fileno(), board.fileno()]
             process = ManagedProcess(
                 python_command("orchestrator.worker", *map(str, shared), python=str(python.path)),
-                {"PYTHONUNBUFFERED": "1", **python.variables},
+                {**WORKER_VARIABLES, **python.variables},
                 input=msgspec.msgpack.encode(self._settings),
                 on_output=output_to(self._log, self._settings.json_logs),
                 pass_fds=shared,
+                popen=preloader.popen if preloader else subprocess.Popen,
             )
         with ExitStack() as listed:
             try:

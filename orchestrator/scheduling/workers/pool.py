@@ -4,18 +4,22 @@ import math
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import anyio
+from loguru import logger
 
 from contracts.config import Config
 from contracts.config.env import EnvConfig
 from contracts.store.processes import Processes
 from inflight_common.runtime.doing import doing
+from inflight_common.runtime.preloading import CAN_FORK, Preloader
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
 from orchestrator.protocol.messages import Load, Loaded, Sampling, SetRoutes, Teacher
-from orchestrator.scheduling.workers.handle import Listener, WorkerHandle
+from orchestrator.scheduling.workers.handle import WORKER_VARIABLES, Listener, WorkerHandle
+from orchestrator.scheduling.workers.sharing import SHARED_MODULES, shares_imports
 
 
 class WorkerPool:
@@ -36,6 +40,7 @@ class WorkerPool:
         self._routes = SetRoutes([], [])
         self._workers: dict[tuple[str, bool], list[WorkerHandle]] = {}  # by label, and whether for evaluation
         self._all: list[WorkerHandle] = []
+        self._sharing: list[WorkerHandle] = []  # those that can be forked from one import
         heartbeat_s = config.cluster.heartbeat_timeout_s
         seed = config.seed if seeded else None
         logs.mkdir(parents=True, exist_ok=True)
@@ -46,6 +51,7 @@ class WorkerPool:
                 settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs, seed)
                 workers.append(WorkerHandle(name, settings, env.venv, registry, lambda: self._routes, heartbeat_s))
             self._all += workers
+            self._sharing += workers if CAN_FORK and shares_imports(env) else []
             for evaluation, envs in ((False, trained), (True, evaluated)):
                 if env in envs:
                     self._workers[env.label, evaluation] = workers
@@ -53,15 +59,28 @@ class WorkerPool:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enters once every environment has loaded."""
-        async with anyio.create_task_group() as tasks:
+        async with self._preloading() as preloader, anyio.create_task_group() as tasks:
             for worker in self._all:
-                tasks.start_soon(worker.run)
+                tasks.start_soon(worker.run, preloader if worker in self._sharing else None)
             # Each worker has a deadline of its own.
             await Wait("the workers to load their environments", math.inf, "").until(self._all_loaded, poll_s=0.01)
+            if preloader:
+                preloader.release()
             doing("")
             vitals.running()
             yield
             tasks.cancel_scope.cancel()
+
+    @asynccontextmanager
+    async def _preloading(self) -> AsyncIterator[Preloader | None]:
+        if len(self._sharing) < 2:
+            yield None
+            return
+        preloader = Preloader(SHARED_MODULES, WORKER_VARIABLES, on_output=partial(logger.debug, "verifiers: {}"))
+        try:
+            yield preloader
+        finally:
+            await preloader.aclose(0)
 
     def _all_loaded(self) -> bool:
         count = sum(worker.loaded is not None for worker in self._all)

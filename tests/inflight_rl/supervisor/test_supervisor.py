@@ -4,13 +4,16 @@ import os
 import signal
 import threading
 from collections import Counter
+from dataclasses import replace
 
+import psutil
 import pytest
 from loguru import logger
 
 from contracts.config import Config
 from contracts.store.folder import RunFolder
 from inflight_common.errors import RunError
+from inflight_common.runtime.preloading import CAN_FORK
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
 from inflight_rl.slurm import allocation
@@ -142,3 +145,24 @@ def test_the_trainers_nodes_are_restarted_together_and_readers_see_it(bench):
     assert bench.run(*nodes, restart_backoff_s=2) == 0
     assert seen == [("trainer", "restarting", 1)] * 2
     assert bench.folder.processes.last("trainer-1").restarts == 1
+
+
+@pytest.mark.skipif(not CAN_FORK, reason="nothing is forked here")
+def test_parts_share_one_import_and_a_restart_is_a_new_process(bench):
+    def part(role, *fates):
+        return replace(bench.part(role, *fates), preloads=["wave"])
+
+    assert bench.run(part("inference", "idle"), part("trainer", "raise", "finish")) == 0
+    assert names(bench.warnings[0], "trainer", "KeyError: 'a bug'")
+    assert bench.lives == {"inference+wave": 1, "trainer+wave": 1, "trainer": 1}
+
+
+@pytest.mark.skipif(not CAN_FORK, reason="nothing is forked here")
+def test_a_failure_does_not_wait_for_an_import(bench, tmp_path, monkeypatch):
+    (tmp_path / "endless.py").write_text("import time; time.sleep(1000)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    waiting = [replace(bench.part(role, "idle"), preloads=["endless"]) for role in ("inference", "trainer")]
+    before = psutil.Process().children(recursive=True)
+    with pytest.raises(RunError, match=naming("orchestrator", "its own words")):
+        bench.run(*waiting, bench.part("orchestrator", "ConfigError"))
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
