@@ -9,7 +9,7 @@ from typing import Any
 
 import verifiers as vf
 from loguru import logger
-from verifiers import EnvGroup, ToolEnv, ToolParseError  # as attributes of `vf`, they are imported at every use
+from verifiers import EnvGroup, ToolParseError  # as attributes of `vf`, they are imported at every use
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.blocking import Awaited, is_async
@@ -32,7 +32,7 @@ class VerifiersEnvironment(Environment):
             leaf.init_state = _remembering(leaf.init_state)
             for hooks in (leaf._stop_conditions, leaf._cleanup_handlers):
                 hooks[:] = map(_with_signature, hooks)
-            if isinstance(leaf, ToolEnv):
+            if _has_tools(leaf):
                 leaf.error_formatter = _counting(leaf.error_formatter)
             if ignored := {*leaf.sampling_args, *leaf.sampling_args["extra_body"]} - _USED_SAMPLING_ARGS:
                 logger.warning("its own sampling_args ({}) are not used: the config decides", ", ".join(ignored))
@@ -117,9 +117,14 @@ def _leaves(env: Any) -> Iterator[Any]:
         yield env
 
 
+def _has_tools(env: Any) -> bool:
+    """Importing `ToolEnv` to ask would bring in the agents SDK, an eighth of a worker's start."""
+    return any(base.__name__ == "ToolEnv" and base.__module__.startswith("verifiers.") for base in type(env).__mro__)
+
+
 def _thread_tools(env: Any) -> None:
     """At each rollout, since an environment may add tools as it runs."""
-    if isinstance(env, ToolEnv):
+    if _has_tools(env):
         for name, tool in env.tool_map.items():
             if not is_async(tool):
                 env.tool_map[name] = update_wrapper(Awaited(tool), tool)
