@@ -40,7 +40,8 @@ class _Loop:
         self._replay = Replay(config, folder, world)
         tokenizer = load_tokenizer(config)
         text = sample_ids(tokenizer)
-        self._learner = Learner(config, world, text)
+        with resources.half_the_threads(config, world.device):
+            self._learner = Learner(config, world, text)
         resources.warn_of_emulation(config, world)
         self._writer = BackgroundWriter(config, world)
         self._learner.optimizer.before_update = self._writer.finish

@@ -3,6 +3,8 @@
 import resource
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +27,18 @@ def micro_batch_tokens(config: Config, device: torch.device) -> int:
 def recomputes(config: Config, device: torch.device) -> bool:
     chosen = config.trainer.activation_checkpointing
     return device.type == "cuda" if chosen is None else chosen
+
+
+@contextmanager
+def half_the_threads(config: Config, device: torch.device) -> Iterator[None]:
+    """For loading, while a server on the same cores does so too. A thread that shares its core holds up the others."""
+    threads = torch.get_num_threads()
+    if device.type == "cpu" and not config.inference.urls and not config.trainer.cpu_threads:
+        torch.set_num_threads(max(threads // 2, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def peak_memory_bytes(device: torch.device) -> int:
