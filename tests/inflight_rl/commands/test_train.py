@@ -77,6 +77,8 @@ def test_a_run_finishes_and_a_second_start_only_says_so(start, tmp_path):
     assert training.process.wait(200) == 0, training.output
     assert str(training.folder.weights.folder(2)) in training.output
     assert "Traceback" not in training.output
+    # Only the log would tell if a library's new release could no longer be forked.
+    assert "not the preloader" not in (training.folder.logs / "supervisor.log").read_text()
     training.assert_nothing_is_left()
     (status,) = rl_lines("status", training.folder.path, "--json")
     assert (status["step"], status["processes"]) == (2, [])
