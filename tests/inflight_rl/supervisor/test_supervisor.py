@@ -158,9 +158,9 @@ def test_parts_share_one_import_and_a_restart_is_a_new_process(bench):
 
 
 @pytest.mark.skipif(not CAN_FORK, reason="nothing is forked here")
-def test_a_failure_does_not_wait_for_an_import(bench, tmp_path, monkeypatch):
-    (tmp_path / "endless.py").write_text("import time; time.sleep(1000)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+def test_a_failure_does_not_wait_for_an_import(bench, tmp_path_factory, monkeypatch):
+    ((modules := tmp_path_factory.mktemp("modules")) / "endless.py").write_text("import time; time.sleep(1000)")
+    monkeypatch.setenv("PYTHONPATH", str(modules), prepend=os.pathsep)
     waiting = [replace(bench.part(role, "idle"), preloads=["endless"]) for role in ("inference", "trainer")]
     before = psutil.Process().children(recursive=True)
     with pytest.raises(RunError, match=naming("orchestrator", "its own words")):
