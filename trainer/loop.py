@@ -43,7 +43,8 @@ class _Loop:
         text = sample_ids(tokenizer)
         self._demonstrations = Demonstrations(config, folder, world, tokenizer, self._replay.trained)
         doing("loading the model")
-        self._learner = Learner(config, world, text)
+        with resources.half_the_threads(config, world.device):
+            self._learner = Learner(config, world, text)
         resources.warn_of_emulation(config, world)
         self._writer = BackgroundWriter(config, world)
         self._learner.optimizer.before_update = self._writer.finish
