@@ -1,5 +1,6 @@
 """A small chat model with random weights, written without torch. The same shape and seed give the same files."""
 
+import hashlib
 import json
 import tempfile
 from pathlib import Path
@@ -10,7 +11,6 @@ from inflight_common.errors import ConfigError
 _START, _END, _PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
 _TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<answer>", "</answer>")
 _ROLES = ("system", "user", "assistant", "tool")  # in bytes, they would be most of a short conversation
-_VOCABULARY = 256 + 3 + len(_TAGS) + len(_ROLES)
 _TEMPLATE = (
     "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool.function | tojson }}\n{% endfor %}<|im_end|>"
     "{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content or '' }}"
@@ -27,11 +27,13 @@ class RandomModel(NamedTuple):
     intermediate_size: int
     rope_theta: int
     seed: int
+    tokens: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
         """Stored runs go on from these weights, so a change to them needs another name."""
-        return "random-qwen3-l{}-h{}-a{}-i{}-r{}-seed{}".format(*self)
+        tokens = f"-{hashlib.sha256(json.dumps(self.tokens).encode()).hexdigest()[:8]}" * bool(self.tokens)
+        return "random-qwen3-l{}-h{}-a{}-i{}-r{}-seed{}".format(*self) + tokens
 
     @property
     def folder(self) -> Path:
@@ -49,9 +51,9 @@ class RandomModel(NamedTuple):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 (staged := Path(scratch, self.name)).mkdir()
-                end_id = _write_tokenizer(staged)
-                (staged / "config.json").write_text(json.dumps(self._settings(end_id), indent=2))
-                save_file(self._tensors(), staged / "model.safetensors", {"format": "pt"})
+                vocabulary, end_id = _write_tokenizer(staged, self.tokens)
+                (staged / "config.json").write_text(json.dumps(self._settings(vocabulary, end_id), indent=2))
+                save_file(self._tensors(vocabulary), staged / "model.safetensors", {"format": "pt"})
                 staged.rename(folder)
         except OSError as error:
             if not folder.is_dir():
@@ -59,12 +61,12 @@ class RandomModel(NamedTuple):
                     f"can't write {folder}: {error.strerror}. Set HF_HOME to a writable folder."
                 ) from None
 
-    def _settings(self, end_id: int) -> dict[str, Any]:
+    def _settings(self, vocabulary: int, end_id: int) -> dict[str, Any]:
         return {
             "architectures": ["Qwen3ForCausalLM"],
             "model_type": "qwen3",
             "dtype": "float32",
-            "vocab_size": _VOCABULARY,
+            "vocab_size": vocabulary,
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden_size,
             "intermediate_size": self.intermediate_size,
@@ -77,7 +79,7 @@ class RandomModel(NamedTuple):
             "eos_token_id": end_id,
         }
 
-    def _tensors(self) -> dict[str, Any]:
+    def _tensors(self, vocabulary: int) -> dict[str, Any]:
         import numpy as np
 
         hidden, inner, head = self.hidden_size, self.intermediate_size, self.hidden_size // self.heads
@@ -89,10 +91,10 @@ class RandomModel(NamedTuple):
             **{f"{each}_layernorm": (hidden,) for each in ("input", "post_attention")},
         }
         shapes = {
-            "model.embed_tokens": (_VOCABULARY, hidden),
+            "model.embed_tokens": (vocabulary, hidden),
             **{f"model.layers.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()},
             "model.norm": (hidden,),
-            "lm_head": (_VOCABULARY, hidden),
+            "lm_head": (vocabulary, hidden),
         }
         random = np.random.RandomState(self.seed % 2**32)  # the one generator whose numbers NumPy promises to keep
 
@@ -105,8 +107,8 @@ class RandomModel(NamedTuple):
         return {f"{name}.weight": drawn(name, shape).astype(np.float32) for name, shape in shapes.items()}
 
 
-def _write_tokenizer(folder: Path) -> int:
-    """A token for each byte, and a few tags. Returns the id that ends a turn."""
+def _write_tokenizer(folder: Path, tokens: tuple[str, ...]) -> tuple[int, int]:
+    """A token for each byte, a few tags, and `tokens`. Returns how many that makes, and the id that ends a turn."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -114,9 +116,9 @@ def _write_tokenizer(folder: Path) -> int:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([_START, _END, _PAD])
-    tokenizer.add_tokens([*_TAGS, *(f"{role}\n" for role in _ROLES)])
+    tokenizer.add_tokens([*_TAGS, *(f"{role}\n" for role in _ROLES), *tokens])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END, "pad_token": _PAD}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
-    return int(tokenizer.token_to_id(_END))
+    return tokenizer.get_vocab_size(), tokenizer.get_vocab()[_END]

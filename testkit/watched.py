@@ -1,8 +1,10 @@
 """Run folders for the view and the trackers to read, filled by hand."""
 
 from contracts.config import load_config
+from contracts.store.batches import Seal
 from contracts.store.folder import RunFolder
 from contracts.store.starts import LoadedEnv
+from testkit.invented_runs import encoded_group
 from testkit.runs import write_config
 
 
@@ -37,3 +39,16 @@ def edit_code(folder, env, step):
 
 def add_evaluation(folder, step, rewards):
     folder.metrics.append("eval", step, {"eval": rewards, "eval_s": 1.0})
+
+
+def add_supervised_steps(folder):
+    """Two, of one demonstration each, and no weights."""
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    for step, losses in enumerate([{"held_out_loss_before": 3.0}, {"held_out_loss": 1.5}], 1):
+        encoded = encoded_group(-step, "demonstrations", step, [(messages, 0.0, {})])
+        encoded.group.demonstration = True
+        folder.batches.write_chunk(step, 0, [encoded])
+        folder.batches.write_seal(Seal(step=step, chunks=1, groups=1))
+        seconds = {"train_s": 2.0, "wait_for_batch_s": 0.0, "step_s": 2.0}
+        figures = {"phase": "sft", "loss": 2.0, "epoch": step / 8, "skipped_rows": 4}
+        folder.metrics.append("trainer", step, {**figures, **losses, **seconds})

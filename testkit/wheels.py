@@ -13,8 +13,8 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from testkit import ROOT
 
-# pip installs the checkout with hatchling and editables. The rest run the tests.
-TOOLS = ["pip", "hatchling", "editables", "pytest", "pytest-timeout", "pytest-xdist"]
+# pip installs the checkout with hatchling and editables. The rest run the recipe and the tests.
+TOOLS = ["pip", "hatchling", "editables", "gymnasium", "pytest", "pytest-timeout", "pytest-xdist"]
 # The checks run without these. The first choice with which the wheels fit is taken.
 _DATA = ["verifiers", "datasets", "pyarrow"]
 OMISSIONS = [[], ["plotly"], _DATA, [*_DATA, "plotly"]]

@@ -67,7 +67,8 @@ def test_config_examples_load(name, block, tmp_path, monkeypatch):
     if "train_step_s" in block:  # a file of workloads
         assert [line["name"] for line in rl_lines("plan", path, "--json")] == list(tomllib.loads(block))
     else:
-        assert load_config([AROUND, path]).as_written() != load_config(AROUND).as_written()
+        around = {**AROUND, "model": {}} if "model.random" in block else AROUND
+        assert load_config([around, path]).as_written() != load_config(AROUND).as_written()
 
 
 @pytest.mark.parametrize(("name", "block"), examples("sh"))

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_serializer, field_validator, model_validator
 
@@ -25,13 +25,17 @@ class RandomModelConfig(Section):
     """The width of the feed-forward layers. By default, twice `hidden_size`."""
     rope_theta: int = Field(default=10_000, ge=2, le=10**9)
     """The base of the rotary positions. With short texts, one near their length tells positions apart sooner."""
+    tokens: list[Annotated[str, Field(pattern=r"^[\x00-\x7f]{2,}$")]] = []
+    """ASCII texts of two characters or more that each become one token, such as a task's fixed instruction."""
     seed: NonNegativeInt | None = None
     """Seeds the weights. By default, the run's `seed`."""
 
     @property
     def model(self) -> RandomModel:
         inner = self.intermediate_size or 2 * self.hidden_size
-        return RandomModel(self.layers, self.hidden_size, self.heads, inner, self.rope_theta, self.seed or 0)
+        return RandomModel(
+            self.layers, self.hidden_size, self.heads, inner, self.rope_theta, self.seed or 0, tuple(self.tokens)
+        )
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:

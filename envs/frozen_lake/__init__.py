@@ -15,23 +15,19 @@ def load_environment(
 
     if not 3 <= size <= 16 or train < 1 or held_out < 0:
         raise ValueError("size must be from 3 to 16, train positive, and held_out not negative")
-    maps = (
-        list(draw_maps(size, count, seed, side, _most_moves(size)))
-        for side, count in [(False, train), (True, held_out)]
-    )
-    return build_environment(*maps, system_prompt, _most_moves(size))
+    moves = _most_moves(size)
+    training, evaluation = draw_maps(size, train, seed, False, moves), draw_maps(size, held_out, seed, True, moves)
+    return build_environment(list(training), list(evaluation), system_prompt, moves)
 
 
 def demonstrations(
     size: int = 4, seed: int = 0, count: int = 1000, system_prompt: str = SYSTEM_PROMPT
 ) -> Iterator[dict[str, Any]]:
-    """Shortest ways, for `sft.function`. No map that any seed holds out is among them."""
+    """Each move of the shortest ways across `count` maps, for `sft.function`. None is a map that any seed holds out."""
     for lake in map(Lake, draw_maps(size, count, seed, False, _most_moves(size))):
-        messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
         for move in lake.shortest_way():
-            messages += [{"role": "user", "content": lake.picture()}, {"role": "assistant", "content": move}]
+            yield {"messages": [*lake.prompt(system_prompt), {"role": "assistant", "content": move}]}
             lake.move(move)
-        yield {"messages": messages}
 
 
 def _most_moves(size: int) -> int:

@@ -17,6 +17,15 @@ class LakeEnv(vf.MultiTurnEnv):  # type: ignore[misc]
         await super().add_trajectory_step(state, step)
         state["lake"].move(step["completion"][-1]["content"] or "")
 
+    async def get_prompt_messages(self, state: dict[str, Any]) -> list[Any]:
+        """The map says all that matters, and a small model learns far sooner without the earlier ones."""
+        return [*state["prompt"][:-1], *await self.env_response([], state)]
+
+    async def render_completion(self, state: dict[str, Any]) -> None:
+        """The whole game, for transcripts."""
+        turns = [message for step in state["trajectory"] for message in (step["prompt"][-1], *step["completion"])]
+        state["completion"] = turns[1:]
+
     async def env_response(self, messages: list[Any], state: dict[str, Any], **_: Any) -> list[Any]:
         return [vf.UserMessage(content=state["lake"].picture())]
 
@@ -30,14 +39,12 @@ async def crossed(state: dict[str, Any]) -> float:
 
 
 def build_environment(train: list[list[str]], held_out: list[list[str]], system_prompt: str, most_moves: int) -> Any:
-    system = [{"role": "system", "content": system_prompt}] if system_prompt else []
-
     def dataset(maps: list[list[str]]) -> Any:
         lakes = zip(map(Lake, maps), maps, strict=True)
         return Dataset.from_list(
             [
                 {
-                    "prompt": [*system, {"role": "user", "content": lake.picture()}],
+                    "prompt": lake.prompt(system_prompt),
                     "answer": lake.shortest_way(),
                     "info": {"rows": rows},
                 }

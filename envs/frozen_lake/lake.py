@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from random import Random
+from typing import Any
 
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_map
 
@@ -12,7 +13,7 @@ _DRAWS_PER_MAP = 100  # before there are taken to be no more
 
 class Lake:
     def __init__(self, rows: list[str]) -> None:
-        self._game = FrozenLakeEnv(desc=rows, is_slippery=False)
+        self._game: Any = FrozenLakeEnv(desc=rows, is_slippery=False)
         self._rows = rows
         self._place = int(self._game.reset()[0])
         self.ended = self.won = False
@@ -21,6 +22,10 @@ class Lake:
         tiles = list("".join(self._rows).translate(str.maketrans("SF", "..")))
         tiles[self._place], size = "@", len(self._rows)
         return "\n".join("".join(tiles[start : start + size]) for start in range(0, len(tiles), size))
+
+    def prompt(self, system_prompt: str) -> list[dict[str, str]]:
+        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        return [*system, {"role": "user", "content": self.picture()}]
 
     def move(self, reply: str) -> None:
         """Anything but one of `MOVES` loses the game."""

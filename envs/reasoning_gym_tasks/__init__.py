@@ -1,6 +1,7 @@
 """Puzzles from the reasoning-gym package, each scored by its own task's grader."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 from reasoning_gym.utils import SYSTEM_PROMPTS
@@ -58,12 +59,18 @@ def load_environment(
 def demonstrations(
     tasks: Tasks = DEFAULT_TASKS,
     seed: int = 0,
-    count: int = 5000,
+    count: int | Mapping[str, int] = 5000,
     system_prompt: str = SYSTEM_PROMPT,
     calculator: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """The tasks' own answers, for `sft.function`. No question that any seed holds out is among them."""
-    for entry in (puzzle.entry for puzzle in draw_puzzles(tasks, seed, count, 0, allow_eval=True)):
+    if isinstance(count, Mapping):
+        parts: list[tuple[Tasks, int]] = [
+            ({name: tasks[name]} if isinstance(tasks, Mapping) else name, each) for name, each in count.items()
+        ]
+    else:
+        parts = [(tasks, count)]
+    for entry in (puzzle.entry for some, each in parts for puzzle in draw_puzzles(some, seed, each, 0, True)):
         messages = _prompt(system_prompt, entry["question"])
         if calculator:
             if not (expression := entry["metadata"].get("expression")):
@@ -73,8 +80,15 @@ def demonstrations(
                 {"role": "assistant", "tool_calls": [call]},
                 {"role": "tool", "content": calculate(expression)},
             ]
-        messages.append({"role": "assistant", "content": f"<answer>{entry['answer']}</answer>"})
+        work = "" if calculator or entry["metadata"]["source_dataset"] != "chain_sum" else _running_totals(entry)
+        messages.append({"role": "assistant", "content": f"{work}<answer>{entry['answer']}</answer>"})
         yield {"messages": messages, "tools": [SCHEMA] * calculator}
+
+
+def _running_totals(entry: dict[str, Any]) -> str:
+    """A chain sum's working. With terms of one digit, each total is as wide as its term in the question."""
+    terms = entry["metadata"]["expression"].replace("+ ", "+").replace("- ", "-").replace("--", "").replace("+-", "-")
+    return "".join(f"{total:+03d} " for total in accumulate(map(int, terms.split())))
 
 
 def _prompt(system_prompt: str, question: str) -> list[dict[str, Any]]:

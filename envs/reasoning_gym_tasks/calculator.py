@@ -4,6 +4,7 @@ import ast
 import operator
 from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 _OPERATORS: dict[type, Callable[..., Fraction]] = {
     ast.Add: operator.add,
@@ -14,7 +15,7 @@ _OPERATORS: dict[type, Callable[..., Fraction]] = {
 }
 _MOST_CHARACTERS = 200
 
-SCHEMA = {
+SCHEMA: dict[str, Any] = {
     "type": "function",
     "function": {
         "name": "calculate",

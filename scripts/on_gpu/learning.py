@@ -1,4 +1,4 @@
-"""A whole `rl train` on the embedded server, in which a tiny model has to learn to repeat a letter."""
+"""The recipe `game`, on the embedded server: a warm-up from random weights, and then RL."""
 
 import json
 import subprocess
@@ -8,43 +8,37 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from contracts.store.folder import RunFolder
-from testkit.runs import command, rl_lines, write_config
-from testkit.tiny_model import build_tiny_model, half_sure_echo
+from inflight_common.host.network import free_port
+from testkit import ROOT
+from testkit.runs import command, rl_lines
 
-STEPS = 40
-LEAST_GAIN = 0.2
+RECIPE = ROOT / "configs" / "recipes" / "game.toml"
+LEAST_GAP_CLOSED = 0.5  # between the warm-up's held-out reward and 1
 
 
 def check(scratch: Path, device: str) -> None:
-    envs = [{"id": "testkit.envs.echo", "name": "plain", "args": {"train": 400}}]
-    if find_spec("verifiers"):
-        envs.append({"id": "testkit.envs.letters", "name": "verifiers", "args": {"log": str(scratch / "scored")}})
-    evaluation = {"interval": STEPS, "num_examples": 16, "rollouts_per_example": 8}
-    # A rehearsal rounds as a GPU does.
-    settings = {"cpu_threads": None} if device == "cuda" else {"dtype": "bfloat16"}
-    config = write_config(
-        scratch,
-        build_tiny_model(scratch / "model", lesson=half_sure_echo, lesson_steps=100),
-        max_steps=STEPS,
-        orchestrator={"batch_size": 64, "rollouts_per_example": 8, "max_staleness": 2, "env": envs, "eval": evaluation},
-        inference={"backend": "embedded", **settings},
-        trainer=settings,
-    )
-    output = _shown_output(command("rl", "train", config))
     folder = RunFolder(scratch / "run")
-    first, *_, last = rows = rl_lines("metrics", folder.path)
+    keys = [f"--output_dir={folder.path}", f"--inference.port={free_port()}", "--inference.backend=embedded"]
+    if not find_spec("verifiers"):
+        keys.append("--orchestrator.env.0.id=testkit.envs.lake")
+    if device != "cuda":  # a rehearsal rounds as a GPU does, which is slow on a CPU
+        keys += ["--trainer.dtype=bfloat16", "--inference.dtype=bfloat16", "--sft.steps=5", "--max_steps=7"]
+    output = _shown_output(command("rl", "train", RECIPE, *keys))
+    rows = rl_lines("metrics", folder.path)
+    last_warm_up = [row for row in rows if row["phase"] == "sft"][-1]
+    (before,), (after,) = last_warm_up["eval"].values(), rows[-1]["eval"].values()
     result = {
         "name": "train",
-        "before": first["eval"],
-        "after": last["eval"],
+        "before": before,
+        "after": after,
         "logprob_gap_max": max(row.get("logprob_gap_max") or 0 for row in rows),
-        "published_dtype": folder.weights.manifest(STEPS).dtype,
+        "published_dtype": folder.weights.manifest(rows[-1]["step"]).dtype,
     }
     print(json.dumps(result))
     if device == "cuda" and (result["published_dtype"] != "bfloat16" or output.count(" on GPU ") < 2):
         sys.exit("the trainer or the server was not on a GPU.")
-    if any(reward < first["eval"][env] + LEAST_GAIN for env, reward in last["eval"].items()):
-        sys.exit(f"the held-out reward rose by less than {LEAST_GAIN}.")
+    if device == "cuda" and after - before < LEAST_GAP_CLOSED * (1 - before):
+        sys.exit(f"RL closed less than {LEAST_GAP_CLOSED:.0%} of the gap from the warm-up to the optimum.")
 
 
 def _shown_output(words: list[str]) -> str:

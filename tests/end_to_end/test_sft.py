@@ -4,11 +4,13 @@ import json
 import math
 import signal
 
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import inflight_rl
 from contracts.store.folder import RunFolder
 from testkit.runs import Part, rl, rl_lines, write_config
 from testkit.tiny_model import LETTERS
@@ -115,7 +117,17 @@ def test_a_model_from_nothing_warms_up_and_goes_on_to_rl(tmp_path):
     assert metrics[26]["logprob_gap"] < 1e-3
     assert math.isclose(metrics[26]["loss"], 0, abs_tol=0.05)  # a penalty towards the random model would be above 0.3
     assert all(row["start_version"] >= 25 for row in rl_lines("rollouts", tmp_path / "run", "--step", "26:"))
-    rl("report", tmp_path / "run")
+    assert rl_lines("status", tmp_path / "run", "--json")[0]["step"] == 29
+
+    # Its good rollouts seed another model, from Python.
+    good = inflight_rl.Run(tmp_path / "run").demonstrations(tmp_path / "good.parquet")
+    student = {"random": {"layers": 1, "hidden_size": 16}}
+    rows = pd.read_parquet(good.path)
+    seeded = inflight_rl.sft({"sft": {"lr": 1e-2}}, rows, model=student, output_dir=tmp_path / "seeded", max_steps=9)
+    assert all(
+        asked["content"] == said["content"][0] for asked, said in (each["messages"] for each in seeded.rollouts())
+    )
+    assert seeded.metrics[-1]["loss"] < seeded.metrics[0]["loss"] / 2
 
     refused = rl("train", config, "--orchestrator.batch_size", 8, "--sft.steps", 27, check=False)
     assert "has supervised steps up to step 25, and has begun RL" in refused.stderr

@@ -11,6 +11,7 @@ from tests.envs.support import play, question
 PACKAGES = sorted(path.parent.name for path in (ROOT / "envs").glob("*/__init__.py"))
 # How an answer is given, and the most that one reply to every question may earn.
 REPLIES = {
+    "frozen_lake": ("{}", 0),
     "larger_number": ("{}", 0.1),
     "last_word_duel": ("{}", 0.1),
     "word_recall": ("{}", 0.15),

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from orchestrator.worker.envs import discovery
-from tests.envs.support import play, question
+from tests.envs.support import ScriptedPolicy, play, question
 
 with_the_extra = pytest.mark.usefixtures("reasoning_gym")
 
@@ -59,3 +59,32 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     with pytest.raises(ImportError) as raised:
         load()
     assert "uv sync --inexact --extra reasoning-gym" in discovery.explain(raised.value)
+
+
+@with_the_extra
+@pytest.mark.anyio
+@pytest.mark.parametrize("calculator", [False, True])
+async def test_demonstrations_are_the_transcripts_of_rollouts_with_full_marks(calculator):
+    from reasoning_gym_tasks import demonstrations
+
+    tasks = {"chain_sum": {"allow_negation": True}}
+    env = load(tasks=tasks, calculator_calls=int(calculator), held_out=0)
+    for example, row in zip(env.examples(False), demonstrations(tasks, count=10, calculator=calculator), strict=True):
+        said = [each for each in row["messages"] if each["role"] == "assistant"]
+        replies = [each.get("content") or [tuple(each["tool_calls"][0]["function"].values())] for each in said]
+        episode = await env.rollout(example, policy := ScriptedPolicy(replies))
+        assert (await env.score(example, [episode]))[0].reward == 1
+        assert [each.get("content") or "" for each in policy.transcript] == [
+            each.get("content", "") for each in row["messages"]
+        ]
+        assert list(policy.offered or ()) == row["tools"]
+        assert calculator or int(replies[0].split()[-2]) == int(example["answer"])
+
+
+@with_the_extra
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    from reasoning_gym_tasks.calculator import calculate
+
+    assert list(map(calculate, ["12 * -(3 + 4)", " 0.1 + 0.2", "1e30 / 1e29"])) == ["-84", "3/10", "10"]
+    for refused in ["9 ** 9 ** 9", "print(1)", "1 / 0", "1e999", "'a' * 3", "(" * 300, "", 5]:
+        assert calculate(refused).startswith("Error"), refused

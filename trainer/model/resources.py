@@ -33,7 +33,7 @@ def recomputes(config: Config, device: torch.device) -> bool:
 def half_the_threads(config: Config, device: torch.device) -> Iterator[None]:
     """For loading, while a server on the same cores does so too. A thread that shares its core holds up the others."""
     threads = torch.get_num_threads()
-    if device.type == "cpu" and not config.inference.urls and not config.trainer.cpu_threads:
+    if device.type == "cpu" and config.starts_server and not config.trainer.cpu_threads:
         torch.set_num_threads(max(threads // 2, 1))
     try:
         yield

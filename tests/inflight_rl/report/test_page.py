@@ -13,7 +13,7 @@ from testkit.invented_runs import HACK, encoded_group, invent_run, new_folder, r
 from testkit.loophole import ALPHABETS, STEPS, loophole_run
 from testkit.messages import names
 from testkit.runs import rl_lines
-from testkit.watched import edit_code
+from testkit.watched import add_supervised_steps, edit_code, new_run
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">link</a> <b>&amp; %{y} $x$ <!--'
 MADE_UP = f"The task has password=open-sesame-42 and sk-{'b2' * 12}"
@@ -249,3 +249,16 @@ def test_the_command_names_the_file_and_overwrites_only_pages(run, tmp_path, cap
         report.main([str(run.path), "--output", str(run.path / "run.json" / "page.html")])
     with pytest.raises(ConfigError, match="not a run folder"):
         report.main([str(run.path), str(tmp_path / "typo")])
+
+
+def test_a_warm_up_shows_its_held_out_loss_and_its_demonstrations(opened, tmp_path):
+    _, folder = new_run(tmp_path, max_steps=2, sft={"path": "rows.jsonl"}, orchestrator=None)
+    add_supervised_steps(folder)
+    page = opened(folder.path)
+    curve = traces(page.locator("figure", has_text="Held-out loss"))[0]
+    assert (curve["x"], curve["y"]) == ([0, 2], [3.0, 1.5])
+    assert names(page.locator("#overview").inner_text(), "2 of them supervised", "4 rows")
+    page.locator(".list button").first.click()
+    assert "demonstration" in (shown := page.locator("#group .rollout").inner_text())
+    assert "reward" not in shown
+    assert page.locator(".env").count() == page.locator("#timeline").count() == 0

@@ -17,7 +17,7 @@ from inflight_rl.view.layout import render
 from inflight_rl.view.limit import find_limit
 from orchestrator.scheduling.reporting.live_status import LiveStatus, ServerStatus
 from testkit.messages import names
-from testkit.watched import add_evaluation, add_step, edit_code, new_run
+from testkit.watched import add_evaluation, add_step, add_supervised_steps, edit_code, new_run
 
 pytestmark = pytest.mark.quick
 
@@ -173,3 +173,11 @@ def test_a_long_curve_keeps_its_shape():
         if not 4096 < step <= 6144:
             curve.add(step, step)
     assert curve.means(8192, 4) == [1024.5, 3072.5, None, 7168.5]
+
+
+def test_supervised_steps_show_before_their_weights_do(tmp_path):
+    _, folder = new_run(tmp_path, max_steps=9, sft={"path": "rows.jsonl", "steps": 5})
+    add_supervised_steps(folder)
+    with folder.processes.hold("supervisor"):
+        text = "\n".join(drawn(Follower(folder).poll(0)))
+    assert names(text, "step 2/9", "held out 3.000 -> 1.500", "4 rows skipped", "learning from demonstrations")

@@ -1,0 +1,1 @@
+"""Studies of learning, over several seeds."""

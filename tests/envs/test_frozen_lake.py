@@ -1,0 +1,42 @@
+import pytest
+from frozen_lake import demonstrations
+from frozen_lake.lake import Lake
+
+from orchestrator.worker.envs import discovery
+from tests.envs.support import play, question
+
+
+@pytest.mark.quick
+def test_the_shortest_way_goes_round_the_holes():
+    lake = Lake(["SHFFF", "FHFHF", "FFFHF", "HHHHF", "FFFFG"])
+    assert lake.shortest_way() == "DDRRUURRDDDD"
+    lake.move("D\n")
+    assert lake.picture() == ".H...\n@H.H.\n...H.\nHHHH.\n....G"
+
+
+@pytest.mark.anyio
+async def test_only_reaching_the_goal_in_time_is_rewarded():
+    env = discovery.load("frozen_lake", {"train": 20, "held_out": 5})
+    for example in env.examples(False):
+        way = example["answer"]
+        tries = [way, f"UU{way}"[-8:], f"UUU{way}", [*way[:-1], "DR"], [*way[:-1], ""], "R", "D"]
+        assert [(await play(env, example, *moves)).reward for moves in tries] == [1, 1, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.anyio
+async def test_demonstrations_are_the_calls_of_won_games():
+    env, calls = discovery.load("frozen_lake", {"train": 5, "held_out": 100}), []
+
+    def saying(move):
+        def reply(messages):
+            calls.append([{key: each[key] for key in ("role", "content")} for each in messages])
+            calls[-1].append({"role": "assistant", "content": move})
+            return move
+
+        return reply
+
+    for example in env.examples(False):
+        await play(env, example, *map(saying, example["answer"]))
+    assert calls == [row["messages"] for row in demonstrations(count=5)]
+    maps = {row["messages"][1]["content"] for row in demonstrations(count=300, seed=1)}
+    assert not maps & set(map(question, env.examples(True)))
