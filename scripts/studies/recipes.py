@@ -1,7 +1,6 @@
 """Each recipe as a user runs it, and beside it a warm-up that goes on for as long as RL took."""
 
 import json
-import shutil
 import statistics
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,40 +47,39 @@ def run(name: str, results: Results) -> None:
     path = Path("configs", "recipes", f"{name}.toml")
     settings = tomllib.loads(path.read_text())
     for seed in RECIPES[name].seeds:
-        row = results.once("recipe", seed, settings, lambda: _measure(path, seed))  # noqa: B023
+        row = results.once("recipe", seed, settings, partial(_train, path, seed))
         print(f"{name}, seed {seed}: {_warm(row):.3f} to {_end(row):.3f}", file=sys.stderr, flush=True)
+    for row in results.of("recipe"):
+        steps = row["warm_steps"] + round(row["rl_seconds"] / row["warm_step_seconds"])
+        results.once("more warm-up", row["seed"], settings, partial(_warm_up, path, row["seed"], steps))
 
 
-def _measure(recipe: Path, seed: int) -> Figures:
+def _train(recipe: Path, seed: int) -> Figures:
     warm_steps = load_config(recipe).sft_steps
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, longer = Path(scratch, "run"), Path(scratch, "longer")
-        keys = [recipe, f"--seed={seed}", f"--inference.port={free_port()}", "--keep.checkpoints=all"]
+    with tempfile.TemporaryDirectory() as folder:
         started = time.time()
-        _rl("train", *keys, f"--output_dir={folder}")
+        _rl("train", *_keys(recipe, seed, folder))
         seconds, rows = time.time() - started, rl_lines("metrics", folder)
-        ended = {row["step"]: row["time"] for row in rows if "time" in row}
-        rl_s = ended[max(ended)] - ended[warm_steps]
-        step_s = statistics.median(row["step_s"] for row in rows if row["step"] and row["phase"] == "sft")
+    ended = {row["step"]: row["time"] for row in rows if "time" in row}
+    return {
+        "seconds": round(seconds),
+        "rl_seconds": round(ended[max(ended)] - ended[warm_steps]),
+        "warm_steps": warm_steps,
+        "warm_step_seconds": round(statistics.median(ended[s + 1] - ended[s] for s in range(1, warm_steps)), 4),
+        "curve": {str(row["step"]): _rounded(row["eval"]) for row in rows if "eval" in row},
+    }
 
-        _rl("fork", folder, longer, "--step", warm_steps)
-        shutil.rmtree(folder)
-        more = warm_steps + round(rl_s / step_s)
-        keys += [
-            f"--output_dir={longer}",
-            f"--max_steps={more}",
-            f"--sft.steps={more}",
-            f"--checkpoint.interval={more}",
-        ]
+
+def _warm_up(recipe: Path, seed: int, steps: int) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        keys = [*_keys(recipe, seed, folder), f"--max_steps={steps}", f"--sft.steps={steps}"]
         _rl("sft", *keys)
         evaluated = map(json.loads, _rl("eval", *keys, "--json").splitlines())
-        return {
-            "seconds": round(seconds),
-            "rl_seconds": round(rl_s),
-            "warm_steps": warm_steps,
-            "curve": {str(row["step"]): _rounded(row["eval"]) for row in rows if "eval" in row},
-            "more_warm_up": {"steps": more, "rewards": _rounded({each["env"]: each["reward"] for each in evaluated})},
-        }
+        return {"steps": steps, "rewards": _rounded({each["env"]: each["reward"] for each in evaluated})}
+
+
+def _keys(recipe: Path, seed: int, folder: str) -> list[object]:
+    return [recipe, f"--seed={seed}", f"--output_dir={folder}", f"--inference.port={free_port()}"]
 
 
 def _rl(*arguments: object) -> str:
@@ -96,8 +95,10 @@ def table(name: str, results: Results) -> str:
         "after the warm-up": _warm,
         "after RL": _end,
         "gain": lambda row: _end(row) - _warm(row),
-        "more warm-up instead": lambda row: statistics.fmean(row["more_warm_up"]["rewards"].values()),
     }
+    longer = {row["seed"]: statistics.fmean(row["rewards"].values()) for row in results.of("more warm-up")}
+    if len(longer) == len(rows):
+        columns["more warm-up instead"] = lambda row: longer[row["seed"]]
     lines = [["seed", *columns, "seconds", recipe.target], ["---", *["--:"] * (len(columns) + 1), "---"]]
     for row in rows:
         met = "yes" if recipe.is_met(_warm(row), _end(row)) else "no"
