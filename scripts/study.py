@@ -6,23 +6,29 @@ import os
 from scripts.studies import recipes
 from scripts.studies.drawing import draw
 from testkit import ROOT
-from testkit.studies import Results
+from testkit.studies import Results, markdown
 
 RESULTS = ROOT / "docs" / "results"
+STUDIES = {  # each has `run`, `table` and `curves`
+    "game": recipes.GAME,
+    "reasoning": recipes.REASONING,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", metavar="NAME", nargs="+", choices=list(recipes.RECIPES), help="%(choices)s")
+    parser.add_argument("names", metavar="NAME", nargs="+", choices=list(STUDIES), help="%(choices)s")
     parser.add_argument("--no-runs", action="store_true", help="only show and draw the runs that have finished")
     arguments = parser.parse_args()
     os.chdir(ROOT)
     for name in arguments.names:
-        results = Results(RESULTS / f"{name}.jsonl")
+        study, results = STUDIES[name], Results(RESULTS / f"{name}.jsonl")
         if not arguments.no_runs:
-            recipes.run(name, results)
-        print(recipes.table(name, results))
-        (RESULTS / f"{name}.svg").write_text(draw(recipes.RECIPES[name].title, recipes.curves(results)))
+            study.run(results)
+        if not results.rows:
+            parser.error(f"no run of {name} has finished. Leave out --no-runs.")
+        print(markdown(study.table(results)))
+        (RESULTS / f"{name}.svg").write_text(draw(study.curves(results)))
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ import hashlib
 import json
 import math
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 Figures = dict[str, Any]
+Table = list[list[object]]  # its header comes first
 
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # Student's t, from 1 degree of freedom
 
@@ -29,6 +31,7 @@ class Results:
         kept = [row for row in self.rows if row["arm"] != arm or row["settings"] == digest]
         if found := next((row for row in kept if (row["arm"], row["seed"]) == (arm, seed)), None):
             return found
+        print(f"Running {arm}, seed {seed}", file=sys.stderr, flush=True)
         self.rows = [*kept, {"arm": arm, "seed": seed, "settings": digest, **measure()}]
         self._path.parent.mkdir(parents=True, exist_ok=True)
         staged = self._path.with_suffix(".staged")
@@ -49,3 +52,8 @@ class Interval(NamedTuple):
 
     def __format__(self, form: str) -> str:
         return f"{self.mean:{form}} ± {self.half_width:{form.lstrip('+')}}"
+
+
+def markdown(table: Table) -> str:
+    header, *lines = table
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in (header, ["---"] * len(header), *lines))

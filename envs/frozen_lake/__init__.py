@@ -1,6 +1,7 @@
 """A game: cross Gymnasium's FrozenLake on a random map, one move a turn. The reward is 1 at the goal."""
 
 from collections.abc import Iterator
+from random import Random
 from typing import Any
 
 from frozen_lake.lake import Lake, draw_maps
@@ -21,13 +22,19 @@ def load_environment(
 
 
 def demonstrations(
-    size: int = 4, seed: int = 0, count: int = 1000, system_prompt: str = SYSTEM_PROMPT
+    size: int = 4, seed: int = 0, count: int = 1000, system_prompt: str = SYSTEM_PROMPT, wander: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """Each move of the shortest ways across `count` maps, for `sft.function`. None is a map that any seed holds out."""
-    for lake in map(Lake, draw_maps(size, count, seed, False, _most_moves(size))):
-        for move in lake.shortest_way():
+    """Each move of the shortest ways across `count` maps, for `sft.function`. None is a map that any seed holds out.
+
+    With `wander`, the moves are safe ones at random, which show the rules and not the goal.
+    """
+    rng, moves = Random(seed), _most_moves(size)
+    for lake in map(Lake, draw_maps(size, count, seed, False, moves)):
+        for move in (rng.choice(lake.safe_moves()) for _ in range(moves)) if wander else lake.shortest_way():
             yield {"messages": [*lake.prompt(system_prompt), {"role": "assistant", "content": move}]}
             lake.move(move)
+            if lake.ended:
+                break
 
 
 def _most_moves(size: int) -> int:

@@ -35,6 +35,15 @@ class Lake:
         place, reward, self.ended, _, _ = self._game.step(MOVES.index(move))
         self._place, self.won = int(place), bool(reward)
 
+    def safe_moves(self) -> str:
+        """Those that neither end in a hole nor bump into the edge."""
+        outcomes = self._game.P[self._place].items()
+        return "".join(
+            MOVES[action]
+            for action, [(_, following, reward, ends)] in outcomes
+            if following != self._place and (reward or not ends)
+        )
+
     def shortest_way(self) -> str:
         """By breadth-first search of the game's own table of transitions."""
         ways = {self._place: ""}
@@ -54,7 +63,7 @@ def draw_maps(size: int, count: int, seed: int, held_out: bool, most_moves: int)
     for _ in range(_DRAWS_PER_MAP * count):
         rows = generate_random_map(size, seed=rng.getrandbits(32))
         text = "".join(rows)
-        side = zlib.crc32(text.encode()) % 10 == 0  # by its text, so no seed trains on what another holds out
+        side = zlib.crc32(text.encode()) % 10 == 1  # by its text, so no seed trains on what another holds out
         if side == held_out and text not in seen and len(Lake(rows).shortest_way()) <= most_moves:
             seen.add(text)
             yield rows

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 from frozen_lake import demonstrations
 from frozen_lake.lake import Lake
@@ -40,3 +42,18 @@ async def test_demonstrations_are_the_calls_of_won_games():
     assert calls == [row["messages"] for row in demonstrations(count=5)]
     maps = {row["messages"][1]["content"] for row in demonstrations(count=300, seed=1)}
     assert not maps & set(map(question, env.examples(True)))
+
+
+@pytest.mark.quick
+def test_a_wanderer_takes_every_safe_move_and_no_other():
+    taken = Counter()
+    for row in demonstrations(count=200, system_prompt="", wander=True):
+        picture, move = (message["content"] for message in row["messages"])
+        tiles = {(y, x): tile for y, line in enumerate(picture.split()) for x, tile in enumerate(line)}
+        [(y, x)] = (place for place, tile in tiles.items() if tile == "@")
+        beside = {"L": (y, x - 1), "D": (y + 1, x), "R": (y, x + 1), "U": (y - 1, x)}
+        safe = [each for each, place in beside.items() if tiles.get(place) in (".", "G")]
+        assert move in safe
+        taken.update([move] * (len(safe) == 4))
+    assert len(taken) == 4
+    assert max(taken.values()) < 2 * min(taken.values())

@@ -54,7 +54,8 @@ def test_refusals(args, message):
 
 @pytest.mark.quick
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
-    monkeypatch.delitem(sys.modules, "reasoning_gym_tasks", raising=False)
+    for name in ("reasoning_gym_tasks", "reasoning_gym_tasks.puzzles"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, "reasoning_gym.factory", None)
     with pytest.raises(ImportError) as raised:
         load()

@@ -1,7 +1,7 @@
 """Sequences as replies, whole or in chunks, in vLLM's shapes."""
 
+import random
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import accumulate, groupby
@@ -31,7 +31,7 @@ class ReplyBuilder(ABC):
         self._sequences = sequences
         self._sent = [SequenceOutput()] * len(sequences)
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{random.getrandbits(128):032x}",  # `uuid4` would hand the engine the GIL
             "object": self.chunk_kind if request.stream else self.kind,
             "created": int(time.time()),
             "model": request.model or service.model_name,
