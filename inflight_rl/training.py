@@ -57,17 +57,20 @@ def train(config: Config, in_job: bool = False) -> None:
     print(f"Follow it with: rl status {shlex.quote(str(folder.path))} --watch")
 
 
-def supervised_part(config: Config) -> Config:
+def warm_up(config: Config) -> None:
     """The steps on demonstrations alone. Given the whole config, `train` goes on from them."""
     if not config.sft:
         raise ConfigError('there are no demonstrations. Add [sft], with path = "demonstrations.jsonl".')
+    if (folder := RunFolder.check(config)) and folder.has_begun_rl():
+        print(f"This run finished its warm-up at step {config.sft_steps}, and has begun RL. `rl train` resumes it.")
+        return
     values = config.as_written()
     values.get("keep", {}).pop("best_weights", None)
     values.get("cluster", {}).pop("inference_gpus", None)
     (values.get("cluster", {}).get("slurm") or {}).pop("inference_nodes", None)
     for key in ("env", "eval"):
         values.get("orchestrator", {}).pop(key, None)
-    return load_config({**values, "max_steps": config.sft_steps})
+    train(load_config({**values, "max_steps": config.sft_steps}))
 
 
 def dry_run(config: Config, arguments: Sequence[str]) -> str:

@@ -3,15 +3,18 @@
 import argparse
 import os
 
-from scripts.studies import recipes
+from scripts.studies import dropping, presets, recipes, staleness
 from scripts.studies.drawing import draw
 from testkit import ROOT
 from testkit.studies import Results, markdown
 
 RESULTS = ROOT / "docs" / "results"
-STUDIES = {  # each has `run`, `table` and `curves`
+STUDIES = {  # each has `run` and `table`, and most have `curves`
     "game": recipes.GAME,
     "reasoning": recipes.REASONING,
+    "staleness": staleness,
+    "dropping": dropping,
+    "presets": presets,
 }
 
 
@@ -28,7 +31,8 @@ def main() -> None:
         if not results.rows:
             parser.error(f"no run of {name} has finished. Leave out --no-runs.")
         print(markdown(study.table(results)))
-        (RESULTS / f"{name}.svg").write_text(draw(study.curves(results)))
+        if hasattr(study, "curves"):
+            (RESULTS / f"{name}.svg").write_text(draw(study.curves(results)))
 
 
 if __name__ == "__main__":

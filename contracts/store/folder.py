@@ -124,6 +124,11 @@ class RunFolder(RunLayout):
     def _refuse_another_run(self, config: Config) -> None:
         saved = self.starts.current()
         changes = changed_keys(saved.resolved, config) if saved else []
+        if config.trainer.algorithm.kl_weight and 0 < config.sft_steps < self.origin:
+            raise ConfigError(
+                f"the KL penalty's reference is the model of step {config.sft_steps}, where the warm-up ended, which "
+                f"this fork of step {self.origin} lacks. Fork step {config.sft_steps}, or set kl_weight = 0."
+            )
         if self._is_taken():
             self._refuse_other_phases(config)
             refused = [each for each in changes if each.is_harmful and not self._is_correction(each)]
@@ -141,16 +146,16 @@ class RunFolder(RunLayout):
         """The end of the supervised steps may move for as long as no step changes its kind."""
         old, new = self.rl_origin(), max(self.origin, config.sft_steps)
         reached = max(self.batches.newest(), self.trained_step())
-        if old == new or (reached <= min(old, new) and not self._has_begun_rl()):
+        if old == new or (reached <= min(old, new) and not self.has_begun_rl()):
             return
         held = f"supervised steps up to step {min(old, reached)}" if old > self.origin else "no supervised steps"
-        then = ", and has begun RL" if self._has_begun_rl() else ""
+        then = ", and has begun RL" if self.has_begun_rl() else ""
         raise ConfigError(
             f"{self.path} has {held}{then}, but this config has {config.sft_steps}. Restore [sft] and its steps, set "
             "another output_dir, or go on from its weights with `rl fork`."
         )
 
-    def _has_begun_rl(self) -> bool:
+    def has_begun_rl(self) -> bool:
         begun = self.rl_origin()
         return max([self.trained_step(), *files.numbered(self.batches.path)]) > begun or (
             self.journal.exists() and self.metrics.last("eval") is not None
@@ -162,7 +167,7 @@ class RunFolder(RunLayout):
         if change.env:
             return not self.has_trained_on(change.env)
         if change.key.startswith("orchestrator."):
-            return self.rl_origin() > self.origin and not self._has_begun_rl()
+            return self.rl_origin() > self.origin and not self.has_begun_rl()
         return change.is_of_adapter and not self.trained_step() and not rewinding.is_in_use(self)
 
     def _take_for(self, config: Config) -> None:
@@ -170,7 +175,7 @@ class RunFolder(RunLayout):
         saved = self.starts.current()
         changes = changed_keys(saved.resolved, config) if saved else []
         moves_rl = self.rl_origin() != max(self.origin, config.sft_steps)
-        awaits_rl = self.rl_origin() > self.origin and not self._has_begun_rl()
+        awaits_rl = self.rl_origin() > self.origin and not self.has_begun_rl()
         if self._is_taken() and not awaits_rl:
             # The orchestrator records the rest once it has worked. By then the trainer may have made a step.
             changes = [each for each in changes if each.is_of_adapter]

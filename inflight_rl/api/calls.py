@@ -143,7 +143,7 @@ def _train_in_child(config: Path) -> None:
 def _sft_in_child(config: Path) -> None:
     from inflight_rl import training
 
-    training.train(training.supervised_part(load_config(config)))
+    training.warm_up(load_config(config))
 
 
 def _evaluate_in_child(step: int | None, transcripts: Path, wanted: Demonstrating | None, config: Path) -> Evaluation:

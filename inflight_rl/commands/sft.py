@@ -8,6 +8,6 @@ def main(argv: list[str]) -> None:
     parser = command_parser("sft", "Train on the demonstrations of [sft], with no server. Run again, it resumes.")
     config, _ = parse_config_arguments(parser, argv)
 
-    from inflight_rl.training import supervised_part, train
+    from inflight_rl.training import warm_up
 
-    train(supervised_part(config))
+    warm_up(config)

@@ -56,7 +56,7 @@ def _warm_up(settings: Settings, seed: int, steps: int) -> Figures:
 GAME = Recipe(
     "game",
     "FrozenLake on unseen maps, by a model that starts from nothing",
-    range(5),
+    range(1, 6),
     "70% of the gap to 1 closed",
     lambda warm, end: end - warm >= 0.7 * (1 - warm),
 )

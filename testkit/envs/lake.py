@@ -7,6 +7,10 @@ from inflight_rl.env import Env
 SIZE, MOST_MOVES = 4, 8
 
 
+def crossed(won):
+    return float(won)
+
+
 def load_environment(system_prompt, held_out, seed=0):
     def examples(count, side):
         maps = draw_maps(SIZE, count, seed, side, MOST_MOVES)
@@ -19,8 +23,5 @@ def load_environment(system_prompt, held_out, seed=0):
             if lake.ended:
                 break
         return {"won": lake.won}
-
-    def crossed(won):
-        return float(won)
 
     return Env(examples(1000, False), held_out=examples(held_out, True), rollout=rollout, rewards=[crossed])

@@ -131,3 +131,7 @@ def test_a_model_from_nothing_warms_up_and_goes_on_to_rl(tmp_path):
 
     refused = rl("train", config, "--orchestrator.batch_size", 8, "--sft.steps", 27, check=False)
     assert "has supervised steps up to step 25, and has begun RL" in refused.stderr
+    assert "finished its warm-up at step 25" in rl("sft", config, "--orchestrator.batch_size", 8).stdout
+    rl("fork", tmp_path / "run", tmp_path / "fork")
+    refused = rl("train", config, "--output_dir", tmp_path / "fork", "--max_steps", 30, check=False)
+    assert "Fork step 25, or set kl_weight = 0" in refused.stderr

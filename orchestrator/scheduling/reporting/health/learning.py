@@ -27,7 +27,7 @@ _LIVELY_SHARE, _LIVELY_LEAD = 0.25, 8  # only what once had so many more groups 
 _MOSTLY = 0.5
 
 _READ = "`rl check` shows replies beside their rewards and answers."
-_EASIER = "If the grader is right, add easier examples or partial credit, or raise rollouts_per_example."
+_EASIER = "If the grader is right, warm the model up with [sft], or add easier examples or partial credit."
 
 
 @dataclass(frozen=True)
