@@ -21,7 +21,7 @@ from orchestrator.scheduling.workers.pool import WorkerPool
 
 
 def check(config: Config, urls: list[str], served_model: str | None, groups: int, full: bool) -> None:
-    check_environments(config)
+    check_environments(config, needs_one=True)
     serving = choose_servers(config, None if urls or config.inference.urls else 0, urls, served_model)
     logs = Path(tempfile.mkdtemp(prefix="rl-check-"))  # not in the run folder, which a check leaves alone
     trials: list[Trial] = []

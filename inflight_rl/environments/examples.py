@@ -13,7 +13,7 @@ from orchestrator.scheduling.workers import venvs
 
 def print_examples(config: Config) -> int:
     """Returns an exit code, since a process that fails has said why."""
-    check_environments(config)
+    check_environments(config, needs_one=True)
     for env in config.orchestrator.env:
         python = anyio.run(venvs.interpreter, env.venv, env.label)
         command = python_command("orchestrator.worker.listing", python=str(python.path))

@@ -13,8 +13,13 @@ from orchestrator.scheduling.policies import scheduling_policy
 _HIGHEST_SANE_LR = 1e-3
 
 
-def check_environments(config: Config) -> None:
+def check_environments(config: Config, *, needs_one: bool = False) -> None:
     orchestrator = config.orchestrator
+    if needs_one and config.sft and not orchestrator.env:
+        raise ConfigError(
+            "this command is for environments, and the config has only [sft]. Add an [[orchestrator.env]] table, "
+            "or run `rl sft`, which checks the demonstrations as it starts."
+        )
     if config.sft and orchestrator.env and config.sft_steps == config.max_steps:
         raise ConfigError(
             "[sft] leaves no step for the environments. Set sft.steps to the length of the warm-up, and max_steps, "

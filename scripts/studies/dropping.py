@@ -4,6 +4,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ SEEDS = range(1, 6)
 SECONDS = 90  # from the first rollout
 _ORCHESTRATORS = {"reserve": "orchestrator", "drop": "scripts.studies.dropping_orchestrator"}
 ARMS = {f"{design}, {bound}": (design, bound) for bound in (4, 16) for design in _ORCHESTRATORS}
-_GAMES = {"fast": {"move_s": 0.03}, "slow": {"move_s": 0.12, "mirrored": True}}
+_GAMES = {"fast": {"move_s": 0.01}, "slow": {"move_s": 0.04, "mirrored": True}}
 _HELD_OUT = {
     f"{game}-{level}": {"mirrored": game == "slow", "held_out_hard": level == "hard"}
     for game in _GAMES
@@ -39,7 +40,7 @@ def _settings(bound: int) -> Settings:
         {
             "max_steps": 10_000,  # the clock ends it
             "sft": {"function": "testkit.envs.slow_lake:demonstrations"},
-            "orchestrator": {"max_staleness": bound, "max_inflight_rollouts": 320, "env": _envs(_GAMES), "eval": None},
+            "orchestrator": {"max_staleness": bound, "env": _envs(_GAMES), "eval": None},
             "trainer": {"schedule": "constant", "lr": 7e-4},  # since the arms take different numbers of steps
             "checkpoint": {"interval": 10_000},
             "keep": {"weights": "all"},
@@ -48,15 +49,14 @@ def _settings(bound: int) -> Settings:
 
 
 def run(results: Results) -> None:
-    with cut_game.WarmModels() as models:
-        for seed in SEEDS:
-            for arm, (design, bound) in ARMS.items():
-                settings = _settings(bound)
-                results.once(arm, seed, [settings, SECONDS], partial(_measure, models, settings, design, seed))
+    for seed in SEEDS:
+        for arm, (design, bound) in ARMS.items():
+            settings = _settings(bound)
+            results.once(arm, seed, [settings, SECONDS], partial(_measure, settings, design, seed))
 
 
-def _measure(models: cut_game.WarmModels, settings: Settings, design: str, seed: int) -> Figures:
-    settings = models.after_warm_up(settings, seed)
+def _measure(settings: Settings, design: str, seed: int) -> Figures:
+    settings = cut_game.after_warm_up(settings, seed)
     with running.new_run(settings, seed) as config:
         folder = RunFolder(config.with_name("run"))
         steps = _train(config, folder, _ORCHESTRATORS[design])
@@ -77,7 +77,7 @@ def _train(config: Path, folder: RunFolder, orchestrator: str) -> int:
     """The last step that was published in time. The parts start by hand, since one of them is swapped."""
     output, parts = config.with_name("output"), []
 
-    def wait_for(reached) -> None:
+    def wait_for(reached: Callable[[], bool]) -> None:
         def done() -> bool:
             if any(part.poll() is not None for part in parts):
                 sys.exit(f"a part ended early:\n{output.read_text()}")

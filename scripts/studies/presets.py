@@ -23,19 +23,18 @@ _TEACHER = {"sft": {"args": {"wander": False}}}  # it has learned the shortest w
 
 def run(results: Results) -> None:
     cut_game.run_arms(_TRAINED_ON_REWARDS, SEEDS, results)
-    with cut_game.WarmModels() as models:
-        for seed in SEEDS:
-            results.once(_DISTILLED, seed, cut_game.settings(_TEACHER), partial(_distil, models, seed))
+    for seed in SEEDS:
+        results.once(_DISTILLED, seed, cut_game.settings(_TEACHER), partial(_distil, seed))
 
 
-def _distil(models: cut_game.WarmModels, seed: int) -> Figures:
+def _distil(seed: int) -> Figures:
     """With no rewards at all."""
     settings = cut_game.settings({"trainer": {"algorithm": None}})
-    teacher = models.folder(cut_game.settings(_TEACHER), seed=100)
+    teacher = cut_game.warm_model(cut_game.settings(_TEACHER), seed=100)
     [env], os.environ["TEACHER_KEY"] = settings["orchestrator"]["env"], KEY
     with running_server(teacher, teacher.parents[2] / "server", settings={"model.max_seq_len": 64}) as server:
         taught = env | {"score": False, "teacher": {"url": server.url, "api_key_env": "TEACHER_KEY"}}
-        return models.train(merged(settings, {"orchestrator": {"env": [taught], "eval": {"env": [env]}}}), seed)
+        return cut_game.train(merged(settings, {"orchestrator": {"env": [taught], "eval": {"env": [env]}}}), seed)
 
 
 def table(results: Results) -> Table:

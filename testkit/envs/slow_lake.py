@@ -33,7 +33,7 @@ def load_environment(mirrored=False, move_s=0.0, held_out_hard=False):
                 break
         return {"won": lake.won}
 
-    held_out = [rows for rows in draw_maps(SIZE, 300, 0, True, MOST_MOVES) if is_hard(rows) == held_out_hard]
+    held_out = [rows for rows in draw_maps(SIZE, 200, 0, True, MOST_MOVES) if is_hard(rows) == held_out_hard]
     train = draw_maps(SIZE, 1000, 0, False, MOST_MOVES)
     return Env(examples(train), held_out=examples(held_out), rollout=rollout, rewards=[crossed])
 

@@ -68,6 +68,13 @@ def test_its_steps_are_those_of_plain_transformers(tmp_path, tiny_model, ranks):
     torch.testing.assert_close(published.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("verb", ["check", "examples"])
+def test_commands_for_environments_do_not_pass_a_config_that_has_none(tmp_path, verb):
+    sft = {"path": write_demonstrations(tmp_path, [chat(0)])}
+    config = write_config(tmp_path, "", model={"name": None, "random": {}}, sft=sft, orchestrator=None)
+    assert "the config has only [sft]" in rl(verb, config, check=False).stderr
+
+
 def test_after_a_kill_a_stop_and_a_rewind_it_ends_in_the_same_weights(tmp_path, tiny_model):
     sft = {"path": write_demonstrations(tmp_path, map(chat, range(50))), "batch_size": 8, "schedule": "cosine"}
     keys = {"max_steps": 60, "orchestrator": None, "keep": {"batches": 1, "weights": 1}, "trainer": {"lora": {}}}
