@@ -86,5 +86,5 @@ def meaning(field: FieldInfo) -> str:
 def json_schema() -> dict[str, Any]:
     schema = Config.model_json_schema()
     # A file may be one layer of several, and so lack anything but an environment's id.
-    del schema["required"], schema["$defs"]["ModelConfig"]["required"]
+    del schema["required"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "inflight-rl config"}

@@ -24,7 +24,8 @@ pytestmark = [pytest.mark.usefixtures("bubblewrap", "reasoning_gym"), pytest.mar
 
 
 def load(package, seed):
-    return discovery.load(package, {"seed": seed, "train": 200, "held_out": 40})
+    size = {"size": 5} if package == "frozen_lake" else {}  # of size 4 there are so few maps that seeds share many
+    return discovery.load(package, {"seed": seed, "train": 200, "held_out": 40, **size})
 
 
 loaded = cache(load)

@@ -180,4 +180,6 @@ def test_supervised_steps_show_before_their_weights_do(tmp_path):
     add_supervised_steps(folder)
     with folder.processes.hold("supervisor"):
         text = "\n".join(drawn(Follower(folder).poll(0)))
-    assert names(text, "step 2/9", "held out 3.000 -> 1.500", "4 rows skipped", "learning from demonstrations")
+    assert names(text, "step 2/9")
+    assert names(text, "held out 3.000 -> 1.500", "4 rows skipped")
+    assert names(text, "limit now", "learning from demonstrations")
