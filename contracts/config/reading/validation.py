@@ -136,7 +136,8 @@ def _suggestion(schema: type[BaseModel], key: Key) -> str:
         return f"The keys here are: {', '.join(siblings)}."
     if meant in siblings:
         return f"Did you mean {meant}?"
-    table = min((table for table, name in keys if name == meant), key=len)
+    # Many keys of [sft] only override those of another table.
+    table = min((table for table, name in keys if name == meant), key=lambda table: (table == "sft", len(table)))
     whole = f"{table}.{meant}".lstrip(".")
     field = field_at(whole.split("."), schema)
     if field and table_in(field.annotation):

@@ -126,7 +126,8 @@ def test_a_torn_line_of_metrics_is_named_and_makes_way_for_the_next(tmp_path, lo
     _, offset = metrics.read("trainer")
     metrics.append("trainer", 2, {"loss": 2})
     metrics.append("eval", 0, {"eval": {}})
-    assert metrics.merged() == [{"step": 0, "eval": {}}, {"step": 1, "loss": 1}, {"step": 2, "loss": 2}]
+    rows = [{"step": 0, "eval": {}}, {"step": 1, "loss": 1}, {"step": 2, "loss": 2}]
+    assert metrics.merged() == [{**row, "phase": "rl"} for row in rows]
     assert metrics.read("trainer", offset) == ({2: {"step": 2, "loss": 2}}, metrics.end("trainer"))
     assert [names(line, metrics.file("trainer"), "torn") for line in logged] == [True]
     assert (tmp_path / "aside/1-damaged/metrics/trainer.jsonl").read_text().endswith('"lo')
@@ -137,7 +138,8 @@ def test_an_altered_line_of_metrics_is_named_and_never_believed(tmp_path, logged
     for step in (1, 2):
         metrics.append("trainer", step, {"loss": 0.25 * step})
     metrics.file("trainer").write_text(metrics.file("trainer").read_text().replace("0.5", "0.6"))
-    assert metrics.merged() == [metrics.last("trainer")] == [{"step": 1, "loss": 0.25}]
+    assert metrics.last("trainer") == {"step": 1, "loss": 0.25}
+    assert metrics.merged() == [{"step": 1, "loss": 0.25, "phase": "rl"}]
     assert len(logged) == 1
     assert names(logged[0], "trainer.jsonl", "checksum")
 

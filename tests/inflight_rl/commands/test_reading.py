@@ -102,8 +102,8 @@ def test_metrics_are_one_valid_json_line_a_step(folder, lines):
     folder.metrics.append("orchestrator", 1, {"reward": 0.5})
     folder.metrics.append("trainer", 1, {"loss": 0.125, "grad_norm": float("nan")})
     assert lines(metrics) == [
-        {"step": 0, "eval": {"echo": 0.25}},
-        {"step": 1, "reward": 0.5, "loss": 0.125, "grad_norm": None},
+        {"step": 0, "eval": {"echo": 0.25}, "phase": "rl"},
+        {"step": 1, "reward": 0.5, "loss": 0.125, "grad_norm": None, "phase": "rl"},
     ]
 
 

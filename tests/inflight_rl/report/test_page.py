@@ -257,7 +257,8 @@ def test_a_warm_up_shows_its_held_out_loss_and_its_demonstrations(opened, tmp_pa
     page = opened(folder.path)
     curve = traces(page.locator("figure", has_text="Held-out loss"))[0]
     assert (curve["x"], curve["y"]) == ([0, 2], [3.0, 1.5])
-    assert names(page.locator("#overview").inner_text(), "2 of them supervised", "4 rows")
+    assert names(overview := page.locator("#overview").inner_text(), "2 of them supervised")
+    assert names(overview, "4 rows", "could not be used")
     page.locator(".list button").first.click()
     assert "demonstration" in (shown := page.locator("#group .rollout").inner_text())
     assert "reward" not in shown

@@ -170,8 +170,9 @@ def test_a_bad_config_is_refused_before_torch_is_imported(start, settings, messa
     output = trainer.communicate()[0]
     assert trainer.returncode == 2
     assert message in output
-    assert "pydantic" in output
-    assert "torch" not in output
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
+    assert "pydantic" in imported
+    assert "torch" not in imported
 
 
 def torchrun_flags(ranks, *more):
