@@ -106,7 +106,7 @@ def start_server(model, folder, backend="embedded", port=None, settings=None, ke
     }
     config, output = Path(folder) / f"server-{port}.toml", Path(folder) / f"server-{port}.out"
     config.parent.mkdir(parents=True, exist_ok=True)
-    config.write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items()))
+    config.write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items() if value is not None))
     with output.open("ab") as file:
         process = subprocess.Popen(
             python_command("inference", str(config)),

@@ -22,6 +22,10 @@ class Curve:
         around = slice(max(step - 1, 1), step + 1)
         return float(np.interp(reward, self.rewards[around], self.seconds[around]))
 
+    def has_reached(self, reward: float) -> bool:
+        """And has the two steps that `step_s` needs."""
+        return len(self.rewards) > 2 and max(self.rewards[1:]) >= reward
+
     @property
     def step_s(self) -> float:
         """After the first, which holds the start."""

@@ -1,6 +1,7 @@
 """Runs one arm of a race, and gives its held-out reward over time."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,18 +10,20 @@ from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from contracts.store import files
-from scripts.benchmarks.launching import Training
+from scripts.benchmarks.launching import Training, environment
 from scripts.benchmarks.peers import trl_python
 from testkit import ROOT
 from testkit.race.judge import Judge
 from testkit.race.standings import Curve
 from testkit.race.task import MAX_TOKENS, MODEL, Race
+from testkit.servers import KEY, start_server
 
 
 def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
@@ -42,16 +45,36 @@ def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
     }
 
 
-def ours(race: Race, max_staleness: int) -> Curve:
+def ours(race: Race, max_staleness: int, stop_at_threshold: bool = False) -> Curve:
     """A step counts once its weights are on disk. They are judged after the run."""
     config = {**config_for(race, max_staleness), "keep": {"weights": "all"}}
-    (judge, base_reward), seconds = _judge(race.task, race.turns), [0.0]
     with tempfile.TemporaryDirectory() as folder:
         with Training(Path(folder), config) as training:
             weights = [training.folder.weights.folder(step + 1) for step in range(race.steps)]
-            seconds += [training.seconds_until(partial(files.appeared, path)) for path in weights]
-        rewards = [base_reward, *(judge(_load(path)) for path in weights)]
-    return Curve(seconds, rewards).shown(f"ours with max_staleness {max_staleness}, seed {race.seed}")
+            seconds = [training.seconds_until(partial(files.appeared, path)) for path in weights]
+        curve = _judged(race, seconds, weights, stop_at_threshold)
+    return curve.shown(f"ours with max_staleness {max_staleness}, seed {race.seed}")
+
+
+def async_trl(race: Race, max_staleness: int, token_budget: int) -> Curve:
+    """It generates on our embedded server, which is faster than vLLM on a CPU."""
+    python, variables = trl_python()
+    variables |= {"INFLIGHT_API_KEY": KEY, "GOMP_SPINCOUNT": "3000"}  # its idle threads sleep, as ours do
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.time()
+        with mock.patch.dict(os.environ, environment()):
+            server = start_server(MODEL, folder, settings={"inference.cpu_threads": None})
+        arguments = json.dumps(asdict(race)), folder, server.root, max_staleness, token_budget
+        command = [python, "-m", "scripts.benchmarks.race.with_async_trl", *map(str, arguments)]
+        try:
+            subprocess.run(command, cwd=ROOT, env=variables, check=True, timeout=3600)
+        finally:
+            server.stop()
+        weights = [Path(folder, str(step + 1)) for step in range(race.steps)]
+        seconds = [(path / "written").stat().st_mtime - started for path in weights]
+        for path in weights:
+            AutoConfig.from_pretrained(MODEL).save_pretrained(path)
+        return _judged(race, seconds, weights, True).shown(f"TRL's async trainer, seed {race.seed}")
 
 
 def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
@@ -64,13 +87,24 @@ def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
             for point in map(json.loads, process.stdout or ()):
                 curve.seconds.append(point["time"] - started)
                 curve.rewards.append(point["reward"])
-                if stop_at_threshold and len(curve.rewards) > 2 and max(curve.rewards) >= race.threshold:
+                if stop_at_threshold and curve.has_reached(race.threshold):
                     process.kill()
                     break
             else:
                 if process.wait():
                     sys.exit("TRL failed; its output is above.")
     return curve.shown(f"TRL, seed {race.seed}")
+
+
+def _judged(race: Race, seconds: list[float], weights: list[Path], stop_at_threshold: bool) -> Curve:
+    judge, base_reward = _judge(race.task, race.turns)
+    curve = Curve([0.0], [base_reward])
+    for at, path in zip(seconds, weights, strict=True):
+        curve.seconds.append(at)
+        curve.rewards.append(judge(_load(path)))
+        if stop_at_threshold and curve.has_reached(race.threshold):
+            break
+    return curve
 
 
 @cache

@@ -1,0 +1,112 @@
+"""Races to a held-out reward. Each system's rate is tuned on one grid, and then it races on other seeds."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+
+from scripts.benchmarks import reward, tools
+from scripts.benchmarks.race import arms
+from testkit.race.bootstrap import finish_s, lead
+from testkit.race.standings import Curve
+from testkit.race.task import Race
+from testkit.studies import Figures, Results, Table
+
+RATES = (5e-6, 1e-5, 2e-5)
+TUNING_SEEDS, SEEDS = range(100, 102), range(1, 7)
+_OURS = "inflight-rl"
+
+
+@dataclass(frozen=True)
+class Arm:
+    start: Callable[..., Curve]
+    steps: int  # after which it has never got there
+    options: dict[str, object]
+
+
+@dataclass(frozen=True)
+class Contest:
+    race: Race
+    arms: dict[str, Arm]
+
+    def run(self, results: Results) -> None:
+        """Seed by seed, so that a change in the machine's speed touches all arms alike."""
+        for seed in TUNING_SEEDS:
+            for name in self.arms:
+                for lr in RATES:
+                    self._once(results, _tuning(name, lr), name, lr, seed)
+        for seed in SEEDS:
+            for name in self.arms:
+                self._once(results, name, name, self._best_rate(results, name), seed)
+
+    def table(self, results: Results) -> Table:
+        lines: Table = [["system", "rate", "seconds, each seed", "median", "seconds a step", "our lead"]]
+        for name in self.arms:
+            if curves := _curves(results, name):
+                times = [finish_s(curve, self.race.threshold) for curve in curves]
+                sooner = lead(_curves(results, _OURS), curves, self.race.threshold)
+                lines.append(
+                    [
+                        name,
+                        f"{self._best_rate(results, name):g}",
+                        ", ".join(map(_seconds, times)),
+                        _seconds(statistics.median(times)),
+                        f"{statistics.median(curve.step_s for curve in curves):.1f}",
+                        "" if name == _OURS else f"{sooner.ratio:.1f} ({sooner.low:.1f} to {sooner.high:.1f})",
+                    ]
+                )
+        return lines
+
+    def _best_rate(self, results: Results, name: str) -> float:
+        """The least shortfall from the threshold, and then the least time."""
+
+        def cost(lr: float) -> tuple[float, float]:
+            curves, threshold = _curves(results, _tuning(name, lr)), self.race.threshold
+            shortfall = sum(max(threshold - max(curve.rewards[1:]), 0) for curve in curves)
+            return shortfall, sum(finish_s(curve, threshold) for curve in curves)
+
+        return min(RATES, key=cost)
+
+    def _once(self, results: Results, label: str, name: str, lr: float, seed: int) -> None:
+        arm = self.arms[name]
+        race = replace(self.race, steps=arm.steps, lr=lr)
+        results.once(label, seed, [asdict(race), arm.options], partial(_measure, arm, replace(race, seed=seed)))
+
+
+def _measure(arm: Arm, race: Race) -> Figures:
+    curve = arm.start(race, **arm.options)
+    return {"seconds": [round(at, 1) for at in curve.seconds], "rewards": [round(each, 4) for each in curve.rewards]}
+
+
+def _curves(results: Results, label: str) -> list[Curve]:
+    return [Curve(row["seconds"], row["rewards"]) for row in results.of(label)]
+
+
+def _tuning(name: str, lr: float) -> str:
+    return f"{name} at {lr:g}"
+
+
+def _seconds(seconds: float) -> str:
+    return "never" if math.isinf(seconds) else f"{seconds:.0f}"
+
+
+_ours, _trl = (partial(start, stop_at_threshold=True) for start in (arms.ours, arms.trl))
+# TRL's asynchronous trainer fills a step by tokens. These budgets hold about as many rollouts as the others' batches.
+REWARD = Contest(
+    reward.RACE,
+    {
+        _OURS: Arm(_ours, 15, {"max_staleness": 1}),
+        "TRL": Arm(_trl, 15, {}),
+        "TRL async, patched": Arm(arms.async_trl, 15, {"max_staleness": 1, "token_budget": 144}),
+    },
+)
+TOOLS = Contest(
+    tools.RACE,
+    {
+        _OURS: Arm(_ours, 15, {"max_staleness": tools.MAX_STALENESS}),
+        "inflight-rl, synchronous": Arm(_ours, 10, {"max_staleness": 0}),
+        "TRL": Arm(_trl, 10, {}),
+        "TRL async, patched": Arm(arms.async_trl, 15, {"max_staleness": tools.MAX_STALENESS, "token_budget": 384}),
+    },
+)
