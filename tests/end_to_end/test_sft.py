@@ -110,7 +110,7 @@ def test_a_model_from_nothing_warms_up_and_goes_on_to_rl(tmp_path):
         sft={"path": write_demonstrations(tmp_path, rows), "steps": 25, "lr": 1e-2},
         max_steps=29,
         orchestrator={"eval": {"interval": 9, "rollouts_per_example": 8}},
-        trainer={"lr": 1e-4, "schedule": "linear", "algorithm": {"kl_weight": 0.1}},
+        trainer={"lr": 1e-4, "schedule": "linear", "algorithm": {"kl_weight": 0.1, "reduction": "sequence"}},
     )
     rl("sft", config, "--max_steps", 12)
     rl("train", config, "--orchestrator.batch_size", 8)  # RL has not begun, so its settings are still free
@@ -122,7 +122,8 @@ def test_a_model_from_nothing_warms_up_and_goes_on_to_rl(tmp_path):
     assert evaluated[0] < 0.1 < 0.2 < evaluated[25]
     assert [metrics[step]["lr"] for step in (1, 25, 26, 29)] == pytest.approx([1e-2, 1e-2 / 25, 1e-4, 1e-4 / 4])
     assert metrics[26]["logprob_gap"] < 1e-3
-    assert math.isclose(metrics[26]["loss"], 0, abs_tol=0.05)  # a penalty towards the random model would be above 0.3
+    # Each sequence counts alike, so the advantages cancel. A penalty towards the random model would be left over.
+    assert math.isclose(metrics[26]["loss"], 0, abs_tol=1e-3)
     assert all(row["start_version"] >= 25 for row in rl_lines("rollouts", tmp_path / "run", "--step", "26:"))
     assert rl_lines("status", tmp_path / "run", "--json")[0]["step"] == 29
 

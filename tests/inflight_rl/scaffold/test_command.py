@@ -28,7 +28,8 @@ def test_a_new_package_passes_its_test_and_once_installed_is_listed_and_runs(tmp
     assert names(checked, "my-task", "340 training", 40)
     assert "rewards: 0 0 0 0 0 0 0 0" in checked
 
-    (tmp_path / "site" / "my_task" / "__init__.py").write_text("def broken(")
+    (source := tmp_path / "site" / "my_task" / "__init__.py").unlink()  # it is a hard link into uv's cache
+    source.write_text("def broken(")
     assert names(rl("envs").stdout, "source", "can't be read")
 
 
