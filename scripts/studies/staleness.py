@@ -1,5 +1,7 @@
 """What a looser bound on staleness costs, with and without the off-policy correction."""
 
+import statistics
+
 from scripts.studies import cut_game
 from scripts.studies.drawing import Curves
 from scripts.studies.running import Settings, final_reward
@@ -28,15 +30,18 @@ def run(results: Results) -> None:
 
 
 def table(results: Results) -> Table:
-    fresh = {row["seed"]: final_reward(row) for row in results.of("0")}
-    lines: Table = [["bound", "mean staleness", "final reward", "against a bound of 0", "worst seed", "seconds"]]
+    """Each run is set against its own seed's at a bound of 0, which shares its warm-up and its machine."""
+    fresh = {row["seed"]: row for row in results.of("0")}
+    lines: Table = [["bound", "mean staleness", "reward at step 50", "final reward", "less that at 0", "time"]]
     for arm in ARMS:
         if rows := results.of(arm):
-            rewards, gaps = list(map(final_reward, rows)), [final_reward(row) - fresh[row["seed"]] for row in rows]
-            staleness, seconds = (Interval.of([row[key] for row in rows]) for key in ("staleness", "rl_seconds"))
-            against = f"{Interval.of(gaps):+.2f}" if arm != "0" else ""
-            figures = f"{Interval.of(rewards):.2f}", against, f"{min(rewards):.2f}", f"{seconds:.0f}"
-            lines.append([arm, f"{staleness.mean:.1f}", *figures])
+            staleness = statistics.fmean(row["staleness"] for row in rows)
+            early = Interval.of([row["curve"]["50"]["frozen-lake"] for row in rows])
+            final = Interval.of(list(map(final_reward, rows)))
+            gap = Interval.of([final_reward(row) - final_reward(fresh[row["seed"]]) for row in rows])
+            time = Interval.of([row["rl_seconds"] / fresh[row["seed"]]["rl_seconds"] for row in rows])
+            against = (f"{gap:+.2f}", f"{time:.2f}") if arm != "0" else ("", 1)
+            lines.append([arm, f"{staleness:.1f}", f"{early:.2f}", f"{final:.2f}", *against])
     return lines
 
 
