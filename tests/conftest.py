@@ -1,4 +1,6 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from loguru import logger
@@ -15,6 +17,14 @@ TOGETHER = {
     "installs-reasoning-gym": ("tests/envs", "tests/inflight_rl/test_gpu_configs.py"),
     "one-server": ("tests/orchestrator/worker/test_",),
 }
+
+
+@pytest.fixture(autouse=True)
+def _forget_temporary_folders(tmp_path_factory):
+    """Looking for a user's module adds its folder to the path, where a later test would find this one's `mine.py`."""
+    before, temporary = set(sys.path), tmp_path_factory.getbasetemp()
+    yield
+    sys.path[:] = [entry for entry in sys.path if entry in before or not Path(entry).is_relative_to(temporary)]
 
 
 @pytest.fixture

@@ -86,7 +86,6 @@ def run(words):
 @pytest.fixture(autouse=True)
 def starter(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setitem(sys.modules, "wandb", None)
     Path("questions.csv").write_text("question,answer\n" + "".join(f"What is {n} + 1?,{n + 1}\n" for n in range(20)))
     Path("model").mkdir()

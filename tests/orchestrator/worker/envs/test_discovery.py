@@ -20,7 +20,6 @@ def load_environment(size=1, *, evaluated):
 def _own_module(tmp_path, monkeypatch):
     (tmp_path / "own_env.py").write_text(SOURCE)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
     yield
     sys.modules.pop("own_env", None)
 
