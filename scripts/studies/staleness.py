@@ -32,7 +32,8 @@ def run(results: Results) -> None:
 def table(results: Results) -> Table:
     """Each run is set against its own seed's at a bound of 0, which shares its warm-up and its machine."""
     fresh = {row["seed"]: row for row in results.of("0")}
-    lines: Table = [["bound", "mean staleness", "reward at step 50", "final reward", "less that at 0", "time"]]
+    against_fresh = "final, less that at 0", "time, over that at 0"
+    lines: Table = [["max_staleness", "mean staleness", "reward at step 50", "final reward", *against_fresh]]
     for arm in ARMS:
         if rows := results.of(arm):
             staleness = statistics.fmean(row["staleness"] for row in rows)
