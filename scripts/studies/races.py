@@ -63,7 +63,7 @@ class Contest:
 
         def cost(lr: float) -> tuple[float, float]:
             curves, threshold = _curves(results, _tuning(name, lr)), self.race.threshold
-            shortfall = sum(max(threshold - max(curve.rewards[1:]), 0) for curve in curves)
+            shortfall = sum(max(threshold - curve.best, 0) for curve in curves)
             return shortfall, sum(finish_s(curve, threshold) for curve in curves)
 
         return min(RATES, key=cost)

@@ -20,7 +20,7 @@ class Lead(NamedTuple):
 
 
 def finish_s(curve: Curve, threshold: float) -> float:
-    return curve.seconds_to(threshold) if max(curve.rewards[1:]) >= threshold else math.inf
+    return curve.seconds_to(threshold) if curve.best >= threshold else math.inf
 
 
 def lead(ours: Sequence[Curve], theirs: Sequence[Curve], threshold: float) -> Lead:

@@ -22,9 +22,14 @@ class Curve:
         around = slice(max(step - 1, 1), step + 1)
         return float(np.interp(reward, self.rewards[around], self.seconds[around]))
 
+    @property
+    def best(self) -> float:
+        """The base model's reward does not count."""
+        return max(self.rewards[1:])
+
     def has_reached(self, reward: float) -> bool:
         """And has the two steps that `step_s` needs."""
-        return len(self.rewards) > 2 and max(self.rewards[1:]) >= reward
+        return len(self.rewards) > 2 and self.best >= reward
 
     @property
     def step_s(self) -> float:
@@ -66,7 +71,7 @@ class Standings:
 
     def _reached(self, repeat: Repeat) -> float:
         """The threshold, unless an arm ran out of steps below it: then the most that all have reached."""
-        return min(self._threshold, *(max(curve.rewards[1:]) for curve in repeat.values()))
+        return min(self._threshold, *(curve.best for curve in repeat.values()))
 
     def _both(self, peer: str, measure: Callable[[Curve, Repeat], float]) -> list[list[float]]:
         return [[round(measure(repeat[arm], repeat), 3) for repeat in self._repeats] for arm in ("ours", peer)]

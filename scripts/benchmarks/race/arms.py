@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from contracts.store import files
+from inflight_common.host.torch_variables import torch_variables
 from scripts.benchmarks.launching import Training, environment
 from scripts.benchmarks.peers import trl_python
 from testkit import ROOT
@@ -59,7 +60,8 @@ def ours(race: Race, max_staleness: int, stop_at_threshold: bool = False) -> Cur
 def async_trl(race: Race, max_staleness: int, token_budget: int) -> Curve:
     """It generates on our embedded server, which is faster than vLLM on a CPU."""
     python, variables = trl_python()
-    variables |= {"INFLIGHT_API_KEY": KEY, "GOMP_SPINCOUNT": "3000"}  # its idle threads sleep, as ours do
+    variables["INFLIGHT_API_KEY"] = KEY
+    variables["GOMP_SPINCOUNT"] = torch_variables()["GOMP_SPINCOUNT"]  # its idle threads sleep, as ours do
     with tempfile.TemporaryDirectory() as folder:
         started = time.time()
         with mock.patch.dict(os.environ, environment()):

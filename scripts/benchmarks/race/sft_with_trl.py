@@ -11,6 +11,8 @@ from datasets import Dataset, disable_progress_bars
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from scripts.benchmarks.race.trl_settings import SETTINGS
+
 
 class Clock(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -23,18 +25,11 @@ def main(model: str, rows: Path, batch_size: int, steps: int, lr: float) -> None
         output_dir=str(rows.with_name("trl")),
         max_steps=steps,
         learning_rate=lr,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
         per_device_train_batch_size=batch_size,
-        use_cpu=True,
-        bf16=False,
         model_init_kwargs={"dtype": torch.float32},
-        activation_checkpointing=False,
         save_strategy="steps",  # a checkpoint at the end, as ours writes
         save_steps=steps,
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **SETTINGS,
     )
     dataset = Dataset.from_list([json.loads(line) for line in rows.read_text().splitlines()])
     trainer = SFTTrainer(model, settings, train_dataset=dataset, callbacks=[Clock()])

@@ -12,6 +12,7 @@ from trl import AsyncGRPOConfig, AsyncGRPOTrainer
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout
 
 from scripts.benchmarks.race.async_trl_shims import patch
+from scripts.benchmarks.race.trl_settings import SETTINGS
 from testkit.race.task import MAX_TOKENS, MODEL, Race, Tool, examples, reward
 
 _HEADERS = {"Authorization": f"Bearer {os.environ['INFLIGHT_API_KEY']}"}
@@ -54,18 +55,12 @@ def main(race: Race, folder: Path, url: str, max_staleness: int, token_budget: i
         seed=race.seed,
         max_steps=race.steps,
         learning_rate=race.lr,
-        optim="adamw_torch_fused",
         num_generations=race.group_size,
         max_completion_length=MAX_TOKENS,
         max_staleness=max_staleness,
         token_budget=token_budget,
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
         save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **SETTINGS,
     )
     prompts = Dataset.from_list(examples(race.task, race.turns)[0]).select_columns("prompt").shuffle(race.seed)
     trainer = Trainer(MODEL, args=settings, train_dataset=prompts)

@@ -11,6 +11,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
 
+from scripts.benchmarks.race.trl_settings import SETTINGS
 from testkit.race.judge import Judge
 from testkit.race.task import MAX_TOKENS, MODEL, Race, Tool, examples, reward
 
@@ -69,20 +70,13 @@ def main(race: Race, folder: str) -> None:
         seed=race.seed,
         max_steps=race.steps,
         learning_rate=race.lr,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
         per_device_train_batch_size=race.batch_size,
         num_generations=race.group_size,
         max_completion_length=MAX_TOKENS,
         beta=0.0,
-        use_cpu=True,
-        bf16=False,
         model_init_kwargs={"dtype": torch.float32},
-        activation_checkpointing=False,
         save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **SETTINGS,
     )
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     trainer = GRPOTrainer(
