@@ -4,12 +4,15 @@ import asyncio
 import random
 
 import frozen_lake
-from frozen_lake.lake import Lake, draw_maps
+from frozen_lake.lake import MOVES, Lake, draw_maps
 
 from inflight_rl.env import Env
 from testkit.envs.lake import MOST_MOVES, SIZE, crossed
 
 HARD_HOLES, HARD_SLOWDOWN = 4, 4
+# The mirrored game has its own names for the moves. With the same names, the warm-up never has to tell the games
+# apart, and RL then learns one at the cost of the other.
+_TO_COMPASS, _FROM_COMPASS = str.maketrans(MOVES, "wsen"), str.maketrans(f"wsen{MOVES}", f"{MOVES}????")
 
 
 def is_hard(rows):
@@ -28,7 +31,8 @@ def load_environment(mirrored=False, move_s=0.0, held_out_hard=False):
         wait_s = move_s * random.lognormvariate(0, 0.5) * (HARD_SLOWDOWN if is_hard(example["rows"]) else 1)
         for _ in range(MOST_MOVES):
             await asyncio.sleep(wait_s)
-            lake.move((await policy.chat(lake.prompt(""))).text)
+            move = (await policy.chat(lake.prompt(""))).text
+            lake.move(move.translate(_FROM_COMPASS) if mirrored else move)
             if lake.ended:
                 break
         return {"won": lake.won}
@@ -44,5 +48,5 @@ def demonstrations(**args):
         if index % 2:
             picture, move = row["messages"]
             picture["content"] = "\n".join(line[::-1] for line in picture["content"].split())
-            move["content"] = move["content"].translate(str.maketrans("LR", "RL"))
+            move["content"] = move["content"].translate(str.maketrans("LR", "RL")).translate(_TO_COMPASS)
         yield row
