@@ -1,8 +1,10 @@
 """Finding users' modules and functions."""
 
+import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,3 +30,16 @@ def named_function(key: str, name: str) -> Callable[..., Any]:
     if not callable(function):
         raise ConfigError(f'{key}: "{name}" is not a function. Name one, as "module:function".')
     return function
+
+
+def configured_function(key: str, name: str, ours: Sequence[str], args: Mapping[str, Any]) -> Callable[..., Any]:
+    """With the keyword arguments in the config's `KEY_args`. `ours` names those that it will be called with."""
+    function = named_function(key, name)
+    try:
+        inspect.signature(function).bind(*ours, **args)
+    except TypeError as error:
+        raise ConfigError(
+            f'{key}: "{name}" does not take {", ".join(ours)} and the keys of {key}_args ({error}). '
+            "Change its parameters, or those keys."
+        ) from None
+    return partial(function, **args)

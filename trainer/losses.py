@@ -8,7 +8,7 @@ from torch import Tensor
 
 from contracts.config.algorithm import AlgorithmConfig
 from inflight_common.errors import RunError
-from inflight_common.user_code import named_function
+from inflight_common.user_code import configured_function
 
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
 
@@ -77,7 +77,9 @@ class Objective:
 
     def __init__(self, settings: AlgorithmConfig) -> None:
         self._settings = settings
-        self._loss: Loss = _BUILT_IN.get(settings.loss) or named_function("trainer.algorithm.loss", settings.loss)
+        self._loss: Loss = _BUILT_IN.get(settings.loss) or configured_function(
+            "trainer.algorithm.loss", settings.loss, ("tokens", "settings"), settings.loss_args
+        )
         self.needs_advantage = settings.loss in _BUILT_IN and not (settings.kl_weight or settings.entropy_weight)
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:

@@ -29,6 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "correction_max": 5.0,
     },
 }
+_OWN = 'a function of your own, as {} = "module:name"'
 _RATIO_KEYS = {"old_policy", "correction", "correction_level", "correction_min", "correction_max"}
 
 
@@ -38,6 +39,8 @@ class AlgorithmConfig(Section):
 
     advantage: EitherSpelling = Field(default="centred", examples=[*ADVANTAGES, *AMERICAN_SPELLINGS])
     """One of centred (or centered), grpo, rloo, maxrl and gdpo, or your own function as "module:name"."""
+    advantage_args: dict[str, Any] = {}
+    """Keyword arguments of your own advantage function."""
     length_penalty: NonNegativeFloat = 0
     """Taken off a rollout's reward for each sampled token."""
     overlong_penalty: NonNegativeFloat = 0
@@ -50,6 +53,8 @@ class AlgorithmConfig(Section):
     loss: str = Field(default="masked_ratio", examples=[*LOSSES])
     """One of masked_ratio, ppo, gspo and cispo, or your own function as "module:name". masked_ratio corrects for
     off-policy tokens itself, by importance sampling; the others leave that to `old_policy` and `correction`."""
+    loss_args: dict[str, Any] = {}
+    """Keyword arguments of your own loss function."""
     reduction: Literal["token", "sequence", "constant"] = "token"
     """The mean over tokens; the mean over rollouts of each one's mean; or the sum over rollouts x `max_tokens`."""
     minibatches: PositiveInt = 1
@@ -112,6 +117,8 @@ class AlgorithmConfig(Section):
         moves = self.minibatches > 1 or self.old_policy == "sampler"
         moving = 'and either minibatches above 1 or old_policy = "sampler" (the ratio is 1 otherwise)'
         needs = [
+            (["advantage_args"], self.advantage not in ADVANTAGES or not self.advantage_args, _OWN.format("advantage")),
+            (["loss_args"], own or not self.loss_args, _OWN.format("loss")),
             (["overlong_share"], self.overlong_penalty > 0, "overlong_penalty above 0"),
             (["max_probability_shift", "drift_penalty"], own or self.loss == "masked_ratio", 'loss = "masked_ratio"'),
             (["old_policy"], self.loss != "masked_ratio", "a loss other than masked_ratio"),

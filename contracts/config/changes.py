@@ -38,7 +38,7 @@ _CURVE_KEYS = [
     "trainer.lr",
     "trainer.algorithm.*",
 ]
-_ADVANTAGE_KEYS = ["*.advantage", "*.length_penalty", "*.overlong_*", "*.mask_truncated"]
+_ADVANTAGE_KEYS = ["*.advantage", "*.advantage_args.*", "*.length_penalty", "*.overlong_*", "*.mask_truncated"]
 _SPEED_KEYS = ["*.workers", "*.threads", "*.max_inflight_rollouts", "*.max_rollouts_per_s", "*.max_concurrent_*"]
 _ENVS = "orchestrator.env"
 

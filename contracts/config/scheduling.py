@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.section import Section
+from contracts.config.weight import Weight, WeightSchedule, first_empty_step
 
 MOST_STALENESS = 256
 
@@ -33,8 +34,9 @@ class PoolsConfig(Section):
 
 
 class LaneConfig(Section):
-    weight: float = Field(default=1, ge=1e-9, le=1e12)
-    """The environment's share of each batch's groups, relative to the others' weights."""
+    weight: Weight = 1
+    """The environment's share of each batch's groups, relative to the others' weights. It may be 0, or a
+    [schedule](scheduling.md#changing-the-mix-over-time) of `[step, weight]` pairs."""
     rollouts_per_example: PositiveInt | None = None
     """Overrides `orchestrator.rollouts_per_example`."""
     max_inflight_rollouts: PositiveInt | None = None
@@ -45,6 +47,10 @@ class LaneConfig(Section):
     """Overrides `orchestrator.dynamic_sampling`."""
     pools: PoolsConfig | None = None
     """Excludes examples that have become too easy or are too hard."""
+
+    @property
+    def schedule(self) -> WeightSchedule:
+        return WeightSchedule(self.weight)
 
 
 class SchedulingConfig(Section):
@@ -109,6 +115,8 @@ class SchedulingConfig(Section):
                 )
         if not lanes:
             return
+        if step := first_empty_step([lane.schedule for lane in lanes.values()]):
+            raise ValueError(f"every environment has a weight of 0 at step {step}. Give one of them more there.")
         if self._changed("max_replacements") and not any(map(self.filters, lanes.values())):
             raise ValueError("max_replacements acts only with dynamic_sampling = true. Set that, or remove it.")
         most_groups = -(-self.batch_size // min(map(self.group_size, lanes.values())))

@@ -101,6 +101,7 @@ class TrialRunner:
                     index=index,
                     example=example,
                     evaluation=not trial.trained,
+                    step=self._config.sft_steps + trial.trained,
                     server=None,
                     min_version=0,
                     max_version=None,

@@ -146,11 +146,11 @@ def _environments(
             own_s = [next(work_s) for _ in group.rollouts]
             other_s = [max(rollout.duration_s - rollout.generation_s, 0) for rollout in group.rollouts]
             costs[group.env].append(GroupCost(own_s, other_s, 0, step_s / len(batch), group.tokens))
-    keys = LaneConfig.model_fields.keys() - _LEFT_OUT
+    keys = LaneConfig.model_fields.keys() - _LEFT_OUT - {"weight"}  # the mix is that of the measured steps
     return [
-        SimulatedEnv(env.label, LaneConfig(**{key: getattr(env, key) for key in keys}), costs[env.label])
+        SimulatedEnv(env.label, LaneConfig(weight=len(own), **{key: getattr(env, key) for key in keys}), own)
         for env in config.orchestrator.env
-        if costs[env.label]
+        if (own := costs[env.label])
     ]
 
 

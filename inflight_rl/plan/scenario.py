@@ -1,13 +1,17 @@
 """All that a simulation needs, whether a workload file describes it or a run measured it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, Self
 
+import numpy as np
 from pydantic import Field, PositiveInt
 
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 from contracts.config.section import Section
+from contracts.config.weight import shares_at
 
 MOST_ROLLOUTS = 10_000_000
 LONGEST_S = 1e9
@@ -88,6 +92,12 @@ def rollout_speed(generating: float, saturates_at: float | None) -> float:
     ever more slowly, towards that of `saturates_at` lone rollouts.
     """
     return 1 / (1 + max(generating - 1, 0) / (saturates_at or math.inf))
+
+
+def mean_shares(lanes: Sequence[LaneConfig], steps: int) -> list[float]:
+    schedules = [lane.schedule for lane in lanes]
+    by_step = (shares_at(schedules, step) for step in range(1, steps + 1))
+    return [total / steps for total in reduce(np.add, by_step, np.zeros(len(lanes))).tolist()]
 
 
 def check_length(steps: int, batch_size: int) -> None:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from inflight_rl.plan.scenario import GroupCost, Scenario
+from inflight_rl.plan.scenario import GroupCost, Scenario, mean_shares
 from orchestrator.scheduling.core.events import Ticket
 
 _BUSY = 0.9  # a resource that is in use this share of the time is the limit, whatever queues behind it
@@ -67,12 +67,12 @@ class Prediction:
 def summarize(scenario: Scenario, trace: Trace) -> Prediction:
     opened = [group for group in trace.groups.values() if group.ticket.evaluation is None]
     trained = [(group.step, group) for group in opened if group.step]
-    total_weight = sum(env.config.weight for env in scenario.envs)
+    shares = mean_shares([env.config for env in scenario.envs], scenario.steps)
     mix_errors, biases = [], []
-    for env in scenario.envs:
+    for env, share in zip(scenario.envs, shares, strict=True):
         own = [group for group in opened if group.ticket.env == env.name]
         lengths_s = [group.length_s for group in own if group.step]
-        mix_errors.append(abs(len(lengths_s) / len(trained) - env.config.weight / total_weight))
+        mix_errors.append(abs(len(lengths_s) / len(trained) - share))
         if any(lengths_s):
             biases.append(fmean(lengths_s) / fmean(group.length_s for group in own) - 1)
 

@@ -15,7 +15,15 @@ from contracts.config.reading.validation import validate
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 from contracts.config.schema import Key, holds
 from inflight_common.errors import ConfigError
-from inflight_rl.plan.scenario import LONGEST_S, GroupCost, Scenario, SimulatedEnv, SimulatedEvals, check_length
+from inflight_rl.plan.scenario import (
+    LONGEST_S,
+    GroupCost,
+    Scenario,
+    SimulatedEnv,
+    SimulatedEvals,
+    check_length,
+    mean_shares,
+)
 
 # These turn on rewards, tokens, failures or a data set, which a workload doesn't have.
 _NOT_MODELLED = {"batch_tokens", "dynamic_sampling", "max_replacements", "max_retries", "max_epochs", "pools"}
@@ -55,11 +63,12 @@ class Workload(SchedulingConfig):
 
     def scenario(self, name: str, seed: int) -> Scenario:
         random = np.random.default_rng(seed)
-        weighted_size = sum(env.weight * self.group_size(env) for env in self.env)
+        shares = dict(zip(self.named_envs, mean_shares(self.env, self.steps), strict=True))
+        mean_size = sum(shares[label] * self.group_size(env) for label, env in self.named_envs.items())
         envs = []
         for label, env in self.named_envs.items():
             size = self.group_size(env)
-            groups = math.ceil(self.steps * self.batch_size * env.weight / weighted_size)
+            groups = max(math.ceil(round(self.steps * self.batch_size * shares[label] / mean_size, 6)), 1)
             exponents = env.sigma_example * _normal(groups, random)[:, None]
             exponents = exponents + env.sigma_rollout * _normal(groups * size, random).reshape(groups, size)
             durations_s = np.minimum(env.cap_s, env.median_s * np.exp(exponents))

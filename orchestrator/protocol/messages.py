@@ -82,6 +82,7 @@ class RunRollout(Struct, tag=True, kw_only=True):
     index: int
     example: int
     evaluation: bool
+    step: int = 0
     server: str | None  # the one to prefer
     min_version: int
     max_version: int | None

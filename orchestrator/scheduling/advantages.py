@@ -9,7 +9,7 @@ from loguru import logger
 from contracts.config import Config
 from contracts.records import Group, Rollout
 from inflight_common.errors import ConfigError, RunError, in_one_line
-from inflight_common.user_code import named_function
+from inflight_common.user_code import configured_function
 
 _EPSILON = 1e-4
 
@@ -42,8 +42,10 @@ def teaches_despite_equal_rewards(group: Group, config: Config) -> bool:
 
 def advantage_function(config: Config) -> Advantage:
     """Raises `ConfigError` if the user's own can't be loaded."""
-    name = config.trainer.algorithm.advantage
-    return _BUILT_IN.get(name) or _checked(named_function("trainer.algorithm.advantage", name), name)
+    name, args = config.trainer.algorithm.advantage, config.trainer.algorithm.advantage_args
+    return _BUILT_IN.get(name) or _checked(
+        configured_function("trainer.algorithm.advantage", name, ("rewards", "group"), args), name
+    )
 
 
 def centred(rewards: list[float], group: Group) -> list[float]:

@@ -169,6 +169,7 @@ class Driver:
                 index=index,
                 example=ticket.example,
                 evaluation=evaluating,
+                step=ticket.step,
                 server=server.url if server else None,
                 min_version=least,
                 max_version=most,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from fractions import Fraction
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -35,11 +36,22 @@ def require(holds, promise, detail):
         raise Violation(promise, detail)
 
 
+def weight_at(lane, step):
+    """Exact, and worked out apart from the scheduler."""
+    if not isinstance(points := lane.config.weight, list):
+        return Fraction(points)
+    weight = Fraction(points[0][1])
+    for (first, start), (last, end) in pairwise(points):
+        weight += Fraction(end - start) * min(max(Fraction(step - first, last - first), 0), 1)
+    return weight
+
+
 class Audit:
     def __init__(self):
         self.facts = []  # (kind, ticket), as far as the journal has them
         self.chunks, self.trained, self.sealed = [], {}, 0
         self.data_ended = False
+        self.owed = Counter()  # groups, by lane: its shares of the sealed steps, less what it got
         self.lanes, self.most_epochs = {}, 0
         self.latecomers = set()  # examples that may have missed epochs: added, or left out for a while
         self.ever_opened, self.ever_set_aside, self.ever_failed = set(), set(), set()
@@ -79,7 +91,8 @@ class Audit:
         old, new = before[ticket.env], self.lanes[ticket.env]
         if kind == "unusable":
             return old.conditions == new.conditions
-        gone = ticket.group_id in self.trained or ("evicted", ticket) in self.facts
+        evicted = any(fate == "evicted" and each.group_id == ticket.group_id for fate, each in self.facts)
+        gone = ticket.group_id in self.trained or evicted
         return kind != "scored" or gone or (old.code == new.code and ticket.example >= 0)
 
     def observe(self, event, decisions, scheduler, now_s):
@@ -137,7 +150,7 @@ class Audit:
             require(most <= (self.most_epochs or most), "accounting", "an example ran too often")
             if lane.config.pools or (name in self.ever_set_aside and (name in self.set_aside or not drained)):
                 continue  # it may still owe examples that it had drawn
-            if drained:
+            if drained and weight_at(lane, self.sealed + 1):
                 require(min(counts) >= self.config.max_epochs, "accounting", "an example was skipped")
                 unused = {each for each in usable - self.failed if not uses[each]}
                 require(lowered or not unused, "accounting", "an example was lost")
@@ -220,6 +233,8 @@ class Audit:
         require(group not in self.closed, "accounting", "a group id was used again")
         if ticket.evaluation is None:
             require(ticket.version == self.served, "bound", "a group opened on a version that is not served")
+            in_window = max(ticket.version, self.sealed) < ticket.step <= ticket.version + 1 + self.config.max_staleness
+            require(in_window, "bound", "a group is meant for a step that can't take it")
             require(ticket.env not in self.set_aside, "shares", "a lane that is set aside opened a group")
             again = (ticket.env, ticket.example) in self.unusable and group not in self.ever_opened
             require(not again, "accounting", "an unusable example was drawn again")
@@ -270,7 +285,8 @@ class Audit:
     def _seal(self, seal):
         require((seal.step, seal.chunks) == (self.sealed + 1, len(self.chunks)), "accounting", "seals out of turn")
         require(self.chunks or seal.ends_data, "progress", "an empty step")
-        sizes = [self.trained[group].size for chunk in self.chunks for group in chunk]
+        tickets = [self.trained[group] for chunk in self.chunks for group in chunk]
+        sizes = [ticket.size for ticket in tickets]
         self.sealed, self.chunks, self.data_ended = seal.step, [], seal.ends_data
         config = self.config
         if config.batch_tokens is None and all(lane.config.rollouts_per_example is None for lane in self.setup.lanes):
@@ -282,8 +298,10 @@ class Audit:
             drift = sum(ticket.size for ticket in self.trained.values()) - self.sealed * config.batch_size
             largest = max(config.group_size(lane.config) for lane in self.setup.lanes)
             require(abs(drift) <= largest / 2, "shares", "batch_size is not met on average")
-        counts = Counter(ticket.env for ticket in self.trained.values())
-        total = Fraction(sum(lane.config.weight for lane in self.setup.lanes))  # weights here are exact in binary
-        for name, lane in self.lanes.items():
-            drift = counts[name] * total - Fraction(lane.config.weight) * len(self.trained)
-            require(abs(drift) < total, "shares", f"{name} is a whole group away from its share")
+        counts = Counter(ticket.env for ticket in tickets)
+        weights = {name: weight_at(lane, seal.step) for name, lane in self.lanes.items()}
+        most = 1 + any(isinstance(lane.config.weight, list) for lane in self.setup.lanes)
+        for name, weight in weights.items():
+            require(weight or not counts[name], "shares", f"{name} is in a step in which its weight is 0")
+            self.owed[name] += len(tickets) * weight / sum(weights.values()) - counts[name]
+            require(abs(self.owed[name]) < most, "shares", f"{name} is {most} or more groups away from its share")

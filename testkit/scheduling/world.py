@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from contracts.config.scheduling import LaneConfig, PoolsConfig, SchedulingConfig
+from contracts.config.weight import first_empty_step
 from inflight_common.errors import RunError
 from orchestrator.scheduling.core.edits import REMOVED, move_examples
 from orchestrator.scheduling.core.events import (
@@ -29,7 +30,7 @@ from orchestrator.scheduling.core.journal import merge
 from orchestrator.scheduling.core.lane import LaneSpec
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.policies import scheduling_policy
-from testkit.scheduling.audit import Audit, require
+from testkit.scheduling.audit import Audit, require, weight_at
 
 POLICIES = ("reserve", "in_order", "oversample")
 _MOST_EVENTS = 20_000
@@ -42,12 +43,28 @@ class Setup:
     max_steps: int | None
 
 
-def random_lane(rng, name, config, unequal):
+def random_weight(rng, scheduled):
+    if scheduled and rng.random() < 0.8:
+        steps = sorted(rng.sample(range(8), rng.randint(1, 3)))
+        return [[step, rng.choice([0, 0, 0.25, 1, 7])] for step in steps]
+    return rng.choice([1, 1, 2, 3, 0.25, 7])
+
+
+def with_keys(lanes, **keys):
+    """Of the first lane."""
+    return [replace(lanes[0], config=lanes[0].config.model_copy(update=keys)), *lanes[1:]]
+
+
+def never_empty(lanes):
+    return with_keys(lanes, weight=1) if first_empty_step([lane.config.schedule for lane in lanes]) else lanes
+
+
+def random_lane(rng, name, config, unequal, scheduled=False):
     def sometimes(value):
         return value if rng.random() < 0.15 else None
 
     lane = LaneConfig(
-        weight=rng.choice([1, 1, 2, 3, 0.25, 7]),
+        weight=random_weight(rng, scheduled),
         rollouts_per_example=rng.randint(min(2, config.batch_size), min(4, config.batch_size)) if unequal else None,
         max_inflight_rollouts=sometimes(rng.randint(1, config.slots)),
         max_rollouts_per_s=sometimes(rng.choice([0.2, 2, 50])),
@@ -73,8 +90,8 @@ def random_setup(rng):
         max_retries=rng.randint(0, 1),
         **keys,
     )
-    unequal = rng.random() < 0.2
-    lanes = [random_lane(rng, f"env{number}", config, unequal) for number in range(rng.choice([1, 1, 2, 2, 3, 6]))]
+    unequal, scheduled, count = rng.random() < 0.2, rng.random() < 0.3, rng.choice([1, 1, 2, 2, 3, 6])
+    lanes = never_empty([random_lane(rng, f"env{number}", config, unequal, scheduled) for number in range(count)])
     return Setup(config, lanes, None if config.max_epochs and rng.random() < 0.7 else rng.randint(1, 9))
 
 
@@ -92,12 +109,12 @@ def reconfigured(rng, setup):
             edited = replace(lanes[0], examples=rng.choice([1, 2, 3, 5, 8]), rows=lanes[0].rows + 1)
             return replace(setup, lanes=[edited, *lanes[1:]])
         case 8 if len(lanes) > 1:
-            return replace(setup, lanes=lanes[:-1])
+            return replace(setup, lanes=never_empty(lanes[:-1]))
         case 1:
             return replace(setup, lanes=[*lanes, random_lane(rng, f"added{rng.random()}", config, False)])
         case 2:
-            keys = {"weight": rng.choice([0.5, 4]), "max_inflight_rollouts": 1}
-            return replace(setup, lanes=[replace(lanes[0], config=lanes[0].config.model_copy(update=keys)), *lanes[1:]])
+            edited = with_keys(lanes, weight=rng.choice([0, 0.5, 4]), max_inflight_rollouts=1)
+            return replace(setup, lanes=never_empty(edited))
         case 3:
             return replace(setup, config=config.model_copy(update={"policy": rng.choice(POLICIES)}))
     return replace(setup, max_steps=setup.max_steps and setup.max_steps + 2)
@@ -199,7 +216,8 @@ class World:
             self._send(GroupScored(group, rewards, rng.randint(5, 40), teaches=rng.random() < 0.2))
 
     def _fail(self, group, index):
-        if group >= 0 and len(self.audit.set_aside) + 1 < len(self.setup.lanes) and self.rng.random() < 0.03:
+        lasting = {lane.name for lane in self.setup.lanes if weight_at(lane, 99)} - self.audit.set_aside
+        if group >= 0 and lasting - {self.audit.open[group].env} and self.rng.random() < 0.03:
             self.seen["set aside"] += 1
             self._send(LaneSetAside(self.audit.open[group].env))
             return
@@ -258,6 +276,7 @@ class World:
             self.seen["streamed"] += decision.index > 0
             return
         self.seen[self.setup.config.policy] += 1
+        self.seen["weight 0"] += not all(weight_at(lane, decision.step) for lane in self.setup.lanes)
         self.seen["data ended"] += decision.ends_data
         self._wake_trainer()
         if self.rng.random() < 0.3:

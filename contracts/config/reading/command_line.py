@@ -55,7 +55,7 @@ def _key(name: str) -> Key:
     """Dashes stand for underscores in our keys and in the names of `args`, but not in the tables within those."""
     key: list[str] = []
     for part in name.split("."):
-        key.append(part if "args" in key[:-1] else part.replace("-", "_"))
+        key.append(part if any(each.split("_")[-1] == "args" for each in key[:-1]) else part.replace("-", "_"))
     return tuple(key)
 
 
@@ -70,7 +70,7 @@ def _take(key: Key, flag: str, rest: deque[str]) -> list[str]:
     if field and (bool in kinds or table_in(field.annotation)) and _names_file(rest[0]):
         return []
     taken = [rest.popleft()]
-    while list in kinds and rest and not rest[0].startswith(("--", "@")) and not _names_file(rest[0]):
+    while _is_list(kinds) and rest and not rest[0].startswith(("--", "@")) and not _names_file(rest[0]):
         taken.append(rest.popleft())
     return taken
 
@@ -83,10 +83,15 @@ def _value(key: Key, words: list[str]) -> Any:
     parsed = _parse(word)
     if parsed is None and (field is None or is_optional(field)):
         return None
-    if list in kinds and not re.fullmatch(r"\d+|\+", str(key[-1])):
+    if _is_list(kinds) and not re.fullmatch(r"\d+|\+", str(key[-1])):
         return parsed if isinstance(parsed, list) and len(words) == 1 else words
     is_text = bool(kinds & {str, Path})  # `--output_dir 2024` names a folder
     return word if is_text and not isinstance(parsed, str) else parsed
+
+
+def _is_list(kinds: set[Any]) -> bool:
+    """Whose items may be given as words. A key that also takes a number needs brackets for its list."""
+    return list in kinds and float not in kinds
 
 
 def _parse(word: str) -> Any:

@@ -15,6 +15,7 @@ class Ticket(Struct, frozen=True):
     version: int  # its calls go only to servers at or above this
     evaluation: int | None = None  # the version being evaluated; None for training
     retried: bool = False  # its example failed before and others have worked since, so a failure says little of them
+    step: int = 0  # that its place had when it opened, or the version being evaluated
 
 
 # Events. One that names a group which is no longer open is ignored.

@@ -53,7 +53,7 @@ class Lane:
     ) -> None:
         config = policy.config
         self.name = spec.name
-        self.weight = spec.config.weight
+        self.schedule = spec.config.schedule
         self.size = config.group_size(spec.config)
         self.filters = config.filters(spec.config)
         self.state = state
@@ -83,6 +83,10 @@ class Lane:
 
     def has_supply(self) -> bool:
         return self.shortfall < 0 or self.examples.peek() is not None
+
+    def can_go_on(self) -> bool:
+        """Whether a step that is not frozen yet could have a group of it."""
+        return self.schedule.ends_at > self._journal.counters.frozen + 1 and self.has_supply()
 
     def last_legal_step(self, version: int) -> int:
         return version + 1 + self._config.max_staleness

@@ -45,7 +45,7 @@ class Ledger:
                 self.lanes[place.env].places[place.key] = place
         # The trainer stops only at a seal of `max_epochs` or more, so a higher one takes a step, if only an empty one.
         raised = (config.max_epochs or 0) > (self.counters.max_epochs or math.inf)
-        if self.counters.data_ended and (raised or any(lane.has_supply() for lane in self.lanes.values())):
+        if self.counters.data_ended and (raised or any(lane.can_go_on() for lane in self.lanes.values())):
             self.counters.data_ended = False
 
     def places(self) -> Iterable[Place]:

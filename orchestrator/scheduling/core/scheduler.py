@@ -231,7 +231,8 @@ class Scheduler:
         self._slots.gates.setdefault(request.env, Gate(request.limits or LaneConfig()))
         for example in range(request.examples):
             self._eval_id -= 1
-            ticket = Ticket(self._eval_id, request.env, example, request.size, request.version, request.version)
+            version = request.version
+            ticket = Ticket(self._eval_id, request.env, example, request.size, version, version, step=version)
             self._open_group(ticket, None)
 
     # Groups that leave without being trained
@@ -267,8 +268,10 @@ class Scheduler:
 
     def _set_aside(self, lane: Lane, now_s: float) -> None:
         lane.examples.suspended = True
-        if all(each.examples.suspended for each in self._lanes.values()):
-            raise RunError("every environment has been set aside. The warnings above give the reason for each.")
+        left = [each for each in self._lanes.values() if not each.examples.suspended]
+        if not any(each.schedule.ends_at == math.inf or each.schedule.ends_at > self._steps.last_step for each in left):
+            which = "that has a weight to the end of the run " * bool(left)
+            raise RunError(f"every environment {which}has been set aside. The warnings above give the reason for each.")
         unscored = [place for place in lane.places.values() if place.tokens is None]
         for place in unscored:
             if group := self._open.get(place.group_id):
@@ -367,4 +370,4 @@ class Scheduler:
         assert place.version is not None, "only a group that has opened has a ticket"
         lane = self._lanes[place.env]
         retried = lane.examples.failed_alone(place.example)
-        return Ticket(place.group_id, place.env, place.example, lane.size, place.version, retried=retried)
+        return Ticket(place.group_id, place.env, place.example, lane.size, place.version, None, retried, place.step)

@@ -29,7 +29,9 @@ class Steps:
 
     @property
     def all_frozen(self) -> bool:
-        return self._counters.frozen >= self.last_step or not self._supplied or self._counters.data_ended
+        frozen = self._counters.frozen
+        wanted = any(lane.schedule.ends_at > frozen + 1 for lane in self._supplied)
+        return frozen >= self.last_step or not wanted or self._counters.data_ended
 
     def replan(self) -> None:
         """Bring quotas and places up to date, after a change to the window or the loss of a place."""
@@ -58,7 +60,7 @@ class Steps:
         counters = self._counters
         if self.finished or any(lane.state.quotas and lane.state.quotas[0] for lane in self._lanes):
             return False
-        ends_data = counters.frozen <= counters.sealed + 1 and not any(lane.has_supply() for lane in self._lanes)
+        ends_data = counters.frozen <= counters.sealed + 1 and not any(lane.can_go_on() for lane in self._lanes)
         if counters.frozen == counters.sealed and not ends_data:
             return False
         if self._picked:
@@ -82,7 +84,8 @@ class Steps:
         self._picked.clear()
 
     def _freeze(self) -> None:
-        lane = self._next_lane()
+        step = self._counters.frozen + 1
+        lane = self._next_lane(step)
         if lane is None:
             return
         counters, target = self._counters, self._config.batch_tokens or self._config.batch_size
@@ -94,9 +97,9 @@ class Steps:
         correction = counters.owed - self._promised() - target
         room = target + max(-_MOST_CORRECTION * target, min(correction, _MOST_CORRECTION * target))
         while True:
-            self._grant(lane, -1)
+            self._grant(lane, step)
             room -= self._cost(lane)
-            lane = self._next_lane()
+            lane = self._next_lane(step)
             if lane is None:
                 counters.owed = self._promised()  # a short step at the end of the data is not made up for
             if lane is None or room < self._cost(lane) / 2:
@@ -108,8 +111,8 @@ class Steps:
         lane.state.quotas[ahead] -= 1
         for each in self._lanes:
             each.touch()
-        if other := self._next_lane():
-            self._grant(other, ahead)
+        if other := self._next_lane(step := self._counters.sealed + 1 + ahead):
+            self._grant(other, step)
             return
         self._counters.owed -= self._cost(lane)
         begun = ahead == 0 and (self._picked or self._counters.chunks)
@@ -118,20 +121,20 @@ class Steps:
             for each in self._lanes:
                 del each.state.quotas[ahead]
 
-    def _next_lane(self) -> Lane | None:
-        while self._supplied:
-            lane = mix.next_lane(self._supplied)
+    def _next_lane(self, step: int) -> Lane | None:
+        while shares := mix.shares(self._supplied, step):
+            lane = mix.next_lane(shares)
             if lane.has_supply():
                 return lane
             self._supplied.remove(lane)
-            if not lane.examples.suspended and any(other.has_supply() for other in self._supplied):
+            if not lane.examples.suspended and any(other.can_go_on() for other in self._supplied):
                 message = f'"{lane.name}" has reached max_epochs. The other environments take over its share.'
                 self._decisions.append(Warn(message))
         return None
 
-    def _grant(self, lane: Lane, ahead: int) -> None:
-        mix.charge(lane, self._supplied)
-        lane.state.quotas[ahead] += 1
+    def _grant(self, lane: Lane, step: int) -> None:
+        mix.charge(lane, mix.shares(self._supplied, step))
+        lane.state.quotas[step - self._counters.sealed - 1] += 1
         lane.restock()
 
     def _cost(self, lane: Lane) -> float:

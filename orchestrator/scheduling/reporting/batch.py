@@ -19,6 +19,8 @@ def batch_metrics(step: int, groups: Sequence[Group], measured: Mapping[str, Any
     envs = {name: dict(values) for name, values in measured["env"].items()}
     for name, own in by_env.items():
         envs.setdefault(name, {}).update(_figures(step, own), components=component_means(own))
+    for figures in envs.values() if groups else ():
+        figures["share"] = figures.get("groups", 0) / len(groups)
     row = {**(_figures(step, groups) if groups else {}), **measured, "env": envs}
     for figures in (row, *envs.values()):
         if "reward" in figures:

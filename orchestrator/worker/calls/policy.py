@@ -47,7 +47,7 @@ class RecordingPolicy:
         self.sampling = settings.eval_sampling if job.evaluation else settings.sampling
         self.max_turns = settings.max_turns
         self.group_id, self.index, self.group_size = job.group_id, job.index, job.group_size
-        self.evaluation, self.version = job.evaluation, job.min_version
+        self.evaluation, self.step, self.version = job.evaluation, job.step, job.min_version
         self.failover = Failover(job, job.server)
         self.calls: list[Call] = []  # with whole prompts; in an evaluation, usually with no tokens
         self.chats = Chats()

@@ -107,6 +107,7 @@ class Policy(Protocol):
     group_size: int
     index: int  # in its group
     evaluation: bool
+    step: int  # that it is planned for; in an evaluation, the one whose weights are evaluated
     version: int  # the oldest that may answer it
 
     @property

@@ -42,6 +42,14 @@ def test_step_time_and_limit(keys, step_s, limit):
     assert (outcome.seconds_per_step, outcome.limit) == (pytest.approx(step_s), limit)
 
 
+def test_a_schedule_is_planned_with_the_mix_of_each_step():
+    weights = {6: [[5, 1], [6, 0]], 2: [[5, 0], [6, 1]], 99: 0}
+    envs = [{"median_s": seconds, "weight": weight} for seconds, weight in weights.items()]
+    workload = Workload(steps=20, batch_size=8, max_staleness=0, train_step_s=4, env=envs)
+    outcome = Adviser(workload.scenario("test", 0)).predict()
+    assert (outcome.seconds_per_step, outcome.mix_error) == (pytest.approx((5 * 6 + 15 * 2) / 20 + 4), 0)
+
+
 def test_an_evaluation_holds_back_updates_only_if_it_holds_its_version():
     def step_s(hold):
         evaluations = {"interval": 10, "num_examples": 1, "rollout_s": 90, "hold_version": hold}

@@ -20,6 +20,7 @@ class Handle:
 
     def __init__(self, policy: Policy) -> None:
         self.model, self.sampling, self.max_turns = policy.model, policy.sampling, policy.max_turns
+        self.step, self.evaluation = policy.step, policy.evaluation
         self.shared = False  # with an agent, which reaches the policy over HTTP
         self._policy = policy
         self._loop = asyncio.get_running_loop()

@@ -1,0 +1,50 @@
+"""A schedule, the step that rollouts read, and users' own settings, through a kill."""
+
+import pytest
+
+from contracts.store.folder import RunFolder
+from testkit.runs import Part, rl, rl_lines, trained_groups, write_config
+
+MINE = """
+from inflight_rl.env import Env
+
+
+async def rollout(example, policy):
+    await policy.chat(example["prompt"])
+    return {"seen": policy.step + 100 * policy.evaluation}
+
+
+def load_environment():
+    return Env(["a", "b", "c"], held_out=["d"], rollout=rollout, rewards={"seen": lambda seen: seen})
+
+
+def first_only(rewards, group, size):
+    return [size] + [0] * (len(rewards) - 1)
+
+
+def flat(tokens, settings, *, level):
+    return level + 0 * tokens.logprobs
+"""
+
+
+def test_the_mix_follows_its_schedule_and_users_code_gets_its_step_and_settings(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(MINE)
+    weights = {"early": [[2, 4], [6, 0]], "late": [[2, 0], [6, 4]], "never": 0}
+    envs = [{"id": "mine", "name": name, "weight": weight} for name, weight in weights.items()]
+    own = {"advantage": "mine:first_only", "advantage_args": {"size": 0.75}}
+    own |= {"loss": "mine:flat", "loss_args": {"level": 2.5}}
+    orchestrator = {"env": envs, "policy": "in_order", "eval": {"interval": 7}}
+    config = write_config(tmp_path, tiny_model, max_steps=7, orchestrator=orchestrator, trainer={"algorithm": own})
+    folder = RunFolder(tmp_path / "run")
+    with Part("rl", config) as training:
+        training.until(lambda: folder.batches.is_sealed(2))
+    rl("train", config)
+
+    rows = rl_lines("metrics", folder.path)
+    assert [row["env"]["early"]["share"] for row in rows[1:]] == [1, 1, 0.75, 0.5, 0.25, 0, 0]
+    assert [row["env"]["never"]["share"] for row in rows[1:]] == [0] * 7
+    assert [row["reward"] for row in rows[1:]] == list(range(1, 8))
+    assert [rows[step]["eval"] for step in (0, 7)] == [dict.fromkeys(weights, seen) for seen in (100, 107)]
+    assert [row["loss"] for row in rows[1:]] == pytest.approx([2.5] * 7)
+    assert [each.advantage for each in trained_groups(folder)[7][0].rollouts] == [0.75, 0, 0, 0]
