@@ -81,7 +81,7 @@ def write_step(folder, step, groups):
 
 def invent_run(path, envs, steps, *, groups=4, size=8, held_out=None, interval=10, seed=0, **settings):
     """`envs` and `held_out` map a name to `play(rng, step, example)`. A step has `groups` of each environment."""
-    folder, rng, ids = new_folder(path, envs, **settings), random.Random(seed), iter(range(10**9))
+    folder, rng, ids = new_folder(path, envs, seed=seed, **settings), random.Random(seed), iter(range(10**9))
 
     def group(env, play, step, size):
         example = rng.randrange(10_000)

@@ -16,7 +16,7 @@ from inflight_common.text import printable
 from inflight_rl.data.output import replacing
 from inflight_rl.report.run import describe_run
 
-_SCRIPTS = ["dom", "charts", "overview", "curves", "timeline", "transcripts", "groups", "main"]
+_SCRIPTS = ["dom", "charts", "seeds", "overview", "curves", "timeline", "transcripts", "groups", "main"]
 
 
 def write_report(runs: Sequence[Path], out: Path | None = None, *, steps: range | None = None) -> Path:

@@ -1,5 +1,7 @@
 """All that the page shows of one run. What can't be read becomes a note, and the rest is still shown."""
 
+import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -77,6 +79,8 @@ def describe_run(folder: RunFolder, name: str, steps: range | None, share: float
         "seconds": sum(row.get("step_s") or 0 for row in rows),
         "notes": [redact(note).replace(str(folder.path), name) for note in notes],
         "settings": list(_settings(config)) if config and share < 1 else [],  # only a comparison shows them
+        "seed": config and config.seed,
+        "unseeded": config and _unseeded(config),
         "metrics": _drawn(overall),
         "envs": [_describe_env(env, curves, sample, configured.get(env), rows, edited) for env, curves in envs.items()],
         "findings": findings,
@@ -165,6 +169,14 @@ def _settings(config: Config) -> Iterator[tuple[str, str]]:
         for env in config.orchestrator.env
     }
     return _flattened("", values)
+
+
+def _unseeded(config: Config) -> str:
+    """A digest that is the same for all seeds of one config."""
+    values = config.model_dump(mode="json", include=_LEARNING - {"seed"})
+    if shape := values["model"]["random"]:
+        del shape["seed"], values["model"]["name"]
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _flattened(key: str, value: object) -> Iterator[tuple[str, str]]:

@@ -53,6 +53,7 @@ def render(run: RunState, console: Console, height: int) -> list[Text]:
     width, ascii_only = min(console.width, _MOST_WIDTH), console.options.ascii_only
     progress = _Block(_progress(run, width, ascii_only), 1)
     rewards = _Block(_losses(run) + _rewards(run, width, ascii_only), 4, "environments")
+    shares = _Block(_shares(run, width, ascii_only), 0, "environments")
     use = _Block(_use(run, ascii_only) + _edited(run), 3)
     processes = _Block(_processes(run, ascii_only), 4, "processes")
     limit = _Block(_limit(run, console, width), min(4, max(height - 2, 1)))
@@ -60,11 +61,11 @@ def render(run: RunState, console: Console, height: int) -> list[Text]:
     warnings = _Block(_warnings(run), 1, newest_last=True)
     by_need, counts, free = [progress, health, limit, warnings, rewards, use, processes], Counter[int](), height
     for least_only in (True, False):
-        for block in by_need if least_only else [health, limit, processes, rewards, warnings]:
+        for block in by_need if least_only else [health, limit, processes, rewards, warnings, shares]:
             more = min(free, min(block.least if least_only else height, len(block.lines)) - counts[id(block)])
             counts[id(block)] += more
             free -= more
-    in_order = (progress, rewards, use, processes, health, limit, warnings)
+    in_order = (progress, rewards, shares, use, processes, health, limit, warnings)
     shown = [block.cut(counts[id(block)]) for block in in_order if counts[id(block)]]
     gap = [Text()] if free >= len(shown) else []
     lines = [line for block in shown for line in (*gap, *block)]
@@ -84,7 +85,8 @@ def last_step(run: RunState) -> int | None:
     """With `max_epochs` it is an estimate, from the examples left and the groups in a step."""
     ends, epochs = [run.config.max_steps], run.config.orchestrator.max_epochs
     if epochs and run.recent and (groups := fmean(row.get("groups", 0) for row in run.recent)):
-        examples = sum(env.get("pool_normal", 0) for env in run.recent[-1]["env"].values())
+        unused = {env.label for env in run.config.orchestrator.env if not env.weight}
+        examples = sum(env.get("pool_normal", 0) for name, env in run.recent[-1]["env"].items() if name not in unused)
         ends.append(run.step if run.finished else max(round(epochs * examples / groups), run.step + 1))
     return min(filter(None, ends), default=None)
 
@@ -157,6 +159,18 @@ def _rewards(run: RunState, width: int, ascii_only: bool) -> list[Text]:
     return lines
 
 
+def _shares(run: RunState, width: int, ascii_only: bool) -> list[Text]:
+    if not (run.shares and any(isinstance(env.weight, list) for env in run.config.orchestrator.env)):
+        return []
+    name_width = max(_LABEL - 1, min(max(cell_len(printable(name)) for name in run.shares), width // 4))
+    lines = [Text(f"{'share':<{name_width}} {'latest':>7}", "dim")]
+    for name, curve in run.shares.items():
+        line = _fit(_safe(name), name_width, ascii_only, pad=True).append(f" {percent(curve.latest):>7} ", "bold")
+        means = curve.means(run.step, max(width - name_width - 10, 4))
+        lines.append(line.append(_sparkline(means, ascii_only, (0, 1)), "cyan"))
+    return lines
+
+
 def _left_out(run: RunState, env: str) -> float:
     """Of the groups behind the environment's latest mean."""
     steps = (row.get("env", {}).get(env, {}) for row in reversed(run.recent))
@@ -171,8 +185,8 @@ def _without(share: float) -> str:
     return f" ({percent(share)} left out)" if share else ""
 
 
-def _sparkline(means: list[float | None], ascii_only: bool) -> str:
-    marks, known = "_.-=*#" if ascii_only else "▁▂▃▄▅▆▇█", [mean for mean in means if mean is not None]
+def _sparkline(means: list[float | None], ascii_only: bool, scale: tuple[float, ...] = ()) -> str:
+    marks, known = "_.-=*#" if ascii_only else "▁▂▃▄▅▆▇█", [mean for mean in (*means, *scale) if mean is not None]
     low = min(known, default=0.0)
     span = max(max(known, default=0.0) - low, 1e-6)
     return "".join(" " if m is None else marks[round((m - low) / span * (len(marks) - 1))] for m in means)

@@ -2,6 +2,7 @@
 
 const ENV_METRICS = new Map([
   ["completion_tokens", "Reply tokens"],
+  ["share", "Share of each step's groups"],
   ["left_out_share", "Share of groups left out"],
 ]);
 const RUN_METRICS = new Map([
@@ -33,13 +34,7 @@ function trainingSection() {
 }
 
 function legend() {
-  return (
-    SEVERAL &&
-    el(
-      "span.row.small",
-      RUNS.map((run) => keyed(runColour(run), run.name)),
-    )
-  );
+  return SEVERAL && el("span.row.small", SEED_SETS.map(seedsLegend));
 }
 
 /** The warm-up's end, rewinds, and the edits that bear on an environment, or all of them. */
@@ -76,7 +71,8 @@ function envCard(name) {
     return comparedChart([key, el("span.faint", kind)], sources("components"), key, layout);
   });
   const leavesOut = pairs.some(([, env]) => env.left_out > 0);
-  const titles = new Map([...ENV_METRICS].filter(([key]) => leavesOut || key !== "left_out_share"));
+  const matters = { left_out_share: leavesOut, share: ENV_NAMES.length > 1 };
+  const titles = new Map([...ENV_METRICS].filter(([key]) => matters[key] ?? true));
   const metrics = metricCharts(sources("metrics"), titles, layout, "reward");
   const phrases = pairs
     .filter(([, env]) => env.phrase)
@@ -92,15 +88,24 @@ function envCard(name) {
 }
 
 function rewardChart(sources, layout) {
-  const traces = sources.flatMap(({ run, env, colour, curves }) => {
-    const [prefix, heldOut] = SEVERAL ? [`${run.name}, `, colour] : ["", themed("text")];
-    const own = curves.has("reward") ? curveTraces(curves.get("reward"), colour, `${prefix}training`, run.edits) : [];
-    if (env.evaluations.length) own.push(evaluationTrace(env.evaluations, heldOut, `${prefix}held out`));
-    return own.map((trace) => ({ ...trace, meta: RUNS.indexOf(run) }));
-  });
+  const named = (run, what) => (SEVERAL ? `${run.name}, ${what}` : what);
+  const training = sources
+    .filter(({ curves }) => curves.has("reward"))
+    .map(({ run, colour, curves }) => ({
+      run,
+      traces: curveTraces(curves.get("reward"), colour, named(run, "training"), run.edits),
+    }));
+  const heldOut = sources
+    .filter(({ env }) => env.evaluations.length)
+    .map(({ run, env, colour }) => ({
+      run,
+      traces: [evaluationTrace(env.evaluations, SEVERAL ? colour : themed("text"), named(run, "held out"))],
+    }));
+  const traces = [...withBands(training, "training"), ...withBands(heldOut, "held out")];
   if (!traces.length) return el("p.faint", "No rollouts yet.");
   const evaluated = sources.find(({ env }) => env.evaluations.length)?.env;
-  const key = evaluated ? ` ○ held-out ${evaluated.eval_metric ?? "reward"}, ± one standard error` : "";
+  const bars = traces.some(({ error_y: error }) => error?.array) ? ", ± one standard error" : "";
+  const key = evaluated ? ` ○ held-out ${evaluated.eval_metric ?? "reward"}${bars}` : "";
   const made = chart(["Reward ", el("span.faint", ` — training ${key}`)], traces, layout);
   made.classList.add("wide");
   return made;
@@ -122,13 +127,11 @@ function curveNames(sources) {
 }
 
 function comparedChart(title, sources, key, layout) {
-  const traces = sources
+  const drawn = sources
     .filter(({ curves }) => curves.has(key))
-    .flatMap(({ run, colour, curves }) =>
-      curveTraces(curves.get(key), colour, SEVERAL ? run.name : key, run.edits).map((trace) => ({
-        ...trace,
-        meta: RUNS.indexOf(run),
-      })),
-    );
-  return chart(title, traces, layout);
+    .map(({ run, colour, curves }) => ({
+      run,
+      traces: curveTraces(curves.get(key), colour, SEVERAL ? run.name : key, run.edits),
+    }));
+  return chart(title, withBands(drawn, key), layout);
 }

@@ -59,7 +59,6 @@ function keyed(colour, text) {
   return el("span", el("span.key", { style: `background: ${colour}` }), text);
 }
 
-const runColour = (run) => COLOURS[RUNS.indexOf(run) % COLOURS.length];
 const envColour = (name) => COLOURS[ENV_NAMES.indexOf(name) % COLOURS.length] ?? "gray";
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;

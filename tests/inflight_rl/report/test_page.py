@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from statistics import fmean
 
 import pytest
 
@@ -126,6 +127,24 @@ def test_runs_are_compared_by_their_curves_and_the_settings_that_differ(opened, 
     page.get_by_label("Run", exact=True).select_option(names[1])
     assert page.inner_text("#matches") == "96 groups match."
     assert str(tmp_path) not in page.inner_text("main")
+
+
+def test_seeds_of_one_config_are_drawn_as_their_mean_and_range(opened, run, tmp_path):
+    envs, lengths = {"sums": honest}, {1: 20, 2: 24, 3: 24}
+    seeds = [invent_run(tmp_path / f"s{n}", envs, steps, held_out=envs, seed=n) for n, steps in lengths.items()]
+    page = opened(run.path, *(folder.path for folder in seeds))
+    drawn = traces(page.locator(".env figure").first)
+    for what, steps, read in (
+        ("training", range(1, 21), lambda row: row["env"]["sums"]["reward"]),
+        ("held out", [0, 10, 20], lambda row: row["eval"]["sums"]),
+    ):
+        at = [trace.get("name") for trace in drawn].index(f"{what}, mean of 3 seeds")
+        columns = [[read(folder.metrics.merged()[step]) for folder in seeds] for step in steps]
+        for trace, combine in zip(drawn[at - 2 : at + 1], (min, max, fmean), strict=True):
+            assert trace["x"] == list(steps)
+            assert trace["y"] == pytest.approx(list(map(combine, columns)), abs=1e-5)
+    assert "s1, s2, s3: mean and range of 3 seeds" in page.locator(".env").first.inner_text()
+    assert traces(page.locator(".env").first.locator("figure", has_text="Share of each step"))[0]["y"] == [0.5] * 40
 
 
 def test_text_is_only_ever_text_and_keys_are_hidden(opened, tmp_path, monkeypatch):

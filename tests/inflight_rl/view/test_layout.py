@@ -183,3 +183,12 @@ def test_supervised_steps_show_before_their_weights_do(tmp_path):
     assert names(text, "step 2/9")
     assert names(text, "held out 3.000 -> 1.500", "4 rows skipped")
     assert names(text, "limit now", "learning from demonstrations")
+
+
+@pytest.mark.parametrize(("weight", "lines"), [(1, []), ([[1, 1], [3, 0]], [["a", "25%", "█▅▃"]])])
+def test_shares_are_drawn_on_one_scale_where_a_weight_has_a_schedule(tmp_path, weight, lines):
+    orchestrator = {"env": [{"id": "a", "weight": weight}, {"id": "b"}]}
+    _, folder = new_run(tmp_path, orchestrator=orchestrator)
+    for step, share in enumerate([1, 0.6, 0.25], 1):
+        add_step(folder, step, {"a": 0.5}, share=share)
+    assert [line.split() for line in drawn(Follower(folder).poll(0)) if line.startswith("a ")][1:] == lines
