@@ -62,7 +62,11 @@ function envCard(name) {
     ...runMarks(run, name),
     ...run.findings
       .filter((finding) => finding.env === name)
-      .map(({ step }) => ({ step, text: `step ${step}`, colour: SEVERAL ? runColour(run) : themed("alert") })),
+      .map(({ step }) => ({
+        step,
+        text: seedsOf(run).length > 1 ? "" : `step ${step}`, // those of several seeds would overlap
+        colour: SEVERAL ? runColour(run) : themed("alert"),
+      })),
   ]);
   const layout = { ...stepMarks(marks), onclick: (point) => browseStep(RUNS[point.data.meta], name, point.x) };
   const weights = new Map(pairs.flatMap(([, env]) => env.weights));
