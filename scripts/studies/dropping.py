@@ -1,5 +1,6 @@
 """Reserving places against dropping stale groups, at equal time, where hard maps and one of two games are slow."""
 
+import operator
 import statistics
 import subprocess
 import sys
@@ -100,16 +101,21 @@ def _train(config: Path, folder: RunFolder, orchestrator: str) -> int:
 
 
 def table(results: Results) -> Table:
-    lines: Table = [["design, bound", "steps", "slow groups", "hard groups", *_HELD_OUT]]
+    lines: Table = [["design, bound", "steps", "slow groups", "hard groups", *_HELD_OUT, "mean"]]
     for arm in ARMS:
         if rows := results.of(arm):
             steps, slow, hard = (
                 statistics.fmean(row[key] for row in rows) for key in ("steps", "slow_share", "hard_share")
             )
-            rewards = (f"{Interval.of([row['rewards'][env] for row in rows]):.2f}" for env in _HELD_OUT)
+            rewards = (f"{Interval.of(column):.2f}" for column in zip(*map(_rewards, rows), strict=True))
             lines.append([arm, round(steps), f"{slow:.0%}", f"{hard:.0%}", *rewards])
     for bound in sorted({bound for _, bound in ARMS.values()}):
         if pairs := list(zip(results.of(f"reserve, {bound}"), results.of(f"drop, {bound}"), strict=False)):
-            gaps = ([ours["rewards"][env] - theirs["rewards"][env] for ours, theirs in pairs] for env in _HELD_OUT)
+            gaps = zip(*(map(operator.sub, _rewards(ours), _rewards(theirs)) for ours, theirs in pairs), strict=True)
             lines.append([f"reserve less drop, {bound}", "", "", "", *(f"{Interval.of(each):+.2f}" for each in gaps)])
     return lines
+
+
+def _rewards(row: Figures) -> list[float]:
+    each = [row["rewards"][env] for env in _HELD_OUT]
+    return [*each, statistics.fmean(each)]
