@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from scripts.studies import running
@@ -19,14 +19,16 @@ class Recipe:
     seeds: range  # none of which it was tuned on
     target: str
     is_met: Callable[[float, float], bool]  # by the held-out reward after the warm-up, and at the end
+    longer_warm_up: Settings = field(default_factory=dict)  # what suits a warm-up that no RL follows
 
     def run(self, results: Results) -> None:
         settings = running.recipe(self.name)
         for seed in self.seeds:
             results.once("recipe", seed, settings, partial(running.train, settings, seed))
+        longer = merged(settings, self.longer_warm_up)
         for row in results.of("recipe"):
             steps = row["warm_steps"] + round(row["rl_seconds"] / row["warm_step_seconds"])
-            results.once("more warm-up", row["seed"], settings, partial(_warm_up, settings, row["seed"], steps))
+            results.once("more warm-up", row["seed"], longer, partial(_warm_up, longer, row["seed"], steps))
 
     def table(self, results: Results) -> Table:
         rows = results.of("recipe")
@@ -66,4 +68,5 @@ REASONING = Recipe(
     range(5),
     "0.3 added to at least 0.2",
     lambda warm, end: warm >= 0.2 and end - warm >= 0.3,
+    {"sft": {"schedule": "linear"}},
 )
