@@ -28,7 +28,8 @@ def test_figures_overall_and_by_environment():
     first = row["env"]["a"]
     assert (first["reward"], first["completion_tokens"], first["truncated_share"]) == (0.75, 15, 0.5)
     assert (first["components"], first["failures"]) == ({"half": 0.375}, 1)
-    assert row["env"]["idle"] == {"failures": 0}
+    assert row["env"]["idle"] == {"failures": 0, "share": 0}
+    assert [row["env"][name]["share"] for name in "ab"] == pytest.approx([2 / 3, 1 / 3])
 
 
 def test_a_name_cannot_steer_the_terminal(capsys):
