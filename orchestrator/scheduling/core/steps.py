@@ -1,6 +1,7 @@
 """A step's life: its quotas freeze when it enters the staleness window, it picks groups, and it is sealed."""
 
 import math
+from collections.abc import Iterator
 
 from contracts.config.scheduling import SchedulingConfig
 from orchestrator.scheduling.core import mix
@@ -84,8 +85,8 @@ class Steps:
         self._picked.clear()
 
     def _freeze(self) -> None:
-        step = self._counters.frozen + 1
-        lane = self._next_lane(step)
+        turns = self._turns(self._counters.frozen + 1)
+        lane, shares = next(turns)
         if lane is None:
             return
         counters, target = self._counters, self._config.batch_tokens or self._config.batch_size
@@ -97,9 +98,9 @@ class Steps:
         correction = counters.owed - self._promised() - target
         room = target + max(-_MOST_CORRECTION * target, min(correction, _MOST_CORRECTION * target))
         while True:
-            self._grant(lane, step)
+            self._grant(lane, shares, -1)
             room -= self._cost(lane)
-            lane = self._next_lane(step)
+            lane, shares = next(turns)
             if lane is None:
                 counters.owed = self._promised()  # a short step at the end of the data is not made up for
             if lane is None or room < self._cost(lane) / 2:
@@ -111,8 +112,9 @@ class Steps:
         lane.state.quotas[ahead] -= 1
         for each in self._lanes:
             each.touch()
-        if other := self._next_lane(step := self._counters.sealed + 1 + ahead):
-            self._grant(other, step)
+        other, shares = next(self._turns(self._counters.sealed + 1 + ahead))
+        if other:
+            self._grant(other, shares, ahead)
             return
         self._counters.owed -= self._cost(lane)
         begun = ahead == 0 and (self._picked or self._counters.chunks)
@@ -121,20 +123,20 @@ class Steps:
             for each in self._lanes:
                 del each.state.quotas[ahead]
 
-    def _next_lane(self, step: int) -> Lane | None:
+    def _turns(self, step: int) -> Iterator[tuple[Lane | None, mix.Shares]]:
+        """The lane that is next, or None once there is none. The step's shares change only when a lane runs out."""
         while shares := mix.shares(self._supplied, step):
-            lane = mix.next_lane(shares)
-            if lane.has_supply():
-                return lane
+            while (lane := mix.next_lane(shares)).has_supply():
+                yield lane, shares
             self._supplied.remove(lane)
             if not lane.examples.suspended and any(other.can_go_on() for other in self._supplied):
                 message = f'"{lane.name}" has reached max_epochs. The other environments take over its share.'
                 self._decisions.append(Warn(message))
-        return None
+        yield None, {}
 
-    def _grant(self, lane: Lane, step: int) -> None:
-        mix.charge(lane, mix.shares(self._supplied, step))
-        lane.state.quotas[step - self._counters.sealed - 1] += 1
+    def _grant(self, lane: Lane, shares: mix.Shares, ahead: int) -> None:
+        mix.charge(lane, shares)
+        lane.state.quotas[ahead] += 1
         lane.restock()
 
     def _cost(self, lane: Lane) -> float:
