@@ -1,6 +1,7 @@
 """Lays a run's state out as lines that fit the terminal. All text goes in as `Text`, so none is ever read as markup."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -133,7 +134,7 @@ def _rewards(run: RunState, width: int, ascii_only: bool) -> list[Text]:
     }
     if not (run.curves or run.evaluations):
         return []
-    name_width = max(_LABEL - 1, min(max(map(cell_len, titles.values())), width // 4))
+    name_width = _name_width(titles.values(), width)
     evaluated = {name: " -> ".join(map(_held_out, each)) for name, each in run.evaluations.items()}
     held_out = max(16, *map(len, evaluated.values())) + 2 if evaluated and width >= 60 else 0
     left_out = {name: _without(_left_out(run, name)) for name in titles}
@@ -162,13 +163,17 @@ def _rewards(run: RunState, width: int, ascii_only: bool) -> list[Text]:
 def _shares(run: RunState, width: int, ascii_only: bool) -> list[Text]:
     if not (run.shares and any(isinstance(env.weight, list) for env in run.config.orchestrator.env)):
         return []
-    name_width = max(_LABEL - 1, min(max(cell_len(printable(name)) for name in run.shares), width // 4))
+    name_width = _name_width(map(printable, run.shares), width)
     lines = [Text(f"{'share':<{name_width}} {'latest':>7}", "dim")]
     for name, curve in run.shares.items():
         line = _fit(_safe(name), name_width, ascii_only, pad=True).append(f" {percent(curve.latest):>7} ", "bold")
         means = curve.means(run.step, max(width - name_width - 10, 4))
         lines.append(line.append(_sparkline(means, ascii_only, (0, 1)), "cyan"))
     return lines
+
+
+def _name_width(names: Iterable[str], width: int) -> int:
+    return max(_LABEL - 1, min(max(map(cell_len, names)), width // 4))
 
 
 def _left_out(run: RunState, env: str) -> float:
