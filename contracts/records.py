@@ -155,6 +155,7 @@ class Group(Struct, kw_only=True):
     tokens: int = 0  # prompt and completion tokens, shared prefixes counted once
     answer: str | None = None  # the example's reference answer, for reading: cut short if long, and JSON if not text
     demonstration: bool = False  # one conversation that was given, not sampled: its reward and log-probabilities are 0
+    level: float | None = None  # the example's difficulty, in a run with a curriculum
 
 
 class EncodedGroup(Struct):

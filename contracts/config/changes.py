@@ -31,6 +31,7 @@ _CURVE_KEYS = [
     "orchestrator.sampling.*",
     "orchestrator.eval.sampling.*",
     "orchestrator.dynamic_sampling",
+    "orchestrator.curriculum*",
     "orchestrator.rollout_timeout_s",
     "orchestrator.env.*",
     "sft.lr",

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
+from contracts.config.curriculum import SHARE_LIMITS
 from contracts.config.env import EnvConfig, SamplingConfig
 from contracts.config.scheduling import SchedulingConfig
 from contracts.config.section import Section
@@ -68,7 +69,7 @@ class OrchestratorConfig(SchedulingConfig):
             if not env.score and self.filters(env):
                 raise ValueError(f'dynamic_sampling needs rewards, and "{env.label}" has score = false. Unset one.')
         for env in self.eval.env if self.eval else []:
-            if unused := sorted(env.model_fields_set & _TRAINING_ONLY):
+            if unused := sorted(env.model_fields_set & (_TRAINING_ONLY | SHARE_LIMITS)):
                 raise ValueError(f'{unused[0]} has no effect on "{env.label}", which is only evaluated. Remove it.')
         return self
 

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from contracts.config.curriculum import FIXED, SHARE_LIMITS, CurriculumConfig
 from contracts.config.section import Section
 from contracts.config.weight import Weight, WeightSchedule, first_empty_step
 
@@ -47,6 +48,10 @@ class LaneConfig(Section):
     """Overrides `orchestrator.dynamic_sampling`."""
     pools: PoolsConfig | None = None
     """Excludes examples that have become too easy or are too hard."""
+    share_floor: float | None = Field(default=None, gt=0, le=1)
+    """Overrides `orchestrator.curriculum.share_floor`."""
+    share_ceiling: float | None = Field(default=None, ge=1)
+    """Overrides `orchestrator.curriculum.share_ceiling`."""
 
     @property
     def schedule(self) -> WeightSchedule:
@@ -81,11 +86,25 @@ class SchedulingConfig(Section):
     """Replace a group that teaches nothing: its rewards are all equal, and no teacher or length penalty acts on it."""
     max_replacements: PositiveInt = 4
     """With dynamic sampling: after this many replacements in a row, a constant group takes the place."""
+    curriculum: CurriculumConfig | None = None
+    """With this table, the mix and the difficulty [adapt to what the model is learning](curriculum.md)."""
 
     @property
     def slots(self) -> int:
         """Rollouts that run at once."""
         return self.max_inflight_rollouts or round(self.batch_size * (self.oversampling_factor or 1))
+
+    @property
+    def adapts_mix(self) -> bool:
+        return self.curriculum is not None and self.curriculum.mix != FIXED
+
+    @property
+    def adapts_difficulty(self) -> bool:
+        return self.curriculum is not None and self.curriculum.difficulty != FIXED
+
+    def share_limits(self, lane: LaneConfig) -> tuple[float, float]:
+        curriculum = self.curriculum or CurriculumConfig()
+        return lane.share_floor or curriculum.share_floor, lane.share_ceiling or curriculum.share_ceiling
 
     def group_size(self, lane: LaneConfig) -> int:
         return lane.rollouts_per_example or self.rollouts_per_example
@@ -113,6 +132,12 @@ class SchedulingConfig(Section):
                     f'"{name}" can\'t reach its max_inflight_rollouts of {lane.max_inflight_rollouts}, since the '
                     f"run has {self.slots} slots. Lower it, or raise orchestrator.max_inflight_rollouts."
                 )
+            for key in sorted(SHARE_LIMITS):
+                if getattr(lane, key) and not self.adapts_mix:
+                    raise ValueError(
+                        f'the {key} of "{name}" limits an adaptive mix. '
+                        "Turn that on in [orchestrator.curriculum], or remove the key."
+                    )
         if not lanes:
             return
         if step := first_empty_step([lane.schedule for lane in lanes.values()]):

@@ -31,14 +31,16 @@ class LakeEnv(vf.MultiTurnEnv):  # type: ignore[misc]
 
     @vf.stop  # type: ignore[untyped-decorator]
     async def game_over(self, state: dict[str, Any]) -> bool:
-        return bool(state["lake"].ended)
+        return bool(state["lake"].ended) or len(state["trajectory"]) >= state["lake"].most_moves
 
 
 async def crossed(state: dict[str, Any]) -> float:
     return float(state["lake"].won)
 
 
-def build_environment(train: list[list[str]], held_out: list[list[str]], system_prompt: str, most_moves: int) -> Any:
+def build_environment(train: list[list[str]], held_out: list[list[str]], system_prompt: str) -> Any:
+    has_levels = len(set(map(len, train))) > 1
+
     def dataset(maps: list[list[str]]) -> Any:
         lakes = zip(map(Lake, maps), maps, strict=True)
         return Dataset.from_list(
@@ -47,6 +49,7 @@ def build_environment(train: list[list[str]], held_out: list[list[str]], system_
                     "prompt": lake.prompt(system_prompt),
                     "answer": lake.shortest_way(),
                     "info": {"rows": rows},
+                    **({"difficulty": len(rows)} if has_levels else {}),
                 }
                 for lake, rows in lakes
             ]
@@ -57,5 +60,4 @@ def build_environment(train: list[list[str]], held_out: list[list[str]], system_
         eval_dataset=dataset(held_out) if held_out else None,
         rubric=vf.Rubric(funcs=[crossed]),
         separate_reasoning=True,
-        max_turns=most_moves,
     )

@@ -17,6 +17,7 @@ class Lake:
         self._rows = rows
         self._place = int(self._game.reset()[0])
         self.ended = self.won = False
+        self.most_moves = 2 * len(rows)  # one detour more than the straight way
 
     def picture(self) -> str:
         tiles = list("".join(self._rows).translate(str.maketrans("SF", "..")))
@@ -57,17 +58,15 @@ class Lake:
         raise ValueError("this lake can't be crossed")
 
 
-def draw_maps(size: int, count: int, seed: int, held_out: bool, most_moves: int) -> Iterator[list[str]]:
-    """All different, and each can be crossed in `most_moves`. So the best possible reward is 1."""
+def draw_maps(size: int, count: int, seed: int, held_out: bool) -> Iterator[list[str]]:
+    """Up to `count`, all different. Each can be crossed in its `most_moves`. So the best possible reward is 1."""
     rng, seen = Random(seed), set[str]()
     for _ in range(_DRAWS_PER_MAP * count):
         rows = generate_random_map(size, seed=rng.getrandbits(32))
         text = "".join(rows)
         side = zlib.crc32(text.encode()) % 10 == 1  # by its text, so no seed trains on what another holds out
-        if side == held_out and text not in seen and len(Lake(rows).shortest_way()) <= most_moves:
+        if side == held_out and text not in seen and len((lake := Lake(rows)).shortest_way()) <= lake.most_moves:
             seen.add(text)
             yield rows
             if len(seen) == count:
                 return
-    if count:
-        raise ValueError(f"only {len(seen)} different maps of size {size} were found. Ask for fewer, or raise size")

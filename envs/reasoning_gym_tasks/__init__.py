@@ -6,8 +6,8 @@ from typing import Any
 
 from reasoning_gym.utils import SYSTEM_PROMPTS
 
-from inflight_grading.marks import marked_text
 from reasoning_gym_tasks.calculator import SCHEMA, calculate
+from reasoning_gym_tasks.levels import Levels
 from reasoning_gym_tasks.puzzles import Tasks, draw_puzzles
 
 DEFAULT_TASKS = ("chain_sum", "gcd", "knights_knaves", "leg_counting", "prime_factorization", "word_sorting")
@@ -22,26 +22,21 @@ def load_environment(
     allow_eval: bool = False,
     system_prompt: str = SYSTEM_PROMPT,
     calculator_calls: int = 0,
+    levels: Levels | None = None,
 ) -> Any:
     """`tasks` names reasoning-gym's tasks, or maps each name to its settings."""
     import verifiers as vf  # not at the top, since the trainer imports this module for `demonstrations`
     from datasets import Dataset
 
-    puzzles = {each.entry["question"]: each for each in draw_puzzles(tasks, seed, train, held_out, allow_eval)}
+    drawn = draw_puzzles(tasks, seed, train, held_out, allow_eval, levels)
+    puzzles = {each.entry["question"]: each for each in drawn}
     rows: tuple[list[dict[str, Any]], ...] = ([], [])
     for question, puzzle in puzzles.items():
-        prompt = _prompt(system_prompt, question)
-        rows[puzzle.held_out].append({"prompt": prompt, "answer": str(puzzle.entry["answer"] or "")})
+        row = {"prompt": _prompt(system_prompt, question), "answer": str(puzzle.entry["answer"] or "")}
+        rows[puzzle.held_out].append({**row, "difficulty": puzzle.level} if levels else row)
 
     def solved(prompt: list[Any], completion: list[Any]) -> float:
-        task, entry = (puzzle := puzzles[prompt[-1]["content"]]).task, puzzle.entry
-        given = marked_text(completion[-1]["content"] or "", tags_only=True)
-        try:
-            # Below full marks, its graders pay for any text that holds the answer: 12 would earn half of 2.
-            return float(bool(given) and task.score_answer(given, entry) >= 1)
-        except Exception:  # some raise at an answer that they can't parse
-            task.score_answer(entry["answer"], entry)  # one that raises at its own answer too has failed
-            return 0.0
+        return puzzles[prompt[-1]["content"]].score(completion[-1]["content"] or "")
 
     parts = {
         "dataset": Dataset.from_list(rows[0]),

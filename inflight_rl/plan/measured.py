@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from contracts.config import Config
+from contracts.config.curriculum import SHARE_LIMITS
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 from contracts.records import Group
 from contracts.store.folder import RunFolder
@@ -25,7 +26,7 @@ Floats = NDArray[np.float64]
 _NEWEST_STEPS = 200
 _KNEES = [None, *(2.0**power for power in range(14, -1, -1))]  # candidates for `saturates_at`
 # The batches hold only the groups that were trained, and a plan doesn't end with the data.
-_LEFT_OUT = {"max_epochs", "dynamic_sampling", "max_replacements", "pools"}
+_LEFT_OUT = {"max_epochs", "dynamic_sampling", "max_replacements", "pools", "curriculum", *SHARE_LIMITS}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, model_validator
 
+from contracts.config.curriculum import SHARE_LIMITS
 from contracts.config.reading.layers import Layer, file_layer
 from contracts.config.reading.validation import validate
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
@@ -26,7 +27,16 @@ from inflight_rl.plan.scenario import (
 )
 
 # These turn on rewards, tokens, failures or a data set, which a workload doesn't have.
-_NOT_MODELLED = {"batch_tokens", "dynamic_sampling", "max_replacements", "max_retries", "max_epochs", "pools"}
+_NOT_MODELLED = {
+    "batch_tokens",
+    "dynamic_sampling",
+    "max_replacements",
+    "max_retries",
+    "max_epochs",
+    "pools",
+    "curriculum",
+    *SHARE_LIMITS,
+}
 
 
 class WorkloadEnv(LaneConfig):

@@ -48,6 +48,7 @@ class RunState:
     finished: bool
     held_out_losses: tuple[float, ...] = ()  # on demonstrations: the first and the latest
     shares: dict[str, BinnedCurve] = field(default_factory=dict)  # of each step's groups, by environment
+    levels: dict[str, BinnedCurve] = field(default_factory=dict)  # the mean of those groups', likewise
 
     def with_role(self, *roles: str) -> list[Process]:
         return [process for process in self.processes if process.role in roles]
@@ -67,6 +68,7 @@ class Follower:
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
         self._curves: dict[str, BinnedCurve] = {}
         self._shares: dict[str, BinnedCurve] = {}
+        self._levels: dict[str, BinnedCurve] = {}
         self._evaluations: dict[str, list[EvalPoint]] = {}
         self._held_out_losses: tuple[float, ...] = ()
         self._warnings: dict[str, Entry] = {}
@@ -111,6 +113,7 @@ class Follower:
             finished=not working and is_last_step(step, self._config, self._folder),
             held_out_losses=self._held_out_losses,
             shares=self._shares,
+            levels=self._levels,
         )
 
     def _mark_silent(self, processes: list[Process], now_s: float) -> list[Process]:
@@ -132,7 +135,7 @@ class Follower:
             self._read_for = (self._lineage, self._config, self._edits)
             self._reader, self._health = MetricsReader(self._folder), Health(self._config, self._edits)
             self._recent.clear()
-            self._curves, self._shares, self._evaluations, self._held_out_losses = {}, {}, {}, ()
+            self._curves, self._shares, self._levels, self._evaluations, self._held_out_losses = {}, {}, {}, {}, ()
         for steps, evaluations in self._reader.read():
             self._note(steps, evaluations)
 
@@ -148,8 +151,9 @@ class Follower:
             for name, figures in row.get("env", {}).items():
                 if name in envs and "reward" in figures:
                     self._curves.setdefault(name, BinnedCurve()).add(row["step"], shown_reward(envs[name], figures)[1])
-                if name in envs and "share" in figures:
-                    self._shares.setdefault(name, BinnedCurve()).add(row["step"], figures["share"])
+                for key, curves in (("share", self._shares), ("level", self._levels)):
+                    if name in envs and key in figures:
+                        curves.setdefault(name, BinnedCurve()).add(row["step"], figures[key])
         for row in evaluations:
             for name, latest in eval_points(row).items():
                 first = [

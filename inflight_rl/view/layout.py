@@ -54,7 +54,7 @@ def render(run: RunState, console: Console, height: int) -> list[Text]:
     width, ascii_only = min(console.width, _MOST_WIDTH), console.options.ascii_only
     progress = _Block(_progress(run, width, ascii_only), 1)
     rewards = _Block(_losses(run) + _rewards(run, width, ascii_only), 4, "environments")
-    shares = _Block(_shares(run, width, ascii_only), 0, "environments")
+    shares = _Block(_shares_and_levels(run, width, ascii_only), 0, "lines")
     use = _Block(_use(run, ascii_only) + _edited(run), 3)
     processes = _Block(_processes(run, ascii_only), 4, "processes")
     limit = _Block(_limit(run, console, width), min(4, max(height - 2, 1)))
@@ -160,15 +160,20 @@ def _rewards(run: RunState, width: int, ascii_only: bool) -> list[Text]:
     return lines
 
 
-def _shares(run: RunState, width: int, ascii_only: bool) -> list[Text]:
-    if not (run.shares and any(isinstance(env.weight, list) for env in run.config.orchestrator.env)):
-        return []
-    name_width = _name_width(map(printable, run.shares), width)
-    lines = [Text(f"{'share':<{name_width}} {'latest':>7}", "dim")]
-    for name, curve in run.shares.items():
-        line = _fit(_safe(name), name_width, ascii_only, pad=True).append(f" {percent(curve.latest):>7} ", "bold")
-        means = curve.means(run.step, max(width - name_width - 10, 4))
-        lines.append(line.append(_sparkline(means, ascii_only, (0, 1)), "cyan"))
+def _shares_and_levels(run: RunState, width: int, ascii_only: bool) -> list[Text]:
+    scheduling = run.config.orchestrator
+    adapts = scheduling.adapts_mix and len(scheduling.env) > 1
+    shares = run.shares if adapts or any(isinstance(env.weight, list) for env in scheduling.env) else {}
+    lines = []
+    for title, curves, shown, scale in (("share", shares, percent, (0, 1)), ("level", run.levels, _number, ())):
+        if not curves:
+            continue
+        name_width = _name_width(map(printable, run.shares), width)
+        lines.append(Text(f"{title:<{name_width}} {'latest':>7}", "dim"))
+        for name, curve in curves.items():
+            line = _fit(_safe(name), name_width, ascii_only, pad=True).append(f" {shown(curve.latest):>7} ", "bold")
+            means = curve.means(run.step, max(width - name_width - 10, 4))
+            lines.append(line.append(_sparkline(means, ascii_only, scale), "cyan"))
     return lines
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from contracts.limits import Limits
 from contracts.records import Rollout, Route
 from orchestrator.protocol.fingerprints import Fingerprints
+from orchestrator.protocol.levels import Levels
 
 _GRACE_S = 3
 
@@ -62,6 +63,7 @@ class Load(Struct, kw_only=True):
     seed: int | None = None  # of evaluations' calls; None sends the servers none
     limits: Limits = Limits()
     fingerprint_rows: bool = False
+    read_levels: bool = False
     log: str = ""  # its own file
     json_logs: bool = False
 
@@ -107,6 +109,7 @@ class Loaded(Struct, tag=True):
     eval_examples: int
     eval_on_training_rows: int  # how many of those are training rows too
     fingerprints: Fingerprints | None = None
+    levels: Levels | None = None
 
 
 class LoadFailed(Struct, tag=True):

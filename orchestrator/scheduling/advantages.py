@@ -33,9 +33,10 @@ def assign_advantages(groups: Sequence[Group], config: Config) -> None:
 
 
 def teaches_despite_equal_rewards(group: Group, config: Config) -> bool:
-    """Through a teacher, a length penalty, or an advantage that looks further. Only dynamic sampling asks."""
+    """Through a teacher, a length penalty, or an advantage that looks further. Only some schedulers ask."""
     env = next(env for env in config.orchestrator.env if env.label == group.env)
-    if not config.orchestrator.filters(env) or len({rollout.reward for rollout in group.rollouts}) > 1:
+    asked = config.orchestrator.filters(env) or config.orchestrator.curriculum
+    if not asked or len({rollout.reward for rollout in group.rollouts}) > 1:
         return False
     return bool(group.distill_weight) or any(advantage_function(config)(_penalised(group, config), group))
 

@@ -195,6 +195,7 @@ class Driver:
             distill_weight=report.distill_weight,
             tokens=report.tokens,
             answer=report.answer,
+            level=ticket.level,
         )
         encoded = EncodedGroup(summary, report.body)
         teaches = ticket.evaluation is None and teaches_despite_equal_rewards(summary, self._config)

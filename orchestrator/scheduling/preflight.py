@@ -8,6 +8,7 @@ from inflight_common.errors import ConfigError
 from inflight_common.secrets import resolve
 from orchestrator.protocol import env_ids
 from orchestrator.scheduling.advantages import advantage_function
+from orchestrator.scheduling.core.curriculum.rules import rule_for
 from orchestrator.scheduling.policies import scheduling_policy
 
 _HIGHEST_SANE_LR = 1e-3
@@ -36,6 +37,8 @@ def check_environments(config: Config, *, needs_one: bool = False) -> None:
         resolve(env.args, f"{env.label}'s args")
     advantage_function(config)
     scheduling_policy(orchestrator)
+    for key in ("mix", "difficulty"):
+        rule_for(orchestrator.curriculum, key)
 
 
 def warn_of_likely_mistakes(config: Config) -> None:

@@ -34,6 +34,7 @@ class LoadedEnvs:
     def __init__(self, config: Config, folder: RunFolder, pool: WorkerPool) -> None:
         self._config, self._folder = config, folder
         self._trained = {env.label: _fingerprints(pool, env, False) for env in config.orchestrator.env}
+        self._levels = {env.label: pool.loaded(env.label, False).levels for env in config.orchestrator.env}
         self._evaluated = {env.label: _fingerprints(pool, env, True) for env in config.orchestrator.evaluated_envs}
 
     def scheduler(self, stored: Entry, *, dry_run: bool = False) -> Scheduler:
@@ -76,7 +77,9 @@ class LoadedEnvs:
         # The servers' addresses may be new at each start, as under Slurm.
         settings = [section.model_dump(mode="json", exclude={"urls", "host", "port"}) for section in sections]
         conditions = _digest([code, *settings])
-        return LaneSpec(env.label, loaded.rows.count, env, code=code, conditions=conditions)
+        return LaneSpec(
+            env.label, loaded.rows.count, env, code=code, conditions=conditions, levels=self._levels[env.label]
+        )
 
 
 def has_data_left(config: Config, folder: RunFolder, *, dry_run: bool = False) -> bool:

@@ -46,6 +46,7 @@ from orchestrator.worker.envs import blocking, discovery
 from orchestrator.worker.envs.interface import Environment, Examples, RunFacts
 from orchestrator.worker.fingerprinting import fingerprint, overlap
 from orchestrator.worker.groups import Groups
+from orchestrator.worker.levels import read_levels
 
 _HEARTBEAT_S = 0.5
 _CLOSE_TIMEOUT_S = 2.0
@@ -106,6 +107,7 @@ def _load(settings: Load) -> _Ready:
     evaluated = held_out if len(held_out) else train
     count = len(evaluated) if settings.eval_examples is None else min(len(evaluated), settings.eval_examples)
     report = Loaded(len(train), count, count if evaluated is train else overlap(train, held_out, count))
+    report.levels = read_levels(train) if settings.read_levels else None
     if settings.lineage is not None:
         report.fingerprints = fingerprint(
             env, settings.id, train, evaluated, count, every_row=settings.fingerprint_rows

@@ -13,7 +13,7 @@ def crossed(won):
 
 def load_environment(system_prompt, held_out, seed=0):
     def examples(count, side):
-        maps = draw_maps(SIZE, count, seed, side, MOST_MOVES)
+        maps = draw_maps(SIZE, count, seed, side)
         return [{"prompt": Lake(rows).prompt(system_prompt), "rows": rows} for rows in maps]
 
     async def rollout(example, policy):

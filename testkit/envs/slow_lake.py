@@ -37,8 +37,8 @@ def load_environment(mirrored=False, move_s=0.0, held_out_hard=False):
                 break
         return {"won": lake.won}
 
-    held_out = [rows for rows in draw_maps(SIZE, 200, 0, True, MOST_MOVES) if is_hard(rows) == held_out_hard]
-    train = draw_maps(SIZE, 1000, 0, False, MOST_MOVES)
+    held_out = [rows for rows in draw_maps(SIZE, 200, 0, True) if is_hard(rows) == held_out_hard]
+    train = draw_maps(SIZE, 1000, 0, False)
     return Env(examples(train), held_out=examples(held_out), rollout=rollout, rewards=[crossed])
 
 

@@ -21,6 +21,7 @@ from orchestrator.scheduling.core.events import (
     VersionServed,
     WriteChunk,
 )
+from orchestrator.scheduling.core.journal import merge
 
 _UNUSED = ("failed", "unusable")  # fates of a group that don't use up its example
 
@@ -51,7 +52,8 @@ class Audit:
         self.facts = []  # (kind, ticket), as far as the journal has them
         self.chunks, self.trained, self.sealed = [], {}, 0
         self.data_ended = False
-        self.owed = Counter()  # groups, by lane: its shares of the sealed steps, less what it got
+        self.owed = Counter()  # groups, by lane: its least shares of the sealed steps, less what it got
+        self.excess = Counter()  # what it got, less its greatest shares
         self.lanes, self.most_epochs = {}, 0
         self.latecomers = set()  # examples that may have missed epochs: added, or left out for a while
         self.ever_opened, self.ever_set_aside, self.ever_failed = set(), set(), set()
@@ -148,7 +150,8 @@ class Audit:
             counts = [uses[each] for each in usable - self.latecomers] or [self.most_epochs]
             most = max(uses[each] for each in usable)
             require(most <= (self.most_epochs or most), "accounting", "an example ran too often")
-            if lane.config.pools or (name in self.ever_set_aside and (name in self.set_aside or not drained)):
+            passes_over = lane.config.pools or self.config.adapts_difficulty
+            if passes_over or (name in self.ever_set_aside and (name in self.set_aside or not drained)):
                 continue  # it may still owe examples that it had drawn
             if drained and weight_at(lane, self.sealed + 1):
                 require(min(counts) >= self.config.max_epochs, "accounting", "an example was skipped")
@@ -292,6 +295,8 @@ class Audit:
         if config.batch_tokens is None and all(lane.config.rollouts_per_example is None for lane in self.setup.lanes):
             short = config.max_epochs is not None and sum(sizes) < config.batch_size
             require(sum(sizes) == config.batch_size or short, "shares", "a batch has the wrong size")
+        if config.curriculum and not (self.reconfigured or self.may_evict):
+            self._check_tallies(merge([seal.position]).tallies)
         if config.max_epochs is not None or self.reconfigured:
             return
         if config.batch_tokens is None:
@@ -300,8 +305,20 @@ class Audit:
             require(abs(drift) <= largest / 2, "shares", "batch_size is not met on average")
         counts = Counter(ticket.env for ticket in tickets)
         weights = {name: weight_at(lane, seal.step) for name, lane in self.lanes.items()}
-        most = 1 + any(isinstance(lane.config.weight, list) for lane in self.setup.lanes)
+        most = 1 + (config.adapts_mix or any(isinstance(lane.config.weight, list) for lane in self.setup.lanes))
         for name, weight in weights.items():
             require(weight or not counts[name], "shares", f"{name} is in a step in which its weight is 0")
-            self.owed[name] += len(tickets) * weight / sum(weights.values()) - counts[name]
-            require(abs(self.owed[name]) < most, "shares", f"{name} is {most} or more groups away from its share")
+            due = len(tickets) * weight / sum(weights.values())
+            floor, ceiling = config.share_limits(self.lanes[name].config) if config.adapts_mix else (1, 1)
+            self.owed[name] += due * Fraction(floor) - counts[name]
+            self.excess[name] += counts[name] - due * Fraction(ceiling)
+            off = max(self.owed[name], self.excess[name])
+            require(off < most, "shares", f"{name} is {most} or more groups away from its share")
+
+    def _check_tallies(self, tallies):
+        """Whatever crashes there were, each group that has left counts once, at its level."""
+        counted = [*self.trained.values(), *(ticket for kind, ticket in self.facts if kind == "constant")]
+        expected = Counter((ticket.env, None) for ticket in counted)
+        expected.update((each.env, levels[each.example]) for each in counted if (levels := self.lanes[each.env].levels))
+        found = {(env, level): tally.groups for env, own in tallies.items() for level, tally in own.items()}
+        require(found == expected, "curriculum", "a group was counted twice, or not at all")

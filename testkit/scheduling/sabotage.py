@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from unittest.mock import patch
 
 from orchestrator.scheduling.core import mix
+from orchestrator.scheduling.core.curriculum.course import Course
 from orchestrator.scheduling.core.lane import Lane
 from orchestrator.scheduling.core.slots import Slots
 from orchestrator.scheduling.policies.reserve import Reserve
@@ -51,6 +52,7 @@ BUGS = [
     ),
     Bug("a fraction of a share is not carried over", "shares", mix, "charge", "credit -= 1", "credit = 0"),
     Bug("a scored group is not journaled", "accounting", Lane, "accept", "self._keep(place)", "pass"),
+    Bug("a tally is not journaled", "curriculum", Course, "count", "self._journal.entry.tallies", "{}"),
     Bug(
         "a failed group's place is not given back",
         "progress",

@@ -4,9 +4,11 @@ import random
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from contracts.config.curriculum import CurriculumConfig
 from contracts.config.scheduling import LaneConfig, PoolsConfig, SchedulingConfig
 from contracts.config.weight import first_empty_step
 from inflight_common.errors import RunError
+from orchestrator.protocol.levels import Levels
 from orchestrator.scheduling.core.edits import REMOVED, move_examples
 from orchestrator.scheduling.core.events import (
     DiscardGroup,
@@ -50,6 +52,23 @@ def random_weight(rng, scheduled):
     return rng.choice([1, 1, 2, 3, 0.25, 7])
 
 
+def erratic(histories, step):
+    """A user's rule that swings between extremes."""
+    return {key: random.Random(repr((key, each, step))).choice([0, 1, 1e6]) for key, each in histories.items()}
+
+
+def random_curriculum(rng):
+    own = f"{__name__}:erratic"
+    mix, difficulty = rng.choice([(own, "fixed"), (own, own), ("fixed", "frontier"), ("progress", "frontier")])
+    return CurriculumConfig(mix=mix, difficulty=difficulty)
+
+
+def with_examples(rng, lane, **changes):
+    count = rng.choice([1, 2, 3, 5, 8])
+    levels = Levels((1, 2, 5), bytes(rng.choices(range(3), k=count))) if rng.random() < 0.5 else None
+    return replace(lane, examples=count, levels=levels, **changes)
+
+
 def with_keys(lanes, **keys):
     """Of the first lane."""
     return [replace(lanes[0], config=lanes[0].config.model_copy(update=keys)), *lanes[1:]]
@@ -70,7 +89,7 @@ def random_lane(rng, name, config, unequal, scheduled=False):
         max_rollouts_per_s=sometimes(rng.choice([0.2, 2, 50])),
         pools=sometimes(PoolsConfig(easy_reward=1, hard_reward=0, easy_share=rng.choice([0, 0.5]))),
     )
-    return LaneSpec(name, rng.choice([1, 2, 3, 5, 8]), lane, code="0")
+    return with_examples(rng, LaneSpec(name, 1, lane, code="0"))
 
 
 def random_setup(rng):
@@ -88,6 +107,7 @@ def random_setup(rng):
         min_chunk_groups=1 if rng.random() < 0.3 else None,
         max_epochs=rng.randint(1, 2) if rng.random() < 0.3 else None,
         max_retries=rng.randint(0, 1),
+        curriculum=random_curriculum(rng) if rng.random() < 0.25 else None,
         **keys,
     )
     unequal, scheduled, count = rng.random() < 0.2, rng.random() < 0.3, rng.choice([1, 1, 2, 2, 3, 6])
@@ -106,7 +126,7 @@ def reconfigured(rng, setup):
         case 5:
             return replace(setup, lanes=[replace(lane, conditions=str(rng.random())) for lane in lanes])
         case 6 | 7:
-            edited = replace(lanes[0], examples=rng.choice([1, 2, 3, 5, 8]), rows=lanes[0].rows + 1)
+            edited = with_examples(rng, lanes[0], rows=lanes[0].rows + 1)
             return replace(setup, lanes=[edited, *lanes[1:]])
         case 8 if len(lanes) > 1:
             return replace(setup, lanes=never_empty(lanes[:-1]))
@@ -277,6 +297,7 @@ class World:
             return
         self.seen[self.setup.config.policy] += 1
         self.seen["weight 0"] += not all(weight_at(lane, decision.step) for lane in self.setup.lanes)
+        self.seen["curriculum"] += bool(self.setup.config.curriculum)
         self.seen["data ended"] += decision.ends_data
         self._wake_trainer()
         if self.rng.random() < 0.3:

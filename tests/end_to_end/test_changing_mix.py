@@ -48,3 +48,48 @@ def test_the_mix_follows_its_schedule_and_users_code_gets_its_step_and_settings(
     assert [rows[step]["eval"] for step in (0, 7)] == [dict.fromkeys(weights, seen) for seen in (100, 107)]
     assert [row["loss"] for row in rows[1:]] == pytest.approx([2.5] * 7)
     assert [each.advantage for each in trained_groups(folder)[7][0].rollouts] == [0.75, 0, 0, 0]
+
+
+LEVELS = """
+from collections import Counter
+
+from inflight_rl.env import ByLevel, Env
+
+played = Counter()
+
+
+async def rollout(example, policy):
+    await policy.chat(example["prompt"])
+    played[text := example["prompt"][0]["content"]] += 1
+    return {"step": policy.step, "luck": played[text] % 2}
+
+
+def load_environment(rising):
+    def reward(difficulty, step, luck):
+        return rising * step + (difficulty == 2) * luck
+
+    rows = ByLevel(lambda level, rng: f"{level} {rng.random():.3f}", levels=[1, 2, 3, 4], count=400)
+    return Env(rows, held_out=[{"prompt": "a", "difficulty": 1}], rollout=rollout, rewards=reward)
+"""
+
+
+def test_a_curriculum_moves_shares_and_levels_through_a_kill(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "levels.py").write_text(LEVELS)
+    envs = [{"id": "levels", "name": name, "args": {"rising": name == "rising"}} for name in ("rising", "flat")]
+    orchestrator = {"env": envs, "curriculum": {}, "batch_size": 32, "rollouts_per_example": 2, "eval": {}}
+    config = write_config(tmp_path, tiny_model, max_steps=14, orchestrator=orchestrator)
+    folder = RunFolder(tmp_path / "run")
+    with Part("rl", config) as training:
+        training.until(lambda: folder.batches.is_sealed(6))
+    rl("train", config)
+
+    rows = rl_lines("metrics", folder.path)
+    first, last = rows[1]["env"]["rising"], rows[-1]["env"]["rising"]
+    assert (first["share"], len(first["levels"]) > 2) == (0.5, True)
+    assert last["share"] > 0.6
+    assert last["progress_z"] > 3
+    late = [group for step in range(8, 15) for group in trained_groups(folder)[step] if group.env == "flat"]
+    assert all(group.level == group.example_id % 4 + 1 for group in late)
+    assert sum(group.level == 2 for group in late) > 0.4 * len(late)
+    assert rows[-1]["eval"] == {"rising": 14, "flat": 0}

@@ -14,6 +14,8 @@ from testkit.installing import run_uv
 class ScriptedPolicy:
     """A reply is text, or a list of (tool name, arguments). The last one repeats."""
 
+    step, evaluation = 7, False
+
     def __init__(self, replies):
         self._replies = list(replies)
         self.offered, self.transcript = [], []

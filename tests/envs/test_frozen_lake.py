@@ -57,3 +57,15 @@ def test_a_wanderer_takes_every_safe_move_and_no_other():
         taken.update([move] * (len(safe) == 4))
     assert len(taken) == 4
     assert max(taken.values()) < 2 * min(taken.values())
+
+
+@pytest.mark.anyio
+async def test_several_sizes_are_levels_with_their_own_limits_on_moves():
+    env = discovery.load("frozen_lake", {"size": [3, 5], "train": 120, "held_out": 20})
+    examples = list(env.examples(False))
+    assert [(each["difficulty"], len(question(each).split())) for each in examples] == [(3, 3), (5, 5)] * 60
+    assert not set(map(question, examples)) & set(map(question, env.examples(True)))
+    for example in examples[:2]:
+        spare = 2 * example["difficulty"] - len(example["answer"])
+        tries = ["U" * count + example["answer"] for count in (spare, spare + 1)]
+        assert [(await play(env, example, *moves)).reward for moves in tries] == [1, 0]

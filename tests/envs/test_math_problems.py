@@ -124,3 +124,14 @@ def test_a_data_set_gives_final_answers_and_a_split(tmp_path):
     assert sorted((int(question(e).split()[0]), int(e["answer"])) for e in examples) == [(n, n + 1) for n in range(60)]
     with pytest.raises(ValueError, match="has no column 'problem'"):
         discovery.load("math-problems", {"dataset": str(tmp_path)})
+
+
+def test_several_levels_or_a_data_sets_column_give_a_difficulty(tmp_path):
+    def difficulties(**args):
+        return {each.get("difficulty") for each in discovery.load("math-problems", args).examples(False)}
+
+    assert difficulties(level=[1, 3], train=30, held_out=0) == {1, 3}
+    assert difficulties(level=3, train=30, held_out=0) == {None}
+    rows = [{"problem": f"{n} + 1?", "answer": n + 1, "stars": n % 2 + 0.5} for n in range(20)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert difficulties(dataset=str(tmp_path), difficulty_column="stars") == {0.5, 1.5}

@@ -45,6 +45,9 @@ async def test_each_default_task_accepts_its_own_answer_and_scores_what_it_canno
         ({"tasks": ["countdown"]}, "countdown.*Python"),
         ({"tasks": ["spiral_matrix"]}, "spiral_matrix.*Python"),
         ({"tasks": {"gcd": {"min_value": 1, "max_value": 2}}}, "Lower train and held_out"),
+        ({"tasks": "gcd", "levels": {"gcd": {"min_value": [1], "max_value": [5, 6]}}}, "lists of one length"),
+        ({"tasks": "gcd", "levels": {"lcm": {"max_value": [5, 6]}}}, "lcm, which is not among the tasks"),
+        ({"tasks": {"gcd": {"max_value": 9}}, "levels": 2}, "the levels of gcd set its max_value"),
     ],
 )
 def test_refusals(args, message):
@@ -54,7 +57,7 @@ def test_refusals(args, message):
 
 @pytest.mark.quick
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
-    for name in ("reasoning_gym_tasks", "reasoning_gym_tasks.puzzles"):
+    for name in ("reasoning_gym_tasks", "reasoning_gym_tasks.puzzles", "reasoning_gym_tasks.levels"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, "reasoning_gym.factory", None)
     with pytest.raises(ImportError) as raised:
@@ -89,3 +92,17 @@ def test_the_calculator_does_arithmetic_and_nothing_else():
     assert list(map(calculate, ["12 * -(3 + 4)", " 0.1 + 0.2", "1e30 / 1e29"])) == ["-84", "3/10", "10"]
     for refused in ["9 ** 9 ** 9", "print(1)", "1 / 0", "1e999", "'a' * 3", "(" * 300, "", 5]:
         assert calculate(refused).startswith("Error"), refused
+
+
+@with_the_extra
+@pytest.mark.anyio
+async def test_levels_are_the_users_or_reasoning_gyms_own():
+    env = load(tasks="gcd", levels={"gcd": {"min_numbers": [2, 5], "max_numbers": [2, 5]}})
+    sizes = {(each["difficulty"], len(re.findall(r"\d+", question(each)))) for each in env.examples(False)}
+    assert sizes == {(1, 2), (2, 5)}
+    env = load(levels=3, train=54)
+    lengths = dict.fromkeys((1, 2, 3), 0)
+    for example in env.examples(False):
+        assert (await play(env, example, f"<answer>{example['answer']}</answer>")).reward == 1
+        lengths[example["difficulty"]] = max(lengths[example["difficulty"]], len(question(example)))
+    assert lengths[1] < lengths[2] < lengths[3]

@@ -3,6 +3,7 @@
 const ENV_METRICS = new Map([
   ["completion_tokens", "Reply tokens"],
   ["share", "Share of each step's groups"],
+  ["level", "Mean level of difficulty"],
   ["left_out_share", "Share of groups left out"],
 ]);
 const RUN_METRICS = new Map([

@@ -15,7 +15,11 @@ def adapt(stored: Entry, config: SchedulingConfig, specs: Sequence[LaneSpec], se
     for spec in specs:
         if not (state := stored.lanes.get(spec.name)):
             continue
-        if state.code and state.code != spec.code:
+        recoded = state.code and state.code != spec.code
+        if recoded or not config.curriculum:  # a jump in the reward, or across a gap, would look like progress
+            stored.tallies.pop(spec.name, None)
+            stored.streaks.pop(spec.name, None)
+        if recoded:
             for place in _places(stored, spec.name):
                 _unscore(stored, place, config, config.group_size(spec.config))
         pools, failures = stored.pools.get(spec.name, {}), stored.failures.get(spec.name, {})
@@ -51,6 +55,8 @@ def move_examples(
     state.returned = [moved(example) for example in state.returned if moved(example) != REMOVED]
     stored.pools[name] = {moved(example): pool for example, pool in pools.items() if moved(example) != REMOVED}
     stored.failures[name] = {moved(example): each for example, each in failures.items() if moved(example) != REMOVED}
+    streaks = stored.streaks.get(name, {})
+    stored.streaks[name] = {moved(example): count for example, count in streaks.items() if moved(example) != REMOVED}
     state.examples = spec.examples
     kept = {moved(example) for example in passed} - {REMOVED}
     _go_on_without(stored, name, kept.union(range(spec.examples, spec.examples + len(remembered))))
@@ -76,7 +82,7 @@ def _unscore(stored: Entry, place: Place, config: SchedulingConfig, size: int) -
     if place.picked and stored.counters:
         stored.lanes[place.env].quotas[0] += 1
         stored.counters.owed += size if config.batch_tokens is None else place.tokens or 0
-    place.picked, place.version, place.tokens = False, None, None
+    place.picked, place.version, place.tokens, place.outcome = False, None, None, None
 
 
 def _remove_lane(stored: Entry, name: str, config: SchedulingConfig, heir: LaneSpec) -> None:

@@ -16,6 +16,7 @@ class Ticket(Struct, frozen=True):
     evaluation: int | None = None  # the version being evaluated; None for training
     retried: bool = False  # its example failed before and others have worked since, so a failure says little of them
     step: int = 0  # that its place had when it opened, or the version being evaluated
+    level: float | None = None  # its example's difficulty, in a run with a curriculum
 
 
 # Events. One that names a group which is no longer open is ignored.

@@ -4,6 +4,7 @@ from collections import Counter
 
 from contracts.config.scheduling import PoolsConfig
 from inflight_common.errors import RunError
+from orchestrator.scheduling.core.curriculum.course import Course
 from orchestrator.scheduling.core.events import Decision, Warn
 from orchestrator.scheduling.core.journal import Entry, Failures, Journal, LaneState, Pool
 from orchestrator.scheduling.core.order import Order, noise
@@ -19,6 +20,7 @@ class ExampleSampler:
         name: str,
         state: LaneState,
         pools: PoolsConfig | None,
+        course: Course,
         seed: int,
         max_epochs: int | None,
         stored: Entry,
@@ -30,6 +32,7 @@ class ExampleSampler:
         self.failures: dict[int, Failures] = {}
         self.order = Order(name, state, seed, stored.drawn.get(name, b"") if state.edited else b"")
         self.suspended = False
+        self.course = course
         self._name, self._state, self._pools = name, state, pools
         self._seed, self._max_epochs = seed, max_epochs
         self._journal, self._decisions = journal, decisions
@@ -70,7 +73,8 @@ class ExampleSampler:
             if spent:
                 self._begin_epoch()
             example = self.order[state.position]
-            if example not in self.excluded or noise(self.order.key, -1, example) < self._readmitted(example) * 2**64:
+            chance = self._readmitted(example) * self.course.chance(example)
+            if chance == 1 or noise(self.order.key, -1, example) < chance * 2**64:
                 return example
             self._advance(example)
 
@@ -142,10 +146,10 @@ class ExampleSampler:
             self._due.discard(example)
 
     def _readmitted(self, example: int) -> float:
-        pool = self.excluded[example]
+        pool = self.excluded.get(example)
         if pool in ("unusable", "failing"):
             return 0
-        if self._pools is None:  # they were switched off on resume
+        if pool is None or self._pools is None:  # pools may have been switched off on resume
             return 1
         return self._pools.easy_share if pool == "easy" else self._pools.hard_share
 

@@ -19,6 +19,26 @@ from inflight_common.errors import DamagedFileError
 Pool = Literal["normal", "easy", "hard", "unusable", "failing"]
 
 
+class Outcome(Struct, frozen=True, array_like=True):
+    """Of a scored group."""
+
+    reward: float  # the mean
+    spread: float
+    teaches: bool
+
+
+class Tally(Struct, array_like=True):
+    """Of the groups of a lane, or of one of its levels: see `curriculum/history.py`."""
+
+    first_version: int  # the sums count from these two, which keeps them precise
+    first_reward: float
+    groups: int = 0
+    reward: float = 0.0
+    spread: float = 0.0
+    teaching: float = 0.0
+    sums: list[float] = []
+
+
 class Place(Struct, omit_defaults=True):
     """A claim on a batch, and the group that holds it. The ledger is one of these for each group not yet in a chunk."""
 
@@ -31,6 +51,7 @@ class Place(Struct, omit_defaults=True):
     version: int | None = None  # set when its group opens
     tokens: int | None = None  # set when its group is scored
     picked: bool = False  # it is part of the next chunk
+    outcome: Outcome | None = None  # of its scored group, in a run with a curriculum
 
 
 class LaneState(Struct, omit_defaults=True):
@@ -75,6 +96,8 @@ class Entry(Struct, omit_defaults=True):
     pools: dict[str, dict[int, Pool]] = {}  # by lane and example
     failures: dict[str, dict[int, Failures]] = {}  # likewise
     drawn: dict[str, bytes] = {}  # by lane, packed: what its epoch had drawn when the examples were edited
+    tallies: dict[str, dict[float | None, Tally]] = {}  # by lane and level
+    streaks: dict[str, dict[int, int]] = {}  # constant groups in a row, by lane and example
 
 
 class Journal:
@@ -102,10 +125,9 @@ def merge(stored: Iterable[bytes]) -> Entry:
         whole.counters = entry.counters
         whole.lanes.update(entry.lanes)
         whole.places.update(entry.places)
-        for name, moves in entry.pools.items():
-            whole.pools.setdefault(name, {}).update(moves)
-        for name, failures in entry.failures.items():
-            whole.failures.setdefault(name, {}).update(failures)
+        for table in ("pools", "failures", "tallies", "streaks"):
+            for name, changed in getattr(entry, table).items():
+                getattr(whole, table).setdefault(name, {}).update(changed)
         whole.drawn.update(entry.drawn)
     return whole
 
@@ -117,7 +139,7 @@ def reopened(position: bytes | None, step: int) -> Entry:
         raise DamagedFileError(f"the position stored for step {step} is another step's")
     entry.counters.served = step
     for place in filter(None, entry.places.values()):
-        place.version = place.tokens = None
+        place.version = place.tokens = place.outcome = None
     return entry
 
 

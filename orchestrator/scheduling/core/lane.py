@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
+from orchestrator.protocol.levels import Levels
 from orchestrator.scheduling.core.examples import ExampleSampler
 from orchestrator.scheduling.core.journal import Journal, LaneState, Place
 
@@ -25,6 +26,7 @@ class LaneSpec:
     rows: int = 0  # the version of its examples
     code: str = ""  # a digest of what its rewards depend on. If that changes, its scored groups run again.
     conditions: str = ""  # one of what decides if an example is usable. If that changes, the unusable are tried again.
+    levels: Levels | None = None
 
 
 class SchedulingPolicy(ABC):
@@ -54,6 +56,8 @@ class Lane:
         config = policy.config
         self.name = spec.name
         self.schedule = spec.config.schedule
+        self.share_limits = config.share_limits(spec.config)
+        self.levels = spec.levels
         self.size = config.group_size(spec.config)
         self.filters = config.filters(spec.config)
         self.state = state
@@ -128,6 +132,11 @@ class Lane:
         self.state.measured = min(self.state.measured + 1, _TOKEN_MEMORY)
         self.state.group_tokens += (tokens - self.state.group_tokens) / self.state.measured
         self.touch()
+
+    def count(self, place: Place) -> None:
+        """Tell the curriculum of a scored group as it leaves the ledger. Until then, a rewind could run it again."""
+        if place.outcome and place.version is not None:
+            self.examples.course.count(place.example, place.outcome, place.version)
 
     def replace(self, place: Place) -> bool:
         """Hand the place to the next example. If there is none it is given up, and False returned."""

@@ -8,6 +8,8 @@ import msgspec
 
 from contracts.config.scheduling import SchedulingConfig
 from inflight_common.errors import ConfigError
+from orchestrator.scheduling.core.curriculum.course import Course
+from orchestrator.scheduling.core.curriculum.rules import rule_for
 from orchestrator.scheduling.core.edits import adapt
 from orchestrator.scheduling.core.events import Decision
 from orchestrator.scheduling.core.examples import ExampleSampler
@@ -30,10 +32,14 @@ class Ledger:
         self.journal = Journal(self.counters)
         self.lanes: dict[str, Lane] = {}
         self.picked: list[Place] = []  # the next chunk
+        difficulty = rule_for(config.curriculum, "difficulty")
         for spec in specs:
             state, pools = stored.lanes[spec.name], spec.config.pools
             state.rows, state.code, state.conditions = spec.rows, spec.code, spec.conditions
-            examples = ExampleSampler(spec.name, state, pools, seed, config.max_epochs, stored, self.journal, decisions)
+            course = Course(spec.name, spec.levels, difficulty, stored, self.journal)
+            examples = ExampleSampler(
+                spec.name, state, pools, course, seed, config.max_epochs, stored, self.journal, decisions
+            )
             self.lanes[spec.name] = Lane(spec, policy, state, examples, self.journal)
         self.journal.flush()  # nothing so far is news
         for place in sorted(filter(None, stored.places.values()), key=lambda place: place.key):
@@ -57,7 +63,18 @@ class Ledger:
         places: dict[int, Place | None] = {place.key: place for place in self.places()}
         failures = {name: lane.examples.failures for name, lane in self.lanes.items() if lane.examples.failures}
         drawn = {name: lane.examples.order.drawn for name, lane in self.lanes.items() if lane.state.edited}
-        return msgspec.msgpack.encode(Entry(FORMAT, self.counters, states, places, pools, failures, drawn))
+        courses = {name: lane.examples.course for name, lane in self.lanes.items()}
+        tallies = {name: course.tallies for name, course in courses.items() if course.tallies}
+        streaks = {name: course.streaks for name, course in courses.items() if course.streaks}
+        whole = Entry(FORMAT, self.counters, states, places, pools, failures, drawn, tallies, streaks)
+        return msgspec.msgpack.encode(whole)
+
+    def course_figures(self) -> dict[str, dict[str, float]]:
+        figures: dict[str, dict[str, float]] = {}
+        for name, lane in self.lanes.items():
+            course = lane.examples.course
+            figures[name] = {"progress_z": course.history().significance, "constant_examples": len(course.streaks)}
+        return figures
 
     def gauges(self, open_groups: Mapping[int, OpenGroup]) -> dict[str, dict[str, int]]:
         gauges = {}
@@ -90,4 +107,5 @@ def _check(config: SchedulingConfig, lanes: Sequence[LaneSpec], stored: Entry) -
         if spec.examples < 1:
             raise ConfigError(f'"{spec.name}" has no training examples. Check its args.')
         state = stored.lanes.get(spec.name)
+        assert not spec.levels or len(spec.levels.indices) == spec.examples
         assert not state or state.examples == spec.examples, "edited examples go through `move_examples` first"

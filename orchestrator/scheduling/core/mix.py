@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 
 from contracts.config.weight import shares_at
+from orchestrator.scheduling.core.curriculum.limits import limited_shares
+from orchestrator.scheduling.core.curriculum.rules import Rule
 from orchestrator.scheduling.core.lane import Lane
 
 Shares = dict[Lane, float]  # each above 0
@@ -21,6 +23,13 @@ def shares(lanes: Sequence[Lane], step: int) -> Shares:
         return {}
     pairs = zip(lanes, shares_at([lane.schedule for lane in lanes], int(due)), strict=True)
     return {lane: share for lane, share in pairs if share}
+
+
+def adapted(prior: Shares, rule: Rule[str], step: int) -> Shares:
+    weights = rule({lane.name: lane.examples.course.history() for lane in prior}, step)
+    limits = [lane.share_limits for lane in prior]
+    moved = limited_shares(list(prior.values()), [weights[lane.name] for lane in prior], limits)
+    return dict(zip(prior, moved, strict=True))
 
 
 def next_lane(shares: Shares) -> Lane:

@@ -26,6 +26,7 @@ from collections.abc import Iterable, Sequence
 
 from contracts.config.scheduling import LaneConfig
 from inflight_common.errors import RunError
+from orchestrator.scheduling.core.curriculum.history import outcome_of
 from orchestrator.scheduling.core.events import (
     Decision,
     DiscardGroup,
@@ -158,6 +159,10 @@ class Scheduler:
         """The state of each lane's training groups. Epochs count from 0."""
         return self._ledger.gauges(self._open)
 
+    def course_figures(self) -> dict[str, dict[str, float]]:
+        """What the curriculum knows of each lane. Empty without one."""
+        return self._ledger.course_figures() if self._config.curriculum else {}
+
     # Events
 
     def _rollout_ended(self, event: RolloutEnded, now_s: float) -> None:
@@ -205,9 +210,11 @@ class Scheduler:
             return
         lane = self._lanes[place.env]
         lane.examples.rate(place.example, math.fsum(event.rewards) / len(event.rewards))
+        place.outcome = outcome_of(event.rewards, event.teaches) if self._config.curriculum else None
         if lane.filters and min(event.rewards) == max(event.rewards) and not event.teaches:
             if place.replacements < self._config.max_replacements:
                 place.replacements += 1
+                lane.count(place)
                 self._discard(group, "constant", now_s)
                 self._hand_on([place], now_s)
                 return
@@ -292,6 +299,7 @@ class Scheduler:
                 else:
                     self._decisions.append(DiscardGroup(self._ticket(place), "evicted"))
                 self._pace.closed(place, now_s)
+                lane.count(place)
                 lane.remove(place)
 
     def _warn_of_constant_group(self, lane: Lane) -> None:
@@ -370,4 +378,7 @@ class Scheduler:
         assert place.version is not None, "only a group that has opened has a ticket"
         lane = self._lanes[place.env]
         retried = lane.examples.failed_alone(place.example)
-        return Ticket(place.group_id, place.env, place.example, lane.size, place.version, None, retried, place.step)
+        level = lane.levels[place.example] if lane.levels else None
+        return Ticket(
+            place.group_id, place.env, place.example, lane.size, place.version, None, retried, place.step, level
+        )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from contracts.config.scheduling import SchedulingConfig
 from orchestrator.scheduling.core import mix
+from orchestrator.scheduling.core.curriculum.rules import rule_for
 from orchestrator.scheduling.core.events import Decision, SealStep, Warn, WriteChunk
 from orchestrator.scheduling.core.lane import Lane
 from orchestrator.scheduling.core.ledger import Ledger
@@ -18,7 +19,8 @@ class Steps:
     ) -> None:
         self.last_step = (math.inf if max_steps is None else max_steps) if ledger.lanes else 0
         self._config = config
-        self._lanes = list(ledger.lanes.values())
+        self._lanes, self._named = list(ledger.lanes.values()), ledger.lanes
+        self._mix_rule = rule_for(config.curriculum, "mix")
         self._supplied = list(self._lanes)  # those not known to have run out of examples
         self._picked, self._counters, self._journal = ledger.picked, ledger.counters, ledger.journal
         self._decisions = decisions
@@ -78,6 +80,8 @@ class Steps:
 
     def _write_chunk(self) -> None:
         self._picked.sort(key=lambda place: place.key)
+        for place in self._picked:
+            self._named[place.env].count(place)
         group_ids = tuple(place.group_id for place in self._picked)
         self._decisions.append(WriteChunk(self._counters.sealed + 1, self._counters.chunks, group_ids))
         self._journal.entry.places.update((place.key, None) for place in self._picked)
@@ -85,12 +89,13 @@ class Steps:
         self._picked.clear()
 
     def _freeze(self) -> None:
-        turns = self._turns(self._counters.frozen + 1)
+        counters, target = self._counters, self._config.batch_tokens or self._config.batch_size
+        counters.frozen += 1  # first, since whether a lane has an example left can depend on the step
+        turns = self._turns(counters.frozen)
         lane, shares = next(turns)
         if lane is None:
+            counters.frozen -= 1
             return
-        counters, target = self._counters, self._config.batch_tokens or self._config.batch_size
-        counters.frozen += 1
         counters.owed += target
         for each in self._lanes:
             each.state.quotas.append(0)
@@ -126,6 +131,7 @@ class Steps:
     def _turns(self, step: int) -> Iterator[tuple[Lane | None, mix.Shares]]:
         """The lane that is next, or None once there is none. The step's shares change only when a lane runs out."""
         while shares := mix.shares(self._supplied, step):
+            shares = mix.adapted(shares, self._mix_rule, step) if self._mix_rule else shares
             while (lane := mix.next_lane(shares)).has_supply():
                 yield lane, shares
             self._supplied.remove(lane)

@@ -1,6 +1,6 @@
 """A step's metrics that follow from its batch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -19,6 +19,8 @@ def batch_metrics(step: int, groups: Sequence[Group], measured: Mapping[str, Any
     envs = {name: dict(values) for name, values in measured["env"].items()}
     for name, own in by_env.items():
         envs.setdefault(name, {}).update(_figures(step, own), components=component_means(own))
+        if levels := sorted(group.level for group in own if group.level is not None):
+            envs[name] |= {"level": fmean(levels), "levels": dict(Counter(f"{level:g}" for level in levels))}
     for figures in envs.values() if groups else ():
         figures["share"] = figures.get("groups", 0) / len(groups)
     row = {**(_figures(step, groups) if groups else {}), **measured, "env": envs}

@@ -83,6 +83,8 @@ class StepMetrics:
             envs[name]["set_aside"] = int(name in self._set_aside)
             if name in self._last_failures:
                 envs[name]["last_failure"] = redact(self._last_failures[name])[:_CAUSE_CHARACTERS]
+        for name, figures in self._scheduler.course_figures().items():
+            envs[name] |= figures
         shares = {reason: seconds / (step_s * self._slots) for reason, seconds in self._slot_s.items()}
         lags = sorted(self._lags_s) or [0.0]
         servers = self._fleet.servers.values()

@@ -44,6 +44,7 @@ class WorkerPool:
         self._sharing: list[WorkerHandle] = []  # those that can be forked from one import
         heartbeat_s = config.cluster.heartbeat_timeout_s
         seed = config.seed if seeded else None
+        adapts_difficulty = config.orchestrator.adapts_difficulty
         logs.mkdir(parents=True, exist_ok=True)
         for env in [*trained, *(env for env in evaluated if env not in trained)]:
             workers = []
@@ -51,6 +52,7 @@ class WorkerPool:
                 name = f"env-{len(self._all) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
                 settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs, seed)
                 settings.eval_on_training = eval_on_training
+                settings.read_levels = adapts_difficulty and env in trained and index == 0
                 workers.append(WorkerHandle(name, settings, env.venv, registry, lambda: self._routes, heartbeat_s))
             self._all += workers
             self._sharing += workers if CAN_FORK and shares_imports(env) else []

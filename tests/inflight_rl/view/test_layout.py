@@ -192,3 +192,11 @@ def test_shares_are_drawn_on_one_scale_where_a_weight_has_a_schedule(tmp_path, w
     for step, share in enumerate([1, 0.6, 0.25], 1):
         add_step(folder, step, {"a": 0.5}, share=share)
     assert [line.split() for line in drawn(Follower(folder).poll(0)) if line.startswith("a ")][1:] == lines
+
+
+def test_a_curriculum_has_its_shares_and_levels_drawn(tmp_path):
+    _, folder = new_run(tmp_path, orchestrator={**envs("a", "b"), "curriculum": {}})
+    for step, level in enumerate([1, 2, 8], 1):
+        add_step(folder, step, {"a": 0.5}, share=1, level=level)
+    lines = [line.split() for line in drawn(Follower(folder).poll(0)) if line.startswith("a ")]
+    assert lines[1:] == [["a", "100%", "███"], ["a", "8.000", "▁▂█"]]

@@ -22,9 +22,13 @@ DEFAULT_HELD_OUT_SHARE = 0.1
 
 
 class _Examples(Sequence[Example]):
-    def __init__(self, source: list[Example], opening: list[Message]) -> None:
+    def __init__(self, source: list[Example], opening: list[Message], questions: list[Question]) -> None:
         self.source = source  # what a resume knows them by: worked examples change with the rows' order
-        self._opening = opening
+        self._opening, self._questions = opening, questions
+
+    @property
+    def difficulties(self) -> Iterable[Any]:
+        return (self._questions[row["example_id"]].row.get("difficulty") for row in self.source)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -44,7 +48,7 @@ class QuestionEnvironment(Environment):
         self._opening = opening
 
     def examples(self, held_out: bool) -> Examples:
-        return _Examples([self._row(position) for position in self._sides[held_out]], self._opening)
+        return _Examples([self._row(position) for position in self._sides[held_out]], self._opening, self._questions)
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
         reply = await policy.chat(example["prompt"])

@@ -19,6 +19,7 @@ from orchestrator.worker.envs.verifiers.client import MODEL, PolicyClient
 
 _USED_SAMPLING_ARGS = {"n", "extra_body", "stop", "include_stop_str_in_output"}
 _episode: ContextVar[Episode] = ContextVar("episode")
+_policy: ContextVar[Policy] = ContextVar("policy")
 
 
 class VerifiersEnvironment(Environment):
@@ -45,6 +46,7 @@ class VerifiersEnvironment(Environment):
         episode, leaf = Episode(messages=[]), self._leaf(example)
         client = PolicyClient(policy, getattr(leaf, "separate_reasoning", False))
         _episode.set(episode)
+        _policy.set(policy)
         _thread_tools(leaf)
         try:
             state = episode.state = await self._env.rollout(dict(example), client, MODEL, dict(leaf.sampling_args))
@@ -144,6 +146,7 @@ def _remembering(init_state: Callable[..., Awaitable[Any]]) -> Callable[..., Awa
         state = await init_state(*args, **kwargs)
         if episode := _episode.get(None):
             episode.state = state
+            state["policy_step"], state["is_evaluation"] = _policy.get().step, _policy.get().evaluation
         return state
 
     return remembering

@@ -10,6 +10,7 @@ from datasets import Dataset
 from orchestrator.worker.envs.interface import PromptTooLongError
 from orchestrator.worker.envs.verifiers.adapter import VerifiersEnvironment
 from testkit.workers import caught_warnings, tool_call
+from tests.envs.support import play
 
 pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 
@@ -161,3 +162,13 @@ async def test_hooks_run_once_however_a_rollout_ends(table, trouble, kind):
     await env.close()
     assert getattr(outcome, "kind", None) == kind
     assert ran == ["env frees box", *([] if trouble else ["scored"]), "rubric frees box", "teardown"]
+
+
+async def test_the_state_has_the_step_from_its_setup_on():
+    class Hinting(vf.SingleTurnEnv):
+        async def setup_state(self, state):
+            state["seen"] = state["policy_step"] + 100 * state["is_evaluation"]
+            return state
+
+    env = adapted(Hinting, lambda state: state["seen"])
+    assert (await play(env, env.examples(False)[0], "a")).reward == 7
