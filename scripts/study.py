@@ -17,6 +17,7 @@ STUDIES = {  # each has `run` and `table`, and most have `curves`
     "presets": presets,
     "reward": races.REWARD,
     "tools": races.TOOLS,
+    "small_race": races.RECIPE,
 }
 
 

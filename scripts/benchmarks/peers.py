@@ -29,9 +29,10 @@ def peer_python(name: str, *requirements: str) -> Path:
     return python
 
 
-def trl_python() -> tuple[Path, dict[str, str]]:
+def trl_python(*more: str) -> tuple[Path, dict[str, str]]:
     """With its variables. It gets the allocator's settings that our own processes give themselves."""
     pinned = (f"{name}=={version(name)}" for name in ("trl", "torch", "transformers"))
-    python = peer_python("trl", *pinned, "aiohttp", "requests")  # its asynchronous trainer's clients
+    clients = "aiohttp", "requests"  # of its asynchronous trainer
+    python = peer_python("trl-and-more" if more else "trl", *pinned, *clients, *more)
     allocator = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_MMAP_MAX_": "0"}
     return python, environment(**allocator, TRANSFORMERS_VERBOSITY="error", TRL_EXPERIMENTAL_SILENCE="1")

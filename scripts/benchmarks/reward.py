@@ -14,5 +14,5 @@ REPEATS = 3
 def run() -> list[Figure]:
     standings = Standings("reward", RACE.threshold)
     for race in (replace(RACE, seed=seed) for seed in range(REPEATS)):
-        standings.add(ours=arms.ours(race, max_staleness=1), trl=arms.trl(race, stop_at_threshold=True))
+        standings.add(ours=arms.ours(race, max_staleness=1), trl=arms.trl(race))
     return [standings.sooner_than("trl", 3.0), standings.steps_faster_than("trl", 3.0)]

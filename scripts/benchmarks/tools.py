@@ -15,7 +15,8 @@ REPEATS = 3
 
 def run() -> list[Figure]:
     standings = Standings("tools", RACE.threshold)
-    for race in (replace(RACE, seed=seed) for seed in range(REPEATS)):
+    for seed in range(REPEATS):
+        race = replace(RACE, seed=seed, threshold=2)  # out of reach, so each has a final reward
         ours = arms.ours(replace(race, steps=OUR_STEPS), MAX_STALENESS)
         standings.add(ours=ours, synchronous=arms.ours(race, 0), trl=arms.trl(race))
     return [

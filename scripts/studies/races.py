@@ -8,12 +8,13 @@ from functools import partial
 
 from scripts.benchmarks import reward, tools
 from scripts.benchmarks.race import arms
+from scripts.studies import recipe_race
 from testkit.race.bootstrap import finish_s, lead
+from testkit.race.puzzles import JUDGED_EVERY
 from testkit.race.standings import Curve
 from testkit.race.task import Race
 from testkit.studies import Figures, Results, Table
 
-RATES = (5e-6, 1e-5, 2e-5)
 TUNING_SEEDS, SEEDS = range(100, 102), range(1, 7)
 _OURS = "inflight-rl"
 
@@ -29,12 +30,14 @@ class Arm:
 class Contest:
     race: Race
     arms: dict[str, Arm]
+    rates: tuple[float, ...] = (5e-6, 1e-5, 2e-5)
+    judged_every: int = 1  # steps
 
     def run(self, results: Results) -> None:
         """Seed by seed, so that a change in the machine's speed touches all arms alike."""
         for seed in TUNING_SEEDS:
             for name in self.arms:
-                for lr in RATES:
+                for lr in self.rates:
                     self._once(results, _tuning(name, lr), name, lr, seed)
         for seed in SEEDS:
             for name in self.arms:
@@ -52,7 +55,7 @@ class Contest:
                         f"{self._best_rate(results, name):g}",
                         ", ".join(map(_seconds, times)),
                         _seconds(statistics.median(times)),
-                        f"{statistics.median(curve.step_s for curve in curves):.1f}",
+                        f"{statistics.median(curve.step_s for curve in curves) / self.judged_every:.2f}",
                         "" if name == _OURS else f"{sooner.ratio:.1f} ({sooner.low:.1f} to {sooner.high:.1f})",
                     ]
                 )
@@ -66,7 +69,7 @@ class Contest:
             shortfall = sum(max(threshold - curve.best, 0) for curve in curves)
             return shortfall, sum(finish_s(curve, threshold) for curve in curves)
 
-        return min(RATES, key=cost)
+        return min(self.rates, key=cost)
 
     def _once(self, results: Results, label: str, name: str, lr: float, seed: int) -> None:
         arm = self.arms[name]
@@ -91,22 +94,27 @@ def _seconds(seconds: float) -> str:
     return "never" if math.isinf(seconds) else f"{seconds:.0f}"
 
 
-_ours, _trl = (partial(start, stop_at_threshold=True) for start in (arms.ours, arms.trl))
 # TRL's asynchronous trainer fills a step by tokens. These budgets hold about as many rollouts as the others' batches.
 REWARD = Contest(
     reward.RACE,
     {
-        _OURS: Arm(_ours, 15, {"max_staleness": 1}),
-        "TRL": Arm(_trl, 15, {}),
+        _OURS: Arm(arms.ours, 15, {"max_staleness": 1}),
+        "TRL": Arm(arms.trl, 15, {}),
         "TRL async, patched": Arm(arms.async_trl, 15, {"max_staleness": 1, "token_budget": 144}),
     },
 )
 TOOLS = Contest(
     tools.RACE,
     {
-        _OURS: Arm(_ours, 15, {"max_staleness": tools.MAX_STALENESS}),
-        "inflight-rl, synchronous": Arm(_ours, 10, {"max_staleness": 0}),
-        "TRL": Arm(_trl, 10, {}),
+        _OURS: Arm(arms.ours, 15, {"max_staleness": tools.MAX_STALENESS}),
+        "inflight-rl, synchronous": Arm(arms.ours, 10, {"max_staleness": 0}),
+        "TRL": Arm(arms.trl, 10, {}),
         "TRL async, patched": Arm(arms.async_trl, 15, {"max_staleness": tools.MAX_STALENESS, "token_budget": 384}),
     },
+)
+RECIPE = Contest(
+    Race(steps=300, threshold=0.5, lr=6e-4, task="reasoning"),
+    {_OURS: Arm(recipe_race.ours, 300, {}), "TRL": Arm(recipe_race.trl, 300, {})},
+    rates=(1.5e-4, 3e-4, 6e-4),
+    judged_every=JUDGED_EVERY,
 )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
@@ -25,6 +26,8 @@ from testkit.race.judge import Judge
 from testkit.race.standings import Curve
 from testkit.race.task import MAX_TOKENS, MODEL, Race
 from testkit.servers import KEY, start_server
+
+Judging = tuple[Callable[[Any], float], float]  # a judge of models, and what it gives the base model
 
 
 def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
@@ -46,14 +49,14 @@ def config_for(race: Race, max_staleness: int) -> dict[str, Any]:
     }
 
 
-def ours(race: Race, max_staleness: int, stop_at_threshold: bool = False) -> Curve:
+def ours(race: Race, max_staleness: int) -> Curve:
     """A step counts once its weights are on disk. They are judged after the run."""
     config = {**config_for(race, max_staleness), "keep": {"weights": "all"}}
     with tempfile.TemporaryDirectory() as folder:
         with Training(Path(folder), config) as training:
             weights = [training.folder.weights.folder(step + 1) for step in range(race.steps)]
             seconds = [training.seconds_until(partial(files.appeared, path)) for path in weights]
-        curve = _judged(race, seconds, weights, stop_at_threshold)
+        curve = judged(_judge(race.task, race.turns), seconds, weights, race.threshold)
     return curve.shown(f"ours with max_staleness {max_staleness}, seed {race.seed}")
 
 
@@ -76,46 +79,52 @@ def async_trl(race: Race, max_staleness: int, token_budget: int) -> Curve:
         seconds = [(path / "written").stat().st_mtime - started for path in weights]
         for path in weights:
             AutoConfig.from_pretrained(MODEL).save_pretrained(path)
-        return _judged(race, seconds, weights, True).shown(f"TRL's async trainer, seed {race.seed}")
+        curve = judged(_judge(race.task, race.turns), seconds, weights, race.threshold)
+    return curve.shown(f"TRL's async trainer, seed {race.seed}")
 
 
-def trl(race: Race, stop_at_threshold: bool = False) -> Curve:
-    python, variables = trl_python()
-    curve = Curve([0.0], [_judge(race.task, race.turns)[1]])
+def trl(race: Race) -> Curve:
+    base_reward = _judge(race.task, race.turns)[1]
+    curve = reported(trl_python(), "with_trl", json.dumps(asdict(race)), base_reward, race.threshold)
+    return curve.shown(f"TRL, seed {race.seed}")
+
+
+def reported(peer: tuple[Path, dict[str, str]], module: str, task: str, base_reward: float, threshold: float) -> Curve:
+    """Of a peer that judges itself. It is stopped at the threshold."""
+    (python, variables), curve = peer, Curve([0.0], [base_reward])
     with tempfile.TemporaryDirectory() as folder:
-        command = [str(python), "-m", "scripts.benchmarks.race.with_trl", json.dumps(asdict(race)), folder]
+        command = [str(python), "-m", f"scripts.benchmarks.race.{module}", task, folder]
         started = time.time()
         with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE) as process:
             for point in map(json.loads, process.stdout or ()):
                 curve.seconds.append(point["time"] - started)
                 curve.rewards.append(point["reward"])
-                if stop_at_threshold and curve.has_reached(race.threshold):
+                if curve.has_reached(threshold):
                     process.kill()
                     break
             else:
                 if process.wait():
                     sys.exit("TRL failed; its output is above.")
-    return curve.shown(f"TRL, seed {race.seed}")
+    return curve
 
 
-def _judged(race: Race, seconds: list[float], weights: list[Path], stop_at_threshold: bool) -> Curve:
-    judge, base_reward = _judge(race.task, race.turns)
+def judged(judging: Judging, seconds: list[float], weights: list[Path], threshold: float) -> Curve:
+    judge, base_reward = judging
     curve = Curve([0.0], [base_reward])
     for at, path in zip(seconds, weights, strict=True):
         curve.seconds.append(at)
-        curve.rewards.append(judge(_load(path)))
-        if stop_at_threshold and curve.has_reached(race.threshold):
+        curve.rewards.append(judge(load(path)))
+        if curve.has_reached(threshold):
             break
     return curve
 
 
 @cache
-def _judge(task: str, turns: int) -> tuple[Judge, float]:
-    """With what it gives the base model."""
+def _judge(task: str, turns: int) -> Judging:
     judge = Judge(task, turns, AutoTokenizer.from_pretrained(MODEL))
-    return judge, judge(_load(MODEL))
+    return judge, judge(load(MODEL))
 
 
-def _load(name: str | Path) -> Any:
+def load(name: str | Path) -> Any:
     disable_progress_bar()
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
