@@ -86,8 +86,11 @@ async def test_python_examples_run(name, block, tmp_path, monkeypatch):
     (tmp_path / "example.py").write_text(block)
     defined = runpy.run_path("example.py")
     if "load_environment" in defined:
-        table = Table(tmp_path, defined["load_environment"](), script=["3"] * 9)
+        env = defined["load_environment"]()
+        table = Table(tmp_path, env, script=[env.examples(False)[0].get("answer", "3")] * 9)
         assert (await table.rollout()).reward > 0
+    elif "by_spread" in defined:
+        assert defined["by_spread"]({"a": SimpleNamespace(spread=0.0)}, 1, temperature=0.1) == {"a": 1}
     else:
         assert defined["best_only"]([0.5, 2.0], None) == [0, 1]
         assert defined["reinforce"](SimpleNamespace(advantages=2.0, logprobs=-3.0), None) == 6

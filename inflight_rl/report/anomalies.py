@@ -6,7 +6,7 @@ Each detector takes an environment's history and yields anomalies. To add one, l
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -68,7 +68,18 @@ class Anomaly:
 
 def find_anomalies(history: EnvHistory) -> list[Anomaly]:
     """Those that single out rollouts best come first."""
-    return [anomaly for detect in _DETECTORS for anomaly in detect(history)] if len(history.curves.reward) else []
+    found = [anomaly for detect in _DETECTORS for anomaly in detect(history)] if len(history.curves.reward) else []
+    levels = history.curves.metrics.get("level")
+    return [_with_levels(anomaly, levels) for anomaly in found] if levels else found
+
+
+def _with_levels(anomaly: Anomaly, levels: Curve) -> Anomaly:
+    """A curriculum moves the training reward too, by what it draws."""
+    old, new = (levels.between(each.first, each.last) for each in (anomaly.shift.before, anomaly.shift.after))
+    if not (old and new):
+        return anomaly
+    moved = f"The mean level of its examples went from {old.level().mean:.3g} to {new.level().mean:.3g} meanwhile."
+    return replace(anomaly, text=f"{anomaly.text} {moved}")
 
 
 def _component_falls(history: EnvHistory) -> Iterator[Anomaly]:

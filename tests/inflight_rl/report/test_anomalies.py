@@ -131,3 +131,11 @@ def test_each_figure_is_the_mean_of_the_steps_that_stand_beside_it(words):
             assert float(figure) == pytest.approx(fmean(values), abs=0.0051), text
             checked += 1
     assert checked == len(re.findall(r"\d\.\d\d", text)) >= 2
+
+
+def test_a_sign_says_how_a_curriculums_levels_moved():
+    rows, groups = history(0, skilled(lambda step: 0.9 if step < 32 else 0.05))
+    for row in rows[1:]:
+        row["env"]["env"]["level"] = 1 if row["step"] < 32 else 4
+    [anomaly] = find_anomalies(EnvHistory(env_curves(rows)["env"], groups, None))
+    assert re.fullmatch("The reward fell .* level of its examples went from 1 to 4 meanwhile.", anomaly.text)
