@@ -27,13 +27,17 @@ class CurriculumConfig(Section):
     difficulty_args: dict[str, Any] = {}
     """Keyword arguments of your own `difficulty`."""
 
+    def rule(self, key: str) -> tuple[str, dict[str, Any]]:
+        """The name and the arguments of "mix" or "difficulty"."""
+        return (self.mix, self.mix_args) if key == "mix" else (self.difficulty, self.difficulty_args)
+
     @model_validator(mode="after")
     def _every_key_acts(self) -> Self:
         for key, built_in in _BUILT_IN.items():
-            rule = getattr(self, key)
+            rule, args = self.rule(key)
             if rule not in (built_in, FIXED) and ":" not in rule:
                 raise ValueError(f'{key} is "{rule}". Set it to "{built_in}", "{FIXED}" or "module:function".')
-            if rule in (built_in, FIXED) and getattr(self, f"{key}_args"):
+            if rule in (built_in, FIXED) and args:
                 raise ValueError(f'{key}_args is for a rule of your own, and {key} is "{rule}". Remove one of them.')
         if self.mix == FIXED == self.difficulty:
             raise ValueError("with mix and difficulty both fixed, nothing adapts. Change one, or remove the table.")

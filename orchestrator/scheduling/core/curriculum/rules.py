@@ -50,14 +50,13 @@ def frontier(histories: dict[float, History], step: int) -> dict[float, float]:
 
 def rule_for(config: CurriculumConfig | None, key: str) -> Rule[Any] | None:
     """That of `mix` or `difficulty`, or None if it is fixed. Raises `ConfigError` if the user's own can't be loaded."""
-    if config is None or (name := getattr(config, key)) == FIXED:
+    name, args = config.rule(key) if config else (FIXED, {})
+    if name == FIXED:
         return None
     built_in: dict[str, Rule[Any]] = {"progress": progress, "frontier": frontier}
     if name in built_in:
         return built_in[name]
-    function = configured_function(
-        f"orchestrator.curriculum.{key}", name, ("histories", "step"), getattr(config, f"{key}_args")
-    )
+    function = configured_function(f"orchestrator.curriculum.{key}", name, ("histories", "step"), args)
     return _checked(function, f'orchestrator.curriculum.{key}: "{name}"')
 
 
