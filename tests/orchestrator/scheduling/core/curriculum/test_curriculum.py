@@ -129,6 +129,7 @@ def climbing(ticket):
     return min(max(0.5 + (2 + ticket.version / 20 - ticket.level) / 2, 0), 1)
 
 
+@pytest.mark.quick
 def test_the_draw_follows_the_frontier_and_revisits_what_is_mastered():
     bench = adapting(levelled(), steps=120).run(rewards=passing(climbing))
     for steps, frontier in ((range(31, 51), 4), (range(101, 121), 7.5)):
