@@ -11,12 +11,13 @@ RACE = Race(steps=5, threshold=0.85, lr=2e-5, task="last word", batch_size=16, g
 MAX_STALENESS = 4
 OUR_STEPS = 8  # stale rollouts may teach less in a step
 REPEATS = 3
+_OUT_OF_REACH = 2.0  # no reward is above 1, so every arm runs to its last step
 
 
 def run() -> list[Figure]:
     standings = Standings("tools", RACE.threshold)
     for seed in range(REPEATS):
-        race = replace(RACE, seed=seed, threshold=2)  # out of reach, so each has a final reward
+        race = replace(RACE, seed=seed, threshold=_OUT_OF_REACH)
         ours = arms.ours(replace(race, steps=OUR_STEPS), MAX_STALENESS)
         standings.add(ours=ours, synchronous=arms.ours(race, 0), trl=arms.trl(race))
     return [

@@ -24,6 +24,7 @@ class Arm:
     start: Callable[..., Curve]
     steps: int  # after which it has never got there
     options: dict[str, object]
+    synchronous: bool = False  # it learns the same whatever the tools' latency, so it is tuned without any
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,13 @@ class Contest:
     def run(self, results: Results) -> None:
         """Seed by seed, so that a change in the machine's speed touches all arms alike."""
         for seed in TUNING_SEEDS:
-            for name in self.arms:
+            for name, arm in self.arms.items():
+                race = replace(self.race, tool_median_s=0.0) if arm.synchronous else self.race
                 for lr in self.rates:
-                    self._once(results, _tuning(name, lr), name, lr, seed)
+                    _once(results, _tuning(name, lr), arm, replace(race, lr=lr), seed)
         for seed in SEEDS:
-            for name in self.arms:
-                self._once(results, name, name, self._best_rate(results, name), seed)
+            for name, arm in self.arms.items():
+                _once(results, name, arm, replace(self.race, lr=self._best_rate(results, name)), seed)
 
     def table(self, results: Results) -> Table:
         lines: Table = [["system", "rate", "seconds, each seed", "median", "seconds a step", "our lead"]]
@@ -71,10 +73,10 @@ class Contest:
 
         return min(self.rates, key=cost)
 
-    def _once(self, results: Results, label: str, name: str, lr: float, seed: int) -> None:
-        arm = self.arms[name]
-        race = replace(self.race, steps=arm.steps, lr=lr)
-        results.once(label, seed, [asdict(race), arm.options], partial(_measure, arm, replace(race, seed=seed)))
+
+def _once(results: Results, label: str, arm: Arm, race: Race, seed: int) -> None:
+    race = replace(race, steps=arm.steps)
+    results.once(label, seed, [asdict(race), arm.options], partial(_measure, arm, replace(race, seed=seed)))
 
 
 def _measure(arm: Arm, race: Race) -> Figures:
@@ -107,8 +109,8 @@ TOOLS = Contest(
     tools.RACE,
     {
         _OURS: Arm(arms.ours, 15, {"max_staleness": tools.MAX_STALENESS}),
-        "inflight-rl, synchronous": Arm(arms.ours, 10, {"max_staleness": 0}),
-        "TRL": Arm(arms.trl, 10, {}),
+        "inflight-rl, synchronous": Arm(arms.ours, 10, {"max_staleness": 0}, synchronous=True),
+        "TRL": Arm(arms.trl, 10, {}, synchronous=True),
         "TRL async, patched": Arm(arms.async_trl, 15, {"max_staleness": tools.MAX_STALENESS, "token_budget": 384}),
     },
 )

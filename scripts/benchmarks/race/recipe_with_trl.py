@@ -2,30 +2,17 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
+from transformers import AutoTokenizer, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
 
+from scripts.benchmarks.race.reporter import Reporter
 from scripts.benchmarks.race.trl_settings import SETTINGS
 from testkit.race.puzzles import JUDGED_EVERY, PuzzleJudge, prompt_of, puzzles_of
-
-
-class Reporter(TrainerCallback):
-    """Judges the model with the clock stopped."""
-
-    def __init__(self, judge: PuzzleJudge) -> None:
-        self._judge, self._judging_s = judge, 0.0
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if state.global_step % JUDGED_EVERY == 0:
-            ended = time.time()
-            print(json.dumps({"time": ended - self._judging_s, "reward": self._judge(parts["model"])}), flush=True)
-            self._judging_s += time.time() - ended
 
 
 def main(recipe: dict[str, Any], folder: Path) -> None:
@@ -54,7 +41,8 @@ def main(recipe: dict[str, Any], folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     rows = Dataset.from_list([{"prompt": prompt_of(puzzle), "index": at} for at, puzzle in enumerate(mixed)])
     judge = PuzzleJudge([puzzles for _, puzzles in drawn], tokenizer, settings.max_completion_length)
-    trainer = GRPOTrainer(model, solved, settings, rows, processing_class=tokenizer, callbacks=[Reporter(judge)])
+    reporter = Reporter(judge, JUDGED_EVERY)
+    trainer = GRPOTrainer(model, solved, settings, rows, processing_class=tokenizer, callbacks=[reporter])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
 

@@ -3,29 +3,17 @@
 import asyncio
 import json
 import sys
-import time
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
+from transformers import AutoTokenizer, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
 
+from scripts.benchmarks.race.reporter import Reporter
 from scripts.benchmarks.race.trl_settings import SETTINGS
 from testkit.race.judge import Judge
 from testkit.race.task import MAX_TOKENS, MODEL, Race, Tool, examples, reward
-
-
-class Reporter(TrainerCallback):
-    """Judges each step's model with the clock stopped."""
-
-    def __init__(self, race: Race, tokenizer: Any) -> None:
-        self._judge, self._judging_s = Judge(race.task, race.turns, tokenizer), 0.0
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        ended = time.time()
-        print(json.dumps({"time": ended - self._judging_s, "reward": self._judge(parts["model"])}), flush=True)
-        self._judging_s += time.time() - ended
 
 
 class Rollouts:
@@ -85,7 +73,7 @@ def main(race: Race, folder: str) -> None:
         settings,
         Dataset.from_list(examples(race.task, race.turns)[0]),
         processing_class=tokenizer,
-        callbacks=[Reporter(race, tokenizer)],
+        callbacks=[Reporter(Judge(race.task, race.turns, tokenizer))],
         rollout_func=Rollouts(race) if race.turns > 1 else None,
     )
     trainer.remove_callback(PrinterCallback)
