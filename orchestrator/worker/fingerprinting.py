@@ -12,6 +12,7 @@ import msgspec
 from orchestrator.protocol.fingerprints import CONTENT_BYTES, ID_BYTES, Fingerprints, Rows, each_content
 from orchestrator.worker.code_digest import code_digests
 from orchestrator.worker.envs.interface import Examples
+from orchestrator.worker.reading import is_table, source_of, would_overrun
 
 _SAMPLED_ROWS = 16
 _BATCH_ROWS = 1024
@@ -36,13 +37,8 @@ def overlap(train: Examples, held_out: Examples, count: int) -> int:
     return sum(content in shared for content in unseen)
 
 
-def _source(examples: Examples) -> Any:
-    """A list of examples may name the rows that it is made from."""
-    return getattr(examples, "source", examples)
-
-
 def _sample(examples: Examples) -> bytes:
-    source, count = _source(examples), len(examples)
+    source, count = source_of(examples), len(examples)
     positions = sorted({index * count // _SAMPLED_ROWS for index in range(_SAMPLED_ROWS)}) if count else []
     first, again = (_hash_rows(source[position] for position in positions) for _ in range(2))
     return first[0] if first == again else b""
@@ -50,17 +46,15 @@ def _sample(examples: Examples) -> bytes:
 
 def _hashes(examples: Examples, count: int) -> tuple[bytes, bytes]:
     """Of the first `count` rows. Both are empty if that would take too long, as with rows made on demand."""
-    source = _source(examples)
-    is_table = hasattr(source, "column_names") and hasattr(source, "select")  # of Hugging Face
-    limit_s = _STORED_S if is_table or isinstance(source, list | tuple) else _ON_DEMAND_S
+    source = source_of(examples)
+    limit_s = _STORED_S if is_table(source) or isinstance(source, list | tuple) else _ON_DEMAND_S
     contents, ids, start, size, started = bytearray(), bytearray(), 0, _SAMPLED_ROWS, time.monotonic()
     while start < count:
-        elapsed_s = time.monotonic() - started
-        if elapsed_s > limit_s / 10 and elapsed_s * count > limit_s * start:
+        if would_overrun(started, start, count, limit_s):
             return b"", b""
         end = min(start + size, count)
         rows: Iterable[Any]
-        if is_table:  # a slice comes as columns, many times quicker than row by row
+        if is_table(source):  # a slice comes as columns, many times quicker than row by row
             columns = source[start:end]
             rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
         else:

@@ -8,6 +8,7 @@ from typing import Any
 from inflight_common.errors import ConfigError
 from orchestrator.protocol.levels import MOST_LEVELS, Levels
 from orchestrator.worker.envs.interface import Examples
+from orchestrator.worker.reading import is_table, source_of, would_overrun
 
 _COLUMN = "difficulty"
 _READING_S = 60
@@ -36,12 +37,12 @@ def read_levels(examples: Examples) -> Levels | None:
 
 def _column(examples: Examples) -> Iterable[Any]:
     """A list of examples may give its `difficulties` without making the rows."""
-    source: Any = getattr(examples, "source", examples)
+    source = source_of(examples)
     for each in (examples, source):
         column: Iterable[Any] | None = getattr(each, "difficulties", None)
         if column is not None:
             return column
-    if hasattr(source, "column_names"):  # of Hugging Face
+    if is_table(source):
         cells: list[Any] = source.select_columns(_COLUMN)[:][_COLUMN] if _COLUMN in source.column_names else []
         return cells
     if isinstance(source, list | tuple) or (len(examples) and _COLUMN in examples[0]):
@@ -52,8 +53,7 @@ def _column(examples: Examples) -> Iterable[Any]:
 def _row_by_row(examples: Examples) -> Iterator[Any]:
     started = time.monotonic()
     for position in range(len(examples)):
-        elapsed_s = time.monotonic() - started
-        if elapsed_s > _READING_S / 10 and elapsed_s * len(examples) > _READING_S * position:
+        if would_overrun(started, position, len(examples), _READING_S):
             raise ConfigError(
                 f"making every example to read its {_COLUMN} would take over {_READING_S} seconds. "
                 f"Make them with inflight_rl.env.ByLevel, {_OR_FIX}"

@@ -4,7 +4,7 @@ from frozen_lake.lake import Lake, draw_maps
 
 from inflight_rl.env import Env
 
-SIZE, MOST_MOVES = 4, 8
+SIZE = 4
 
 
 def crossed(won):
@@ -18,7 +18,7 @@ def load_environment(system_prompt, held_out, seed=0):
 
     async def rollout(example, policy):
         lake = Lake(example["rows"])
-        for _ in range(MOST_MOVES):
+        for _ in range(lake.most_moves):
             lake.move((await policy.chat(lake.prompt(system_prompt))).text)
             if lake.ended:
                 break

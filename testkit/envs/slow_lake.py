@@ -7,7 +7,7 @@ import frozen_lake
 from frozen_lake.lake import MOVES, Lake, draw_maps
 
 from inflight_rl.env import Env
-from testkit.envs.lake import MOST_MOVES, SIZE, crossed
+from testkit.envs.lake import SIZE, crossed
 
 HARD_HOLES, HARD_SLOWDOWN = 4, 4
 # The mirrored game has its own names for the moves. With the same names, the warm-up never has to tell the games
@@ -29,7 +29,7 @@ def load_environment(mirrored=False, move_s=0.0, held_out_hard=False):
     async def rollout(example, policy):
         lake = Lake(example["rows"])
         wait_s = move_s * random.lognormvariate(0, 0.5) * (HARD_SLOWDOWN if is_hard(example["rows"]) else 1)
-        for _ in range(MOST_MOVES):
+        for _ in range(lake.most_moves):
             await asyncio.sleep(wait_s)
             move = (await policy.chat(lake.prompt(""))).text
             lake.move(move.translate(_FROM_COMPASS) if mirrored else move)

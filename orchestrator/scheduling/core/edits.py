@@ -1,6 +1,7 @@
 """Brings a stored state in line with what the user has edited since. Only a snapshot keeps the result."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from contracts.config.scheduling import SchedulingConfig
 from orchestrator.scheduling.core.journal import Entry, Failures, Place
@@ -19,6 +20,8 @@ def adapt(stored: Entry, config: SchedulingConfig, specs: Sequence[LaneSpec], se
         if recoded or not config.curriculum:  # a jump in the reward, or across a gap, would look like progress
             stored.tallies.pop(spec.name, None)
             stored.streaks.pop(spec.name, None)
+            for place in _places(stored, spec.name):
+                place.outcome = None
         if recoded:
             for place in _places(stored, spec.name):
                 _unscore(stored, place, config, config.group_size(spec.config))
@@ -53,10 +56,9 @@ def move_examples(
             stored.places[place.key] = None
         place.example = moved(place.example)
     state.returned = [moved(example) for example in state.returned if moved(example) != REMOVED]
-    stored.pools[name] = {moved(example): pool for example, pool in pools.items() if moved(example) != REMOVED}
-    stored.failures[name] = {moved(example): each for example, each in failures.items() if moved(example) != REMOVED}
-    streaks = stored.streaks.get(name, {})
-    stored.streaks[name] = {moved(example): count for example, count in streaks.items() if moved(example) != REMOVED}
+    by_example: tuple[dict[str, dict[int, Any]], ...] = stored.pools, stored.failures, stored.streaks
+    for table in by_example:
+        table[name] = {moved(old): each for old, each in table.get(name, {}).items() if moved(old) != REMOVED}
     state.examples = spec.examples
     kept = {moved(example) for example in passed} - {REMOVED}
     _go_on_without(stored, name, kept.union(range(spec.examples, spec.examples + len(remembered))))
