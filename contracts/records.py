@@ -10,6 +10,7 @@ import struct
 import sys
 from array import array
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -40,6 +41,19 @@ def unpack_floats(packed: bytes) -> list[float]:
     return array("f", packed).tolist()
 
 
+class Candidates(Struct, kw_only=True):
+    """For each token of a completion, the sampler's likeliest tokens at that place, likeliest first."""
+
+    counts: bytes  # one byte for each completion id: how many of the following are its own
+    ids: bytes  # int32
+    logprobs: bytes  # float32
+    exhaustive: bool  # top-k or top-p kept only these, and the probabilities are normalised over them
+
+    def id_lists(self) -> list[list[int]]:
+        ids = iter(unpack_ids(self.ids))
+        return [list(islice(ids, count)) for count in self.counts]
+
+
 class Call(Struct, kw_only=True, omit_defaults=True):
     """One request to the model, as the server saw it.
 
@@ -59,6 +73,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     finish_reason: str = "stop"
     loss_mask: bytes | None = None  # one byte for each completion id, 0 where it is not trained; None trains all
     teacher_logprobs: bytes | None = None  # float32, one for each completion id
+    candidates: Candidates | None = None
 
 
 class Conversation(Struct, kw_only=True, omit_defaults=True):

@@ -72,7 +72,9 @@ SCENARIOS = {
     "the chat template drops the reasoning of earlier turns": AS_SAMPLED,
     "sampling is at a temperature other than 1": [RATIOS_ARE_ONE],
     "sampling is narrowed by top-p or top-k": [
-        "test_scenarios.py::test_sampling_that_the_trainer_would_not_normalise_alike_is_refused"
+        "test_scenarios.py::test_sampling_that_the_trainer_would_not_normalise_alike_is_refused",
+        "trainer/test_candidates.py::test_a_token_is_trained_over_the_set_that_the_sampler_kept",
+        "end_to_end/test_narrowed_sampling.py::test_with_top_p_the_trainer_matches_the_server_on_fresh_tokens",
     ],
     "packed samples might see each other": [
         f"{ISOLATION}::test_altering_the_first_of_two_packed_samples_leaves_the_second_as_it_was"
@@ -146,7 +148,7 @@ def test_each_scenario_has_tests_and_they_exist(scenario):
         assert name in names_in(ROOT / "tests" / path), f"tests/{path} has no {name}"
 
 
-@pytest.mark.parametrize("sampling", [{"top_p": 0.8}, {"top_k": 20}])
+@pytest.mark.parametrize("sampling", [{"top_p": 0.8}, {"top_k": 129}])
 def test_sampling_that_the_trainer_would_not_normalise_alike_is_refused(sampling):
     def load(**orchestrator):
         return load_config({"output_dir": "run", "model": {"name": "m"}, "orchestrator": orchestrator})

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from loguru import logger
 from torch import Tensor
 
 from contracts.config import Config
@@ -22,6 +23,7 @@ from trainer.layout.tree import Tree, joined
 from trainer.losses import Objective, Tokens
 from trainer.metrics import TrainingMetrics
 from trainer.model import resources
+from trainer.model.head import candidate_table
 from trainer.model.load import load_policy
 from trainer.model.policy import PolicyModel
 from trainer.optimizer import Optimizer
@@ -41,6 +43,7 @@ class Learner:
         self._world, self._load = world, partial(load, world=world, text=text)
         self.policy = self._load(config)
         self._reference: PolicyModel | None = None
+        self._has_warned = False
         self.optimizer = Optimizer(self.policy.model, config, world)
         self._flops = resources.Flops(self.policy.model)
         self.between_passes: Callable[[], object] = lambda: None  # called equally often on every rank
@@ -143,6 +146,8 @@ class Learner:
             group, body = encoded.group, encoded.decode_body()
             check_group(group, body, self.policy.vocabulary)
             counts = trained_tokens(group, body)
+            if self._algorithm.likeliest_tokens and not all(call.candidates for call in body.calls):
+                self._warn_of_no_candidates()
             normaliser += counts.total() if self._algorithm.reduction == "token" else len(counts)
             has_advantage = group.distill_weight or any(group.rollouts[index].advantage for index in counts)
             if has_advantage or not self._objective.needs_advantage:
@@ -154,6 +159,11 @@ class Learner:
             metrics.groups.append(group)
         return _Work(self._share(trees), normaliser)
 
+    def _warn_of_no_candidates(self) -> None:
+        if not self._has_warned:
+            logger.warning("some groups were sampled for another loss, so they are masked but not centered")
+        self._has_warned = True
+
     def _share(self, trees: list[list[TokenPath]]) -> list[list[TokenPath]]:
         budget = resources.micro_batch_tokens(self._config, self._world.device)
         return plan(trees, self._world.size, budget, self.policy.trees)[self._world.rank]
@@ -164,7 +174,7 @@ class Learner:
         That is when its entropy is most wanted. And a server with the wrong model may earn no advantage, ever.
         """
         for tree in map(Tree, self._share(list(metrics.measure_only.values()))):
-            logprobs, entropy = self.policy.score(tree)
+            logprobs, entropy, _ = self.policy.score(tree)
             never = torch.zeros_like(logprobs, dtype=torch.bool)
             metrics.add_gaps(tree, logprobs)
             metrics.add_tokens(tree, entropy, logprobs - self._sampler_logprobs(tree), never, never)
@@ -172,7 +182,7 @@ class Learner:
     def backward(self, tree: Tree, metrics: TrainingMetrics, before: Tensor | None = None) -> None:
         """`before`: the log-probabilities as the step began, if the policy has been updated since."""
         reference = self._reference_logprobs(tree)
-        logprobs, entropy = self.policy(tree)
+        logprobs, entropy, candidates = self.policy(tree)
         if not tree.calls:
             logprobs.sum().backward()
             return
@@ -187,6 +197,8 @@ class Learner:
             reference_logprobs=reference,
             advantages=self._advantages(tree, logprobs.detach()),
             calls=torch.as_tensor(tree.each_target(range(len(calls))), device=self._world.device),
+            candidate_logprobs=candidates,
+            candidate_sampler_logprobs=candidate_table(tree, self._tensor(tree.candidate_sampler_logprobs)),
         )
         terms, masked, clipped = self._objective(tokens)
         loss = terms @ self._tensor(tree.each_target(map(self._weight, calls))).to(terms.dtype)

@@ -11,11 +11,12 @@ from inflight_common.errors import RunError
 from inflight_common.user_code import configured_function
 
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
+_LEAST_TAIL = 1e-5  # below it, 1 less a sum in float32 is mostly rounding
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """The trained tokens of a micro-batch. Every tensor has one value for each. A call is never split."""
+    """The trained tokens of a micro-batch. Every tensor has one entry for each. A call is never split."""
 
     logprobs: Tensor  # the trainer's, with gradient
     entropy: Tensor  # with gradient
@@ -24,6 +25,9 @@ class Tokens:
     reference_logprobs: Tensor | None  # the base model's, if `kl_weight` is set
     advantages: Tensor
     calls: Tensor  # the number of the token's call, from 0
+    # With top-k or score centering, a line for each token: of the sampler's likeliest tokens at its place.
+    candidate_logprobs: Tensor | None = None  # with gradient
+    candidate_sampler_logprobs: Tensor | None = None
 
     def call_sum(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over its call."""
@@ -51,6 +55,25 @@ def masked_ratio(tokens: Tokens, settings: AlgorithmConfig) -> Terms:
     return Terms(settings.drift_penalty * log_ratio.square() - gain, masked=masked)
 
 
+def score_centering(tokens: Tokens, settings: AlgorithmConfig) -> Terms:
+    """Masked importance sampling, less its mean under the sampler, so that a mask can't make the policy drift."""
+
+    def keeps(ratio: Tensor) -> Tensor:
+        return ((ratio >= settings.min_ratio) & (ratio <= settings.max_ratio)).float()
+
+    def tail(logprobs: Tensor) -> Tensor:
+        return (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=_LEAST_TAIL)
+
+    candidates, sampler = tokens.candidate_logprobs, tokens.candidate_sampler_logprobs
+    assert candidates is not None
+    assert sampler is not None
+    ratio, fixed = _exp(tokens.logprobs.detach() - tokens.sampler_logprobs), candidates.detach()
+    # The unlisted tokens count as one. Their score is minus that of the listed ones, since all add up to 0.
+    mean_weights = fixed.exp() * (keeps(_exp(fixed - sampler)) - keeps(tail(fixed) / tail(sampler)))
+    centered = keeps(ratio) * ratio * tokens.logprobs - (mean_weights * candidates).sum(-1)
+    return Terms(-tokens.advantages * centered, masked=keeps(ratio) == 0)
+
+
 def ppo(tokens: Tokens, settings: AlgorithmConfig) -> Terms:
     return _clipped(_exp(tokens.logprobs - tokens.old_logprobs), tokens.advantages, settings)
 
@@ -69,7 +92,7 @@ def cispo(tokens: Tokens, settings: AlgorithmConfig) -> Terms:
     return Terms(-weight * tokens.advantages * tokens.logprobs, clipped=ratio > settings.max_ratio)
 
 
-_BUILT_IN: dict[str, Loss] = {"masked_ratio": masked_ratio, "ppo": ppo, "gspo": gspo, "cispo": cispo}
+_BUILT_IN: dict[str, Loss] = {loss.__name__: loss for loss in (masked_ratio, score_centering, ppo, gspo, cispo)}
 
 
 class Objective:

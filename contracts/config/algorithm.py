@@ -8,7 +8,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from contracts.config.section import AMERICAN_SPELLINGS, EitherSpelling, Section
 
 ADVANTAGES = ("centred", "grpo", "rloo", "maxrl", "gdpo")
-LOSSES = ("masked_ratio", "ppo", "gspo", "cispo")
+LOSSES = ("masked_ratio", "ppo", "gspo", "cispo", "score_centering")
+_RATIO_TO_SAMPLER = ("masked_ratio", "score_centering")
+_CENTERED_TOKENS = 8
 
 # The papers sample from the policy that they update. Truncated correction keeps their losses sound on stale rollouts,
 # and changes nothing on fresh ones.
@@ -51,8 +53,9 @@ class AlgorithmConfig(Section):
     """Leave truncated rollouts out of the loss. Their rewards still count in the group's baseline."""
 
     loss: str = Field(default="masked_ratio", examples=[*LOSSES])
-    """One of masked_ratio, ppo, gspo and cispo, or your own function as "module:name". masked_ratio corrects for
-    off-policy tokens itself, by importance sampling; the others leave that to `old_policy` and `correction`."""
+    """One of masked_ratio, score_centering, ppo, gspo and cispo, or your own function as "module:name". The first two
+    correct for off-policy tokens themselves, by importance sampling; the others leave that to `old_policy` and
+    `correction`."""
     loss_args: dict[str, Any] = {}
     """Keyword arguments of your own loss function."""
     reduction: Literal["token", "sequence", "constant"] = "token"
@@ -70,8 +73,10 @@ class AlgorithmConfig(Section):
     """ppo and gspo: the ratio is clipped at 1 minus this."""
     clip_high: PositiveFloat = 0.2
     """ppo and gspo: the ratio is clipped at 1 plus this."""
+    min_ratio: float = Field(default=0.5, ge=0, lt=1)
+    """score_centering: masks a token whose importance sampling ratio is below this."""
     max_ratio: PositiveFloat = 5
-    """cispo: the cap on the importance sampling ratio."""
+    """cispo: the cap on the importance sampling ratio. score_centering: masks a token whose ratio is above this."""
     correction: Literal["none", "truncate", "mask"] = "none"
     """Importance sampling for off-policy rollouts. It weighs the loss by old policy over sampler: capped at
     `correction_max` (truncated importance sampling), or zero outside the two bounds (masked importance sampling)."""
@@ -93,13 +98,18 @@ class AlgorithmConfig(Section):
             return 'trainer.algorithm.advantage = "gdpo"'
         return f"trainer.algorithm.minibatches = {self.minibatches}" if self.minibatches > 1 else None
 
+    @property
+    def likeliest_tokens(self) -> int:
+        """How many of the sampler's likeliest tokens the loss needs, at each place of a reply."""
+        return _CENTERED_TOKENS if self.loss == "score_centering" else 0
+
     @model_validator(mode="after")
     def _apply_preset(self) -> Self:
         # Past `model_fields_set`, so that a saved config holds only what was written.
         self.__dict__.update({k: v for k, v in PRESETS[self.preset].items() if k not in self.model_fields_set})
         if self.preset == "dapo" and self.minibatches == 1 and not self.model_fields_set & _RATIO_KEYS:
             self.__dict__["old_policy"] = "sampler"  # a ratio to the trainer would be 1, and never reach the clip
-        if self.loss == "masked_ratio" or self.old_policy == "sampler":
+        if self.loss in _RATIO_TO_SAMPLER or self.old_policy == "sampler":
             if "correction" in self.model_fields_set and self.correction != "none":
                 raise ValueError("this loss's ratio is to the sampler, so correction would count it twice. Remove it.")
             self.__dict__["correction"] = "none"
@@ -109,21 +119,25 @@ class AlgorithmConfig(Section):
                 raise ValueError(f'{key} "{name}" is unknown. Choose {", ".join(known)}, or give "module:function".')
         if self.correction == "mask" and self.correction_min >= self.correction_max:
             raise ValueError("correction_min must be below correction_max, or every token is masked.")
+        if self.loss == "score_centering" and self.max_ratio <= 1:
+            raise ValueError("max_ratio must be above 1 with score_centering, or fresh tokens are masked.")
         self._refuse_unused_keys()
         return self
 
     def _refuse_unused_keys(self) -> None:
         own = self.loss not in LOSSES  # it is handed these settings, and may read any
         moves = self.minibatches > 1 or self.old_policy == "sampler"
+        centers = self.loss == "score_centering"
         moving = 'and either minibatches above 1 or old_policy = "sampler" (the ratio is 1 otherwise)'
         needs = [
             (["advantage_args"], self.advantage not in ADVANTAGES or not self.advantage_args, _OWN.format("advantage")),
             (["loss_args"], own or not self.loss_args, _OWN.format("loss")),
             (["overlong_share"], self.overlong_penalty > 0, "overlong_penalty above 0"),
             (["max_probability_shift", "drift_penalty"], own or self.loss == "masked_ratio", 'loss = "masked_ratio"'),
-            (["old_policy"], self.loss != "masked_ratio", "a loss other than masked_ratio"),
+            (["old_policy"], self.loss not in _RATIO_TO_SAMPLER, "a loss other than masked_ratio and score_centering"),
             (["clip_low", "clip_high"], own or (self.loss in ("ppo", "gspo") and moves), f"ppo or gspo, {moving}"),
-            (["max_ratio"], own or (self.loss == "cispo" and moves), f'loss = "cispo", {moving}'),
+            (["min_ratio"], own or centers, 'loss = "score_centering"'),
+            (["max_ratio"], own or centers or (self.loss == "cispo" and moves), f"score_centering, or cispo {moving}"),
             (["correction_level", "correction_max"], self.correction != "none", "a correction"),
             (["correction_min"], self.correction == "mask", 'correction = "mask"'),
         ]

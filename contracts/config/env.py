@@ -9,6 +9,10 @@ from contracts.config.scheduling import LaneConfig
 from contracts.config.section import Section, ServerUrl
 from contracts.config.venv import VenvConfig
 
+MOST_TOP_K = 128  # in training, where a server lists every token that it kept
+ROOM_FOR_TIES = 8  # top-k also keeps the tokens that tie with the kth, as some do in bfloat16
+MOST_TOP_LOGPROBS = MOST_TOP_K + ROOM_FOR_TIES
+
 
 class SamplingConfig(Section):
     max_tokens: PositiveInt | None = None
@@ -16,9 +20,9 @@ class SamplingConfig(Section):
     temperature: NonNegativeFloat = 1.0
     """0, greedy decoding, is for evaluation only."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """For evaluation only."""
+    """Sample from the fewest tokens that have this much of the probability. In training, it needs a `top_k`."""
     top_k: PositiveInt | None = None
-    """For evaluation only."""
+    """Sample from this many of the likeliest tokens. In training, at most 128."""
     stop: list[str] = []
     """Strings that end a call."""
     chat_template_kwargs: dict[str, Any] = {}

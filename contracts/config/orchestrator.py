@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.curriculum import SHARE_LIMITS
-from contracts.config.env import EnvConfig, SamplingConfig
+from contracts.config.env import MOST_TOP_K, EnvConfig, SamplingConfig
 from contracts.config.scheduling import SchedulingConfig
 from contracts.config.section import Section
 
@@ -76,10 +76,11 @@ class OrchestratorConfig(SchedulingConfig):
     @model_validator(mode="after")
     def _trainer_can_match_the_sampling(self) -> Self:
         for sampling in (self.sampling, *map(self.sampling_of, self.env)):
-            if sampling.top_p < 1 or sampling.top_k is not None:
+            if (sampling.top_p < 1 and not sampling.top_k) or (sampling.top_k or 0) > MOST_TOP_K:
                 raise ValueError(
-                    "sampling.top_p and top_k renormalise the server's probabilities, which would bias the gradient. "
-                    "Remove them, or move them to orchestrator.eval.sampling."
+                    f"sampling.top_p and top_k would bias the gradient, unless a top_k of at most {MOST_TOP_K} lets "
+                    "the server list the tokens that it kept. Set top_k = 20, or move both to "
+                    "orchestrator.eval.sampling."
                 )
             if sampling.temperature < 0.01:  # vLLM raises anything lower to this, which the trainer wouldn't know
                 raise ValueError(

@@ -2,7 +2,7 @@
 
 import math
 
-from contracts.records import ID_BYTES, Body, Call, EncodedGroup
+from contracts.records import ID_BYTES, Body, Call, Candidates, EncodedGroup
 from contracts.store.checked_json import MALFORMED
 
 
@@ -33,6 +33,8 @@ def _defect_of_calls(body: Body, rollouts: int) -> str | None:
             return f"whose call {index} ends in part of a token id"
         if not _lengths_agree(call):
             return "with a call whose log-probabilities or mask don't match its sampled tokens"
+        if call.candidates and not _candidates_agree(call.candidates, call):
+            return f"whose call {index} has candidates that don't match its sampled tokens"
         if not 0 < call.temperature < math.inf:
             return f"whose call {index} has a temperature of {call.temperature}"
         lengths.append(call.shared + (len(call.prompt_tail) + len(call.completion_ids)) // ID_BYTES)
@@ -44,3 +46,9 @@ def _lengths_agree(call: Call) -> bool:
     teacher = size if call.teacher_logprobs is None else len(call.teacher_logprobs)
     mask = size if call.loss_mask is None else len(call.loss_mask) * ID_BYTES
     return size == len(call.logprobs) == teacher == mask
+
+
+def _candidates_agree(candidates: Candidates, call: Call) -> bool:
+    counts = candidates.counts
+    whole = sum(counts) * ID_BYTES == len(candidates.ids) == len(candidates.logprobs)
+    return whole and len(counts) * ID_BYTES == len(call.completion_ids) and 0 not in counts

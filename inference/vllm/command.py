@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from contracts.config import Config
+from contracts.config.env import MOST_TOP_LOGPROBS
 from inference import guard
 from inference.seed import server_seed
 from inference.vllm.flags import check_flags
@@ -74,6 +75,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--max-model-len": config.model.max_seq_len,
         "--chat-template": config.model.chat_template and Path(config.model.chat_template).absolute(),
         "--logprobs-mode": "processed_logprobs",  # with the temperature, as the trainer computes them
+        "--max-logprobs": MOST_TOP_LOGPROBS,
         "--seed": server_seed(config),
         "--tensor-parallel-size": settings.tensor_parallel_size,
         "--data-parallel-size": _data_parallel_size(config, vllm),

@@ -69,6 +69,7 @@ def _calls(body: Body, prompts: list[bytes], rollout: int) -> list[dict[str, Any
             "prompt_ids": unpack_ids(prompt),
             "completion_ids": unpack_ids(call.completion_ids),
             "logprobs": unpack_floats(call.logprobs),
+            "kept_ids": call.candidates.id_lists() if call.candidates and call.candidates.exhaustive else None,
             "version": call.version,
             "end_version": call.end_version,
             "temperature": call.temperature,

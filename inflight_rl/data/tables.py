@@ -27,6 +27,7 @@ _CALL = pa.struct(
         "prompt_ids": pa.list_(pa.int32()),
         "completion_ids": pa.list_(pa.int32()),
         "logprobs": pa.list_(pa.float32()),
+        "kept_ids": pa.list_(pa.list_(pa.int32())),
         "version": pa.int64(),
         "end_version": pa.int64(),
         "temperature": pa.float64(),

@@ -64,6 +64,7 @@ class Load(Struct, kw_only=True):
     limits: Limits = Limits()
     fingerprint_rows: bool = False
     read_levels: bool = False
+    likeliest_tokens: int = 0  # to record at each place of a reply that is trained on
     log: str = ""  # its own file
     json_logs: bool = False
 

@@ -5,17 +5,32 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+IMPOSSIBLE = -9999.0  # the log-probability of a token that could not be sampled, since JSON has no infinity
 
-class TokenLogprob(Struct, gc=False):
+
+class Alternative(Struct, gc=False):
+    token: str
     logprob: float
+
+
+class TokenLogprob(Struct, gc=False, omit_defaults=True):
+    logprob: float
+    top_logprobs: tuple[Alternative, ...] | None = None
 
 
 class Logprobs(Struct):
     content: list[TokenLogprob] | None = None  # from the chat route
-    token_logprobs: list[float] | None = None  # from the completions route
+    token_logprobs: list[float] | None = None  # from the completions route, as is the next
+    top_logprobs: list[dict[str, float] | None] | None = None
 
     def values(self) -> list[float]:
         return self.token_logprobs or [token.logprob for token in self.content or []]
+
+    def alternatives(self) -> list[dict[str, float]]:
+        """For each sampled token, the top log-probabilities by their token's spelling."""
+        if self.content:
+            return [{each.token: each.logprob for each in token.top_logprobs or ()} for token in self.content]
+        return [each or {} for each in self.top_logprobs or []]
 
 
 class VersionSpan(Struct):

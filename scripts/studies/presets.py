@@ -16,6 +16,9 @@ _TRAINED_ON_REWARDS = {
     **{name: {"trainer": {"algorithm": {"preset": name, "advantage": None}}} for name in PRESETS},
     "dppo, maxrl": {},  # the recipe's own
     "dppo, maxrl, LoRA": {"trainer": {"lora": {"rank": 8}, "lr": 3e-3}},
+    "dppo, maxrl, top-p": {  # evaluated on the whole vocabulary, as the others are
+        "orchestrator": {"sampling": {"top_p": 0.8, "top_k": 20}, "eval": {"sampling": {"top_p": 1, "top_k": 1000}}}
+    },
 }
 _DISTILLED = "distillation"
 _TEACHER = {"sft": {"args": {"wander": False}}}  # it has learned the shortest ways

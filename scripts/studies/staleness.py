@@ -23,6 +23,7 @@ ARMS = {"0": _arm(0, {})} | {  # on fresh rollouts, both losses have the same gr
     for bound in (2, 8, 32)
     for name, algorithm in (("corrected", {}), ("uncorrected", _UNCORRECTED))
 }
+ARMS |= {f"{bound}, centered": _arm(bound, {"loss": "score_centering"}) for bound in (8, 32)}
 
 
 def run(results: Results) -> None:

@@ -8,10 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from contracts.records import ID_BYTES, Body, Call, Group, shared_ids
+from contracts.records import ID_BYTES, Body, Call, Candidates, Group, shared_ids
 from inflight_common.errors import RunError
 
 Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class TargetCandidates:
+    """A call's `Candidates`, for its targets alone."""
+
+    counts: Array  # for each target
+    ids: Array
+    sampler_logprobs: Array
+    exhaustive: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +31,7 @@ class ScoredTokens:
     positions: Array  # on the path, of the token before each target
     targets: Array
     temperature: float = 1.0
+    candidates: TargetCandidates | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,6 +79,7 @@ def group_paths(group: Group, body: Body) -> list[TokenPath]:
             positions=offsets + len(prompt) // ID_BYTES - 1,
             targets=np.frombuffer(call.completion_ids, np.int32)[offsets],
             temperature=call.temperature,
+            candidates=_candidates(call.candidates, offsets) if call.candidates else None,
             group=group,
             version=call.version,
             end_version=call.end_version,
@@ -86,7 +98,8 @@ def check_group(group: Group, body: Body, vocabulary: int, demonstration: bool =
         kind = "a demonstration" if group.demonstration else "sampled"
         raise RunError(f"{where} is {kind}, unlike its step. Give [sft] and its steps as when the batches were made.")
     for call in body.calls:
-        ids = np.frombuffer(call.prompt_tail + call.completion_ids, np.int32)
+        candidates = call.candidates.ids if call.candidates else b""
+        ids = np.frombuffer(call.prompt_tail + call.completion_ids + candidates, np.int32)
         if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
             raise RunError(
                 f"{where} holds token id {outside[0]}, and the model has {vocabulary} tokens: the server runs "
@@ -106,6 +119,13 @@ def _trained_offsets(call: Call) -> Array:
     if call.loss_mask is None:
         return np.arange(len(call.completion_ids) // ID_BYTES)
     return np.flatnonzero(np.frombuffer(call.loss_mask, np.uint8))
+
+
+def _candidates(stored: Candidates, offsets: Array) -> TargetCandidates:
+    counts = np.frombuffer(stored.counts, np.uint8)
+    trained = np.repeat(np.isin(np.arange(len(counts)), offsets), counts)
+    ids, logprobs = np.frombuffer(stored.ids, np.int32), np.frombuffer(stored.logprobs, np.float32)
+    return TargetCandidates(counts[offsets], ids[trained], logprobs[trained], stored.exhaustive)
 
 
 def _longest(paths: list[TokenPath]) -> list[TokenPath]:

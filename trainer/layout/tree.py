@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from contracts.records import pack_ids
-from trainer.layout.paths import Array, TokenPath, in_tree_order
+from trainer.layout.paths import Array, ScoredTokens, TokenPath, in_tree_order
 
 # A rank with nothing to do still has to take part in the others' collectives.
 _FILLER = TokenPath(pack_ids([0]), [])
@@ -39,9 +39,22 @@ class Tree:
         self.row_tokens = rows % filled
         self.row_temperatures = temperatures[rows // filled].astype(np.float32)
 
+        listed = [call.candidates for call in self.calls if call.candidates]
+        self.candidates = joined((each.ids for each in listed), int)
+        self.candidate_sampler_logprobs = joined((each.sampler_logprobs for each in listed), np.float32)
+        counts = joined(map(_candidate_counts, self.calls), int)
+        # They stand in a table, with a line for each target.
+        self.candidate_lines = np.repeat(np.arange(len(counts)), counts)
+        self.candidate_columns = np.arange(len(self.candidates)) - np.repeat(np.cumsum(counts) - counts, counts)
+        self.candidate_width = int(counts.max(initial=0))
+
     def each_target(self, values: Iterable[Any]) -> Array:
         """One value for each call, repeated for each of its targets."""
         return np.repeat(np.array(list(values)), np.array([len(call.targets) for call in self.calls], int))
+
+
+def _candidate_counts(call: ScoredTokens) -> Array:
+    return call.candidates.counts if call.candidates else np.zeros(len(call.targets), int)
 
 
 def joined(arrays: Iterable[Array], dtype: type) -> Array:

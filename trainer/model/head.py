@@ -12,33 +12,51 @@ from torch.nn.functional import linear
 from trainer.layout.tree import Tree
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+_NO_CANDIDATE = -1e30  # finite, so that 0 times it is 0
 
 
 @dataclass(frozen=True)
 class _LogitsChunk:
     rows: slice
-    targets: Tensor  # which of the tree's targets
+    targets: Tensor  # which of the tree's targets, and after those of its candidates
     places: Tensor  # of each of them, in the flattened logits
     temperatures: Tensor | None
 
 
-def score(hidden: Tensor, model: Any, tree: Tree, chunk_logits: int) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability, and the entropy it was drawn at. `hidden` has a row for each token."""
+def score(hidden: Tensor, model: Any, tree: Tree, chunk_logits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each target: its log-probability, the entropy of the whole vocabulary, and its line of the candidates' table.
+
+    `hidden` has a row for each token. Where the sampler kept only the candidates, they share all of the probability.
+    """
     head, device = model.get_output_embeddings(), hidden.device
     rows = hidden.index_select(0, torch.as_tensor(tree.row_tokens, device=device))
     chunks = list(_chunks(tree, head.weight.shape[0], chunk_logits, device))
-    logprobs, entropy = _Head.apply(
-        rows, head.weight, head.bias, chunks, len(tree.targets), _LogitTransform.of(model.config)
-    )
-    return logprobs, entropy.index_select(0, torch.as_tensor(tree.target_rows, device=device))
+    sizes = [len(tree.targets), len(tree.candidates)]
+    scored, entropy = _Head.apply(rows, head.weight, head.bias, chunks, sum(sizes), _LogitTransform.of(model.config))
+    logprobs, listed = scored.split(sizes)
+    candidates = candidate_table(tree, listed)
+    if tree.candidate_width:
+        narrowed = tree.each_target(bool(call.candidates and call.candidates.exhaustive) for call in tree.calls)
+        kept = candidates.logsumexp(-1) * torch.as_tensor(narrowed, device=device)
+        logprobs, candidates = logprobs - kept, candidates - kept[:, None]
+    return logprobs, entropy.index_select(0, torch.as_tensor(tree.target_rows, device=device)), candidates
+
+
+def candidate_table(tree: Tree, logprobs: Tensor) -> Tensor:
+    """From one for each candidate, to a line for each target. A short line is filled up with a probability of 0."""
+    table = logprobs.new_full((len(tree.targets), tree.candidate_width), _NO_CANDIDATE)
+    places = tree.candidate_lines * tree.candidate_width + tree.candidate_columns
+    return table.flatten().index_copy(0, torch.as_tensor(places, device=table.device), logprobs).view_as(table)
 
 
 def _chunks(tree: Tree, vocabulary: int, chunk_logits: int, device: torch.device) -> Iterator[_LogitsChunk]:
     size = max(chunk_logits // vocabulary, 1)
+    ids = np.concatenate([tree.targets, tree.candidates])
+    id_rows = np.concatenate([tree.target_rows, tree.target_rows[tree.candidate_lines]])
     for start in range(0, len(tree.row_tokens), size):
         rows = slice(start, start + size)
-        targets = np.flatnonzero((tree.target_rows >= rows.start) & (tree.target_rows < rows.stop))
-        places = (tree.target_rows[targets] - start) * vocabulary + tree.targets[targets]
+        targets = np.flatnonzero((id_rows >= rows.start) & (id_rows < rows.stop))
+        places = (id_rows[targets] - start) * vocabulary + ids[targets]
         temperatures = tree.row_temperatures[rows, None]
         yield _LogitsChunk(
             rows,

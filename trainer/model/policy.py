@@ -37,7 +37,7 @@ class PolicyModel(nn.Module):
         return list(found.values())
 
     def forward(self, tree: Tree, as_shipped: bool = False) -> tuple[Tensor, ...]:
-        """Each target's log-probability and entropy. `as_shipped`: the former alone, by the model's own forward."""
+        """What `head.score` gives. `as_shipped`: the log-probabilities alone, by the model's own forward pass."""
         ids = torch.as_tensor(tree.ids, device=self.device)[None]
         if as_shipped:
             table = self.model(input_ids=ids, use_cache=False).logits[0].float().log_softmax(-1)

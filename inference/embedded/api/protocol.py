@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from contracts.config.env import MOST_TOP_LOGPROBS
 from inflight_common.chat import Message, Tool
 
 T = TypeVar("T")
@@ -14,7 +15,7 @@ T = TypeVar("T")
 MAX_CHOICES = 1024
 
 TokenId = Annotated[int, Meta(ge=0)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Alternatives = Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 # These say who asks, or how to file the request. They change no reply.

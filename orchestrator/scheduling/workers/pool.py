@@ -141,6 +141,7 @@ def worker_settings(
         json_logs=config.log.json_lines,
         sampling=Sampling(**sampling.model_dump()),
         eval_sampling=Sampling(**(sampling.overlaid(evaluation.sampling) if evaluation else sampling).model_dump()),
+        likeliest_tokens=config.trainer.algorithm.likeliest_tokens,
         holds_out=orchestrator.holds_out(env),
         eval_metric=env.eval_metric,
         eval_examples=(evaluation.num_examples if evaluation else None) if evaluated else 0,

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 import anyio
 import msgspec
 
-from contracts.records import Call, Message, pack_floats, pack_ids
+from contracts.records import Call, Candidates, Message, pack_floats, pack_ids
 from orchestrator.protocol.messages import Load, RunRollout
-from orchestrator.protocol.replies import Completion, Usage
+from orchestrator.protocol.replies import Completion, Logprobs, Usage
+from orchestrator.worker.calls.candidates import candidate_fields, read_candidates
 from orchestrator.worker.calls.conversations import Chats
 from orchestrator.worker.calls.rendering import NEUTRAL_SAMPLING
 from orchestrator.worker.calls.routing import CallError, Failover, Served
@@ -59,6 +60,7 @@ class RecordingPolicy:
         self.limit: LimitError | None = None
         self._caller = caller
         self._with_ids = needs_ids or not job.evaluation
+        self._likeliest = settings.likeliest_tokens
         self._max_seq_len = settings.max_seq_len
         self._transcript = Transcript()
         self._endpoint: Endpoint | None = None
@@ -144,7 +146,8 @@ class RecordingPolicy:
             scope.cancel()
 
     async def _call(self, path: str, request: dict[str, Any], stop: Sequence[str]) -> Completion:
-        request = {key: value for key, value in (request | self._sampling_fields(stop)).items() if value is not None}
+        fields = request | self._sampling_fields(stop, chat="messages" in request)
+        request = {key: value for key, value in fields.items() if value is not None}
         if not self._running:
             self._busy_since = time.monotonic()
         with anyio.CancelScope() as scope:
@@ -168,7 +171,7 @@ class RecordingPolicy:
                     self.generation_s += time.monotonic() - self._busy_since
         raise CallError(_ENDED)
 
-    def _sampling_fields(self, stop: Sequence[str]) -> dict[str, Any]:
+    def _sampling_fields(self, stop: Sequence[str], chat: bool) -> dict[str, Any]:
         sampling = self.sampling
         fields = {
             "temperature": sampling.temperature,
@@ -177,7 +180,10 @@ class RecordingPolicy:
             "stop": [*sampling.stop, *stop] or None,
             "return_token_ids": self._with_ids or None,
         }
-        return fields if self.evaluation else fields | NEUTRAL_SAMPLING
+        if self.evaluation:
+            return fields
+        narrowed = {"top_k": sampling.top_k or 0} | candidate_fields(sampling, self._likeliest, chat=chat)
+        return fields | NEUTRAL_SAMPLING | narrowed
 
     def _tokens(self, completion: Completion) -> tuple[list[int], list[int], list[float]]:
         """The prompt's ids, the sampled ids and their log-probabilities."""
@@ -208,9 +214,15 @@ class RecordingPolicy:
                 version=served.version,
                 end_version=served.end_version,
                 finish_reason=completion.choices[0].finish_reason or "stop",
+                candidates=self._candidates(ids, completion.choices[0].logprobs),
             )
         )
         return completion
+
+    def _candidates(self, ids: list[int], logprobs: Logprobs | None) -> Candidates | None:
+        if self.evaluation or not logprobs or not (self.sampling.top_k or self._likeliest):
+            return None
+        return read_candidates(ids, logprobs, self.sampling, self._likeliest)
 
     def _reply(
         self, completion: Completion, message: Message, parts: Parts, stop: Sequence[str], prefill: str = ""

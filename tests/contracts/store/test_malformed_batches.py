@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from contracts.records import pack_ids, unpack_floats, unpack_ids
+from contracts.records import Candidates, pack_ids, unpack_floats, unpack_ids
 from contracts.store import checked_json
 from contracts.store.batches import Batches
 from contracts.store.frames import _HEADER, _header, framed
@@ -124,6 +124,7 @@ def test_a_seal_of_any_bytes_or_with_any_value_in_it(data):
         ({"completion_ids": pack_ids([1])}, "don't match"),
         ({"loss_mask": b""}, "don't match"),
         ({"teacher_logprobs": b"1234"}, "don't match"),
+        ({"candidates": Candidates(counts=b"\1", ids=b"", logprobs=b"", exhaustive=True)}, "has candidates"),
         ({"temperature": 0.0}, "temperature of 0"),
     ],
 )

@@ -1,7 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
+from contracts.config.env import MOST_TOP_K
+from contracts.records import unpack_floats
+from orchestrator.protocol.messages import Sampling
+from orchestrator.protocol.replies import Logprobs
+from orchestrator.worker.calls.candidates import candidate_fields, read_candidates
 from tests.inference.conformance.harness import ACCENTS, COUNTING, close_to, streamed_tokens
 
 PROMPT = [40, 41, 42, 43, 44]
@@ -90,6 +96,29 @@ def test_top_k_and_top_p_narrow_sampling_and_renormalise(complete, extra, option
     choice = complete(PROMPT, extra, temperature=2.0, **options).choices[0]
     assert choice.token_ids == complete(PROMPT, temperature=0).choices[0].token_ids
     assert choice.logprobs.token_logprobs == close_to([0] * len(choice.token_ids))
+
+
+@pytest.mark.parametrize("route", ["chat", "complete"])
+@pytest.mark.parametrize(("top_k", "top_p", "likeliest"), [(5, 1, 0), (20, 0.8, 0), (MOST_TOP_K, 1, 0), (None, 1, 8)])
+def test_the_tokens_that_it_chose_among_can_be_read(chat, complete, models, route, top_k, top_p, likeliest):
+    sampling = Sampling(6, 2.0, top_p, top_k, [], {})
+    extra = candidate_fields(sampling, likeliest, chat=route == "chat") | {"top_k": top_k or 0} | TO_THE_LIMIT
+    reply = (chat if route == "chat" else complete)("count", extra, temperature=2.0, top_p=top_p, max_tokens=6, seed=1)
+    choice = reply.choices[0]
+    prompt = (reply if route == "chat" else choice).prompt_token_ids
+    found = read_candidates(
+        choice.token_ids, msgspec.convert(choice.logprobs.model_dump(), Logprobs), sampling, likeliest
+    )
+    expected_ids, expected_logprobs = [], []
+    for logprobs in models.taught.distributions(prompt, choice.token_ids, 2.0):
+        values, ids = logprobs.topk(top_k or likeliest)
+        if top_k:
+            count = int((values.softmax(-1).cumsum(-1) - values.softmax(-1) < top_p).sum())
+            values, ids = values[:count].log_softmax(-1), ids[:count]
+        expected_ids.append(sorted(ids.tolist()))
+        expected_logprobs += values.tolist()
+    assert list(map(sorted, found.id_lists())) == expected_ids
+    assert unpack_floats(found.logprobs) == close_to(expected_logprobs)
 
 
 def test_a_stop_string_leaves_the_text_but_stays_in_the_ids(chat, models):
