@@ -12,6 +12,7 @@ from tests.trainer.support import assert_probe_holds, make_config, make_group, r
 from trainer.world import World
 
 FAMILIES = ["llama", "qwen3", "gemma3_text", "gpt2", "qwen3_moe"]
+ON_TWO_RANKS = ["qwen3_5_moe_text", "granitemoehybrid", "gemma4_text", "gpt_oss"]
 VARIANTS = {
     "plain": {"layout": "plain"},
     "recomputed": {"activation_checkpointing": True},
@@ -27,11 +28,11 @@ WORLDS = {"1": (1, 1), "2": (2, 1), "3": (3, 1), "2x2 hybrid": (2, 2)}
 def cases(family):
     """Each has a chunk of uneven trees, and a chunk of one call, which leaves all ranks but one with nothing."""
     found = {}
-    for name in [*FAMILIES, *VARIANTS]:
-        folder = family(name if name in FAMILIES else "qwen3")
+    for name in [*FAMILIES, *ON_TWO_RANKS, *VARIANTS]:
+        folder = family("qwen3" if name in VARIANTS else name)
         model = AutoModelForCausalLM.from_pretrained(folder)
         chunks = [random_groups(model, 0, count=2), [make_group(model, [[([1, 2, 3], [4, 5])]], [1.0])]]
-        found[name] = folder, {"micro_batch_tokens": 40, **VARIANTS.get(name, {})}, chunks
+        found[name] = folder, {"micro_batch_tokens": 40, "layout": "tree", **VARIANTS.get(name, {})}, chunks
     return found
 
 
@@ -67,9 +68,13 @@ def half_done_runs(family, tmp_path_factory):
 @pytest.fixture(scope="module", params=WORLDS)
 def results(request, cases, half_done_runs, tmp_path_factory):
     jobs = {name: (gradients, make_config(folder, trainer=t), chunks) for name, (folder, t, chunks) in cases.items()}
-    if request.param != "3":  # the variants differ in nothing that depends on the count
-        wanted = {"1": ["bfloat16", "bfloat16 lora"], "2": FAMILIES, "2x2 hybrid": ["qwen3", "lora"]}[request.param]
-        jobs = {name: jobs[name] for name in wanted}
+    wanted = {  # the variants differ in nothing that depends on the count
+        "1": ["bfloat16", "bfloat16 lora"],
+        "2": FAMILIES + ON_TWO_RANKS,
+        "3": [*FAMILIES, *VARIANTS],
+        "2x2 hybrid": ["qwen3", "lora"],
+    }
+    jobs = {name: jobs[name] for name in wanted[request.param]}
     compared, resumed = list(jobs), {}
     jobs["share"] = held_share, make_config(cases["qwen3_moe"][0], trainer={"dtype": "bfloat16"})
     for name, config in half_done_runs.items():

@@ -1,6 +1,7 @@
 """A micro-batch: paths merged into prefix trees, and laid out depth first in one row with no padding."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,17 @@ class Tree:
         self.candidate_lines = np.repeat(np.arange(len(counts)), counts)
         self.candidate_columns = np.arange(len(self.candidates)) - np.repeat(np.cumsum(counts) - counts, counts)
         self.candidate_width = int(counts.max(initial=0))
+
+    def segments(self) -> list[tuple[int, int | None]]:
+        """The row's unbranched stretches: each one's length, and the index of the one that it follows."""
+        cuts = np.flatnonzero((np.diff(self.positions) != 1) | (np.diff(self.ends) != 0)) + 1
+        ending_at: dict[int, int] = {}  # depth first, the latest that ended at a depth is on the current path
+        found = []
+        for index, (start, stop) in enumerate(pairwise([0, *cuts.tolist(), len(self.ids)])):
+            depth = int(self.positions[start])
+            found.append((stop - start, ending_at.get(depth)))
+            ending_at[depth + stop - start] = index
+        return found
 
     def each_target(self, values: Iterable[Any]) -> Array:
         """One value for each call, repeated for each of its targets."""

@@ -17,7 +17,10 @@ from trainer.model.flex import FlexPlan
 NAME = "prefix_tree"
 _BLOCK = 128
 # Models hand these on to their attention, whose result they don't change.
-_IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
+_IGNORED_ARGUMENTS = {
+    *("position_ids", "cache_position", "use_cache", "return_dict", "segments"),
+    *("output_attentions", "output_router_logits"),
+}
 
 
 class BlockPlan:
@@ -33,7 +36,15 @@ class BlockPlan:
         self._key_counts = tuple(map(len, keys))
         self._keys = None if self._key_counts == self._sizes else torch.as_tensor(np.concatenate(keys), device=device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        softcap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
         # One gather and one split: a slice for each block would fill a whole row of zeros in its backward pass.
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))
@@ -42,10 +53,10 @@ class BlockPlan:
             key, value = (each.float().index_select(1, self._keys).to(each.dtype) for each in (key, value))
         blocks = query.split(self._sizes, 1), key.split(self._key_counts, 1), value.split(self._key_counts, 1)
         outputs = [
-            _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scale, softcap).transpose(1, 2)
+            _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scale, softcap, sinks)
             for q, k, v, mask in zip(*blocks, self._masks, strict=True)
         ]
-        return torch.cat(outputs, 1)
+        return torch.cat([each.transpose(1, 2) for each in outputs], 1)
 
 
 def _blocks(tree: Tree, reach: int) -> Iterator[tuple[int, Array, Array | None]]:
@@ -70,20 +81,31 @@ def _blocks(tree: Tree, reach: int) -> Iterator[tuple[int, Array, Array | None]]
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, softcap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    if softcap or query.is_cuda:  # CUDA's kernel for masks has no grouped heads
+    by_hand = softcap or sinks is not None
+    if by_hand or query.is_cuda:  # CUDA's kernel for masks has no grouped heads
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-    if not softcap:
+    if not by_hand:
         mask = None if mask is None else mask.to(query.dtype)
         grouped = key.shape[1] != query.shape[1]
         return scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
         )
-    scores = torch.tanh(query @ key.mT * ((scale or query.shape[-1] ** -0.5) / softcap)).float() * softcap
+    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    scores = torch.tanh(scores / softcap).float() * softcap if softcap else scores.float()
     if mask is None:
         mask = torch.full(scores.shape[-2:], -torch.inf, device=scores.device).triu(1)
-    return (scores + mask).softmax(-1).to(value.dtype) @ value
+    scores = scores + mask
+    if sinks is not None:  # each head has one more score, with no value
+        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
 
 
 Plan = FlexPlan | BlockPlan
@@ -95,12 +117,13 @@ class TreeAttention:
     def __init__(self, tree: Tree, kind: type[Plan]) -> None:
         self._tree = tree
         self._kind = kind
-        self._plans: dict[int | None, Plan] = {}
+        self._plans: dict[tuple[int | None, type[Plan]], Any] = {}
 
-    def plan(self, window: int | None, device: torch.device) -> Plan:
-        if window not in self._plans:
-            self._plans[window] = self._kind(self._tree, window, device)
-        return self._plans[window]
+    def plan(self, window: int | None, device: torch.device, kind: type[Plan] | None = None) -> Any:
+        kind = kind or self._kind
+        if (window, kind) not in self._plans:
+            self._plans[window, kind] = kind(self._tree, window, device)
+        return self._plans[window, kind]
 
 
 @dataclass(frozen=True)
@@ -108,6 +131,12 @@ class _Window:
     """Stands in for a layer's mask. Not every model tells its attention function the window, but all tell the mask."""
 
     size: int | None
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Window":
+        """Gemma 4 cuts its masks to the rows whose logits are wanted, which for us are all."""
+        if any(each not in (slice(None), slice(0, None)) for each in index):
+            raise NotImplementedError("it cuts its attention mask")
+        return self
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -121,6 +150,7 @@ def _forward(
     tree_attention: TreeAttention,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     implemented = {"dropout": 0, "is_causal": True, "sliding_window": attention_mask.size}
@@ -129,6 +159,9 @@ def _forward(
             continue
         if name not in implemented or given != implemented[name]:
             raise NotImplementedError(f"its attention takes {name}")
+    if s_aux is not None:  # sinks, which only the blockwise method has
+        blocks = tree_attention.plan(attention_mask.size, query.device, BlockPlan)
+        return blocks.attend(query, key, value, scaling, softcap, s_aux), None
     return tree_attention.plan(attention_mask.size, query.device).attend(query, key, value, scaling, softcap), None
 
 

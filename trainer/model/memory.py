@@ -9,6 +9,7 @@ from loguru import logger
 
 from contracts.config import Config
 from inflight_common.errors import ConfigError
+from inflight_models.settings import widest_layer
 from trainer.model import resources
 from trainer.model.head import CHUNK_LOGITS
 from trainer.model.policy import PolicyModel
@@ -29,7 +30,7 @@ class MemoryEstimate:
     def __init__(self, model: Any, config: Config, shards: int, device: torch.device) -> None:
         trainer, lora = config.trainer, config.trainer.lora
         self._config, self._shards, self._device = config, shards, device
-        self._settings = model.config.get_text_config()
+        self._settings = widest_layer(model.config.get_text_config())
         self._width = width = World(device).dtype(trainer.dtype).itemsize
         self._trains_all = lora is None
         self._gathers = trainer.ranks * trainer.nodes > 1 or trainer.cpu_offload or (width < 4 and not lora)

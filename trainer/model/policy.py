@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from inflight_models.recurrent import check_followed, recurrent_layers
+from inflight_models.segments import Segment, Segments
 from trainer.layout.tree import Tree
 from trainer.model import head
 from trainer.model.attention import BlockPlan, Plan, TreeAttention
@@ -46,7 +48,11 @@ class PolicyModel(nn.Module):
         if self.trees:
             inputs["position_ids"] = torch.as_tensor(tree.positions, device=self.device)[None]
             inputs["tree_attention"] = TreeAttention(tree, self.attention)
+            if recurrent_layers(self.model):
+                inputs["segments"] = Segments([Segment(*each) for each in tree.segments()], self.device)
         hidden = self.model.base_model(input_ids=ids, use_cache=False, **inputs)[0]
+        if "segments" in inputs:
+            check_followed(self.model, inputs["segments"])
         return head.score(hidden.squeeze(0), self.model, tree, self.chunk_logits)
 
     @torch.no_grad()

@@ -11,6 +11,8 @@ import torch
 from loguru import logger
 
 from contracts.config import Config
+from inflight_models.recurrent import recurrent_layers
+from inflight_models.settings import widest_layer
 from trainer.layout.tree import Tree
 from trainer.world import World
 
@@ -49,6 +51,7 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 def attention_heads(settings: Any) -> tuple[int, int, int]:
     """The heads of queries, those of keys and values, and their size. A model with no attention counts as one head."""
+    settings = widest_layer(settings)
     heads = getattr(settings, "num_attention_heads", None) or 1
     size = getattr(settings, "head_dim", None) or settings.hidden_size // heads
     return heads, getattr(settings, "num_key_value_heads", None) or heads, size
@@ -58,7 +61,7 @@ class Flops:
     """The arithmetic that a forward and backward pass can't do without. Recomputation is not counted."""
 
     def __init__(self, model: Any) -> None:
-        settings, head = model.config.get_text_config(), model.get_output_embeddings().weight
+        settings, head = widest_layer(model.config.get_text_config()), model.get_output_embeddings().weight
         tables = {id(head), *(id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding))}
         experts = getattr(settings, "num_experts_per_tok", None)
 
@@ -69,7 +72,8 @@ class Flops:
         self._token = sum(cost(weight) for weight in model.parameters() if id(weight) not in tables)
         self._row = cost(head)
         heads, _, size = attention_heads(settings)
-        self._edge = 12 * settings.num_hidden_layers * heads * size * hasattr(settings, "num_attention_heads")
+        attending = settings.num_hidden_layers - recurrent_layers(model)
+        self._edge = 12 * attending * heads * size * hasattr(settings, "num_attention_heads")
 
     def of(self, tree: Tree) -> float:
         edges = float((tree.positions + 1).sum())

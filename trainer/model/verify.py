@@ -6,6 +6,7 @@ from torch import Tensor
 
 from contracts.config import Config
 from inflight_common.errors import ConfigError
+from inflight_models.recurrent import RECURRENT_LAYER, accept_segments, recurrent_layers
 from trainer.layout.paths import TokenPath, in_tree_order
 from trainer.layout.tree import Tree
 from trainer.model import attention
@@ -15,7 +16,7 @@ from trainer.model.resources import attention_heads
 from trainer.world import World
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean nats a token
-_TREE_LAYERS = {"full_attention", "sliding_attention"}
+_TREE_LAYERS = {"full_attention", "sliding_attention", RECURRENT_LAYER}
 
 
 def choose_layout(policy: PolicyModel, config: Config, world: World, text: list[int]) -> None:
@@ -62,6 +63,8 @@ def _unfit_layers(policy: PolicyModel) -> str | None:
 
 def _switch_to_trees(policy: PolicyModel) -> str | None:
     policy.model.set_attn_implementation(attention.NAME)
+    if recurrent_layers(policy.model):
+        accept_segments(policy.model, policy.device)
     policy.trees = policy.model.config._attn_implementation == attention.NAME
     return None if policy.trees else "its attention can't be replaced"
 

@@ -27,7 +27,7 @@ _MAX_GAPS = 10
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.scheduler = TokenScheduler(runner.cache_tokens, runner.step_tokens)
+        self.scheduler = TokenScheduler(runner.cache_tokens, runner.step_tokens, runner.states)
         self.version = "default"
         self.paused = False
         self.computed_tokens = 0
@@ -104,7 +104,7 @@ class Engine:
         for sequence, span in step.scoring:
             if following := sequence.prompt[span.start + 1 : len(span.path) + 1]:
                 own = logits[index_of[span.first_row] :][: len(following)]
-                sequence.prompt_scores += score(own, following, sequence.settings.prompt_logprobs or 0)
+                sequence.prompt_scores[span.start :] = score(own, following, sequence.settings.prompt_logprobs or 0)
 
         alike: dict[Distribution, dict[Sequence, Draw]] = defaultdict(dict)
         for sequence, row in step.sampling:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from inference.embedded.engine.prefix_cache import Edge, PrefixCache
 from inference.embedded.engine.sequence import Sequence
 from inference.embedded.model.lora import Adapter
+from inference.embedded.model.states import StateCache
 from inference.embedded.model.tiles import Span
 
 MAX_RUNNING = 256
@@ -25,13 +26,15 @@ class ForwardPass:
 
 
 class TokenScheduler:
-    def __init__(self, cache_tokens: int, step_tokens: int) -> None:
+    def __init__(self, cache_tokens: int, step_tokens: int, states: StateCache | None = None) -> None:
         self.cache = PrefixCache(cache_tokens)
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._turn = 0
+        self._states = states
+        self._most_running = min(MAX_RUNNING, states.capacity // 2) if states else MAX_RUNNING
 
     def plan(self) -> ForwardPass:
         """The next step. Its slots count as filled from here on, so it must be run, or the cache forgotten."""
@@ -48,7 +51,7 @@ class TokenScheduler:
                     self._compute(sequence, step)
         while self.waiting and len(step.ids) < self._step_tokens:
             sequence = self.waiting[0]
-            if len(self.running) >= MAX_RUNNING + (sequence.settings.priority < 0):  # one place is kept for the urgent
+            if len(self.running) >= self._most_running + (sequence.settings.priority < 0):  # a place for the urgent
                 break
             if sequence.settings.adapter is not step.adapter or not self._admit(sequence):
                 break
@@ -112,22 +115,27 @@ class TokenScheduler:
         return min(len(sequence.ids) - sequence.cached, self._step_tokens - len(step.ids))
 
     def _compute(self, sequence: Sequence, step: ForwardPass) -> None:
-        start = sequence.cached
-        for _ in range(self._tokens_to_compute(sequence, step)):
-            sequence.slots[sequence.cached] = self.cache.add(_next_edge(sequence))
-            sequence.cached += 1
-        path = sequence.slots[: sequence.cached]
-        if start == len(path) and int(path[-1]) not in step.row_of_slot:
-            start -= 1  # all was cached by earlier steps, but logits aren't kept
-        if start < len(path):
-            span = Span(path, start, len(step.ids))
+        end = len(sequence.ids)
+        if sequence.cached < end or int(sequence.slots[end - 1]) not in step.row_of_slot:
+            start = min(sequence.cached, end - 1)  # even if earlier steps cached all, since logits aren't kept
+            start = self._states.resumes_at(sequence.slots[:start]) if self._states else start
+            end = min(end, start + self._step_tokens - len(step.ids))
+            self._add_slots(sequence, end)
+            span = Span(sequence.slots[:end], start, len(step.ids))
             step.spans.append(span)
-            step.row_of_slot.update(zip(path[start:].tolist(), span.rows, strict=True))
-            step.ids += sequence.ids[start : len(path)]
+            step.row_of_slot.update(zip(span.path[start:].tolist(), span.rows, strict=True))
+            step.ids += sequence.ids[start:end]
             if sequence.scores_prompt:
                 step.scoring.append((sequence, span))
-        if len(path) == len(sequence.ids):
-            step.sampling.append((sequence, step.row_of_slot[int(path[-1])]))
+        if end == len(sequence.ids):
+            step.sampling.append((sequence, step.row_of_slot[int(sequence.slots[end - 1])]))
+
+    def _add_slots(self, sequence: Sequence, end: int) -> None:
+        while sequence.cached < end:
+            sequence.slots[sequence.cached] = slot = self.cache.add(_next_edge(sequence))
+            sequence.cached += 1
+            if self._states:
+                self._states.drop(slot)
 
 
 def _next_edge(sequence: Sequence) -> Edge:

@@ -15,7 +15,7 @@ IMPLEMENTATION = "inflight_cached"
 # The window comes with the mask, as it does in eager attention.
 _IMPLEMENTED = {"scaling", "softcap", "s_aux", "sliding_window", "step_attention"}
 # Models hand these down through every layer, and eager attention ignores them too.
-_NOT_FOR_ATTENTION = {"position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict"}
+_NOT_FOR_ATTENTION = {"position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict", "segments"}
 _NEUTRAL = {"dropout": 0, "is_causal": True}
 
 

@@ -9,10 +9,15 @@ from torch import Tensor
 
 from inference.embedded.model.attention import IMPLEMENTATION, KVCache, StepAttention
 from inference.embedded.model.lora import Adapter
+from inference.embedded.model.states import StateCache
 from inference.embedded.model.tiles import Span
 from inflight_common.errors import ConfigError
+from inflight_models.recurrent import RECURRENT_LAYER, accept_segments, check_followed, recurrent_layers
+from inflight_models.segments import Segment, Segments
 
 _CHECK_TOKENS = 6
+_LEAST_STATES = 4
+_LAYERS = {"full_attention", "sliding_attention", RECURRENT_LAYER}
 _USE_VLLM = 'Serve it with vLLM: inference.backend = "vllm".'
 
 
@@ -24,6 +29,8 @@ class Runner:
         self.vocabulary_size: int = model.get_input_embeddings().num_embeddings
         self.step_tokens = 512 if self.device.type == "cpu" else 2048
         self._cache = KVCache(2 * _CHECK_TOKENS)
+        self.states = StateCache(_LEAST_STATES) if recurrent_layers(model) else None
+        self._state_bytes = 0
         _check_config(model.config.get_text_config(), max_seq_len)
         self._take_over_attention()
         self.bytes_per_token = self._cache.bytes_per_token
@@ -35,11 +42,17 @@ class Runner:
     @torch.inference_mode()
     def reserve(self, cache_tokens: int) -> None:
         self._cache = KVCache(cache_tokens)
+        if self.states:  # they take as much memory again
+            self.states = StateCache(max(cache_tokens * self.bytes_per_token // self._state_bytes, _LEAST_STATES))
         self.forward([0], [Span(np.arange(1), 0, 0)], [0])  # a cache that doesn't fit fails now, not in a request
 
     def forward(self, ids: list[int], spans: list[Span], rows: list[int], adapter: Adapter | None = None) -> Tensor:
         """Write the keys and values of `ids` to their slots, and return the logits of `rows`."""
         positions = np.concatenate([np.arange(span.start, len(span.path)) for span in spans])
+        recurrent = {}
+        if self.states:
+            lengths = [Segment(len(span.rows)) for span in spans]
+            recurrent["segments"] = segments = Segments(lengths, self.device, self.states.before(spans))
         with adapter.applied() if adapter else nullcontext():
             output = self.model(
                 input_ids=torch.tensor([ids], device=self.device),
@@ -47,7 +60,12 @@ class Runner:
                 logits_to_keep=torch.tensor(rows, dtype=torch.long, device=self.device),
                 use_cache=False,
                 step_attention=StepAttention(self._cache, spans, self.device),
+                **recurrent,
             )
+        if self.states:
+            check_followed(self.model, segments)
+            self.states.save(spans, segments.final)
+            self._state_bytes = sum(each.nbytes for each in segments.final[0])
         logits: Tensor = output.logits[0]
         return logits
 
@@ -60,6 +78,8 @@ class Runner:
         refusal = f"the embedded server can't run {type(self.model).__name__}"
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
+            if self.states:
+                accept_segments(self.model, self.device)
             slots = np.arange(2 * size)
             self.forward(other + text[:half], [Span(slots[size:], 0, 0), Span(slots[:half], 0, size)], [0])
             actual = self.forward(text[half:], [Span(slots[:size], half, 0)], list(range(size - half)))
@@ -75,7 +95,7 @@ class Runner:
 
 def _check_config(config: Any, max_seq_len: int) -> None:
     """Refuse what only shows in long texts."""
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYERS:
         raise ConfigError(f"the embedded server can't run a model with {min(others)} layers. {_USE_VLLM}")
     limit = getattr(config, "max_position_embeddings", None) or max_seq_len
     rope = getattr(config, "rope_parameters", None) or {}

@@ -19,10 +19,11 @@ from trainer.model import head, resources
 from trainer.model.load import load_policy
 from trainer.world import World
 
-TREES = ["llama", "qwen3", "gemma3_text", "gemma2", "gpt2", "qwen3_moe", "granite", "phi"]
+TREES = ["llama", "qwen3", "gemma3_text", "gemma2", "gpt2", "qwen3_moe", "granite", "phi", "gpt_oss", "gemma4_text"]
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid"]
 
 
-@pytest.mark.parametrize("name", TREES)
+@pytest.mark.parametrize("name", TREES + HYBRIDS)
 def test_tree_and_plain_layouts_give_the_models_own_gradient(family, name):
     model = AutoModelForCausalLM.from_pretrained(family(name), attn_implementation="eager")
     groups = random_groups(model, 0, count=2) + random_groups(model, 1, count=3, scale=30)
@@ -33,7 +34,7 @@ def test_tree_and_plain_layouts_give_the_models_own_gradient(family, name):
         assert metrics.sums["tokens"] > 300
 
 
-@pytest.mark.parametrize("name", ["lfm2", "gpt_oss", "bloom"])
+@pytest.mark.parametrize("name", ["lfm2", "jamba", "bloom"])
 def test_a_model_that_trees_would_falsify_falls_back_and_says_so(family, name, warnings_logged):
     model = AutoModelForCausalLM.from_pretrained(family(name))
     groups = random_groups(model, 0, count=1)
@@ -44,14 +45,12 @@ def test_a_model_that_trees_would_falsify_falls_back_and_says_so(family, name, w
         load_policy(make_config(family(name), trainer={"layout": "tree"}), World(), TEXT)
 
 
-def test_attention_sinks_are_never_dropped_however_little_they_show(family, tmp_path, warnings_logged):
-    model = AutoModelForCausalLM.from_pretrained(family("gpt_oss"))
-    for layer in model.model.layers:
-        layer.self_attn.sinks.data.fill_(-20)  # so that no comparison of values could notice
-    model.save_pretrained(tmp_path)
-    policy = load_policy(make_config(tmp_path), World(), TEXT)
-    assert not policy.trees
-    assert "s_aux" in warnings_logged[0]
+@pytest.mark.parametrize("name", ["qwen3_5_text", "granitemoehybrid", "gemma4_text"])
+def test_states_that_pass_between_tokens_or_layers_survive_recomputation(family, name):
+    model = AutoModelForCausalLM.from_pretrained(family(name), attn_implementation="eager")
+    groups, settings = random_groups(model, 0), {"layout": "tree", "activation_checkpointing": True}
+    (found,), _ = learner_gradients(make_config(family(name), trainer=settings), [groups])
+    assert relative_error(found, default_gradient(model, groups)) < 1e-4
 
 
 def test_no_kernel_comes_from_the_hub(tiny_model, monkeypatch):

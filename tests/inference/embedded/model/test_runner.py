@@ -22,6 +22,8 @@ from tests.inference.embedded.harness import (
 pytestmark = pytest.mark.quick
 
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4}
 ARCHITECTURES = {
     "llama": {},
     "qwen3": {},
@@ -32,6 +34,17 @@ ARCHITECTURES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "phimoe": {"sliding_window": 5, "num_local_experts": 4},
     "gpt_oss": {**WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": HYBRID | DELTA,
+    "granitemoehybrid": {**HYBRID, "mamba_n_heads": 4, "mamba_d_state": 8, "shared_intermediate_size": 16},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "sliding_window": 5,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 200,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
 }
 
 
@@ -60,6 +73,34 @@ def test_logprobs_are_those_of_a_plain_forward_pass(kind, device):
     assert [token.logprob for token in scored.prompt_scores] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_hybrid_model_is_exact_while_slots_and_states_are_evicted(seed):
+    rng, model = random.Random(seed), random_model("qwen3_5_text", **HYBRID | DELTA)
+    engine, sequences = start_engine(model, cache_tokens=90, step_tokens=rng.choice([7, 32])), []
+    for index in range(20):
+        earlier = rng.choice(sequences).ids[: rng.choice([5, 30])] if sequences else []
+        prompt = earlier + rng.choices([1, 2], k=rng.randint(not earlier, 12))
+        scoring = {"prompt_logprobs": 0} if index % 7 == 6 else {}
+        sequences.append(submit(engine, prompt, rng.randint(1, 8), index, **scoring))
+        for _ in range(rng.randrange(3)):
+            engine.turn()
+    drain(engine)
+    assert max(error_against(model, sequence) for sequence in sequences) < 1e-4
+    for scored in sequences[6::7]:
+        found = [token.logprob for token in scored.prompt_scores]
+        assert found == pytest.approx(plain_logprobs(model, scored.prompt), abs=1e-4)
+
+
+def test_a_hybrid_model_computes_a_groups_prompt_and_an_earlier_turn_once():
+    engine = start_engine(random_model("qwen3_5_text", **HYBRID | DELTA))
+    group = [submit(engine, tokens(random.Random(0), 100), 5, seed) for seed in range(4)]
+    drain(engine)
+    assert 100 < (first_turn := engine.computed_tokens) <= 100 + 4 * 4
+    submit(engine, [*group[0].ids, 1, 2, 3], 1)
+    drain(engine)
+    assert engine.computed_tokens - first_turn == 4
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_stays_near_float32(dtype, device):
@@ -72,6 +113,7 @@ def test_half_precision_stays_near_float32(dtype, device):
     ("kind", "options", "cause"),
     [
         ("mamba", {}, "can't run"),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, "neither gated delta nets"),
         ("bloom", {}, "can't run BloomForCausalLM"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("llama", {"max_position_embeddings": 64}, "max_seq_len is 512, .* only up to 64"),
