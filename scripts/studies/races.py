@@ -36,10 +36,10 @@ class Contest:
 
     def run(self, results: Results) -> None:
         """Seed by seed, so that a change in the machine's speed touches all arms alike."""
-        for seed in TUNING_SEEDS:
+        for tuned, seed in enumerate(TUNING_SEEDS):
             for name, arm in self.arms.items():
                 race = replace(self.race, tool_median_s=0.0) if arm.synchronous else self.race
-                for lr in self.rates:
+                for lr in self._rates_left(results, name, tuned):
                     _once(results, _tuning(name, lr), arm, replace(race, lr=lr), seed)
         for seed in SEEDS:
             for name, arm in self.arms.items():
@@ -64,14 +64,19 @@ class Contest:
         return lines
 
     def _best_rate(self, results: Results, name: str) -> float:
-        """The least shortfall from the threshold, and then the least time."""
+        return self._rates_left(results, name, len(TUNING_SEEDS))[0]
+
+    def _rates_left(self, results: Results, name: str, tuned: int) -> list[float]:
+        """Best first. Each tuning seed drops the rate with the most shortfall from the threshold, or else most time."""
+        if not tuned:
+            return list(self.rates)
 
         def cost(lr: float) -> tuple[float, float]:
-            curves, threshold = _curves(results, _tuning(name, lr)), self.race.threshold
+            curves, threshold = _curves(results, _tuning(name, lr))[:tuned], self.race.threshold
             shortfall = sum(max(threshold - curve.best, 0) for curve in curves)
             return shortfall, sum(finish_s(curve, threshold) for curve in curves)
 
-        return min(self.rates, key=cost)
+        return sorted(self._rates_left(results, name, tuned - 1), key=cost)[:-1]
 
 
 def _once(results: Results, label: str, arm: Arm, race: Race, seed: int) -> None:
