@@ -1,12 +1,13 @@
 """A micro-batch: paths merged into prefix trees, and laid out depth first in one row with no padding."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from contracts.records import pack_ids
-from trainer.layout.paths import Array, TokenPath, in_tree_order
+from trainer.layout.paths import Array, ScoredTokens, TokenPath, in_tree_order
 
 # A rank with nothing to do still has to take part in the others' collectives.
 _FILLER = TokenPath(pack_ids([0]), [])
@@ -39,9 +40,33 @@ class Tree:
         self.row_tokens = rows % filled
         self.row_temperatures = temperatures[rows // filled].astype(np.float32)
 
+        listed = [call.candidates for call in self.calls if call.candidates]
+        self.candidates = joined((each.ids for each in listed), int)
+        self.candidate_sampler_logprobs = joined((each.sampler_logprobs for each in listed), np.float32)
+        counts = joined(map(_candidate_counts, self.calls), int)
+        # They stand in a table, with a line for each target.
+        self.candidate_lines = np.repeat(np.arange(len(counts)), counts)
+        self.candidate_columns = np.arange(len(self.candidates)) - np.repeat(np.cumsum(counts) - counts, counts)
+        self.candidate_width = int(counts.max(initial=0))
+
+    def segments(self) -> list[tuple[int, int | None]]:
+        """The row's unbranched stretches: each one's length, and the index of the one that it follows."""
+        cuts = np.flatnonzero((np.diff(self.positions) != 1) | (np.diff(self.ends) != 0)) + 1
+        ending_at: dict[int, int] = {}  # depth first, the latest that ended at a depth is on the current path
+        found = []
+        for index, (start, stop) in enumerate(pairwise([0, *cuts.tolist(), len(self.ids)])):
+            depth = int(self.positions[start])
+            found.append((stop - start, ending_at.get(depth)))
+            ending_at[depth + stop - start] = index
+        return found
+
     def each_target(self, values: Iterable[Any]) -> Array:
         """One value for each call, repeated for each of its targets."""
         return np.repeat(np.array(list(values)), np.array([len(call.targets) for call in self.calls], int))
+
+
+def _candidate_counts(call: ScoredTokens) -> Array:
+    return call.candidates.counts if call.candidates else np.zeros(len(call.targets), int)
 
 
 def joined(arrays: Iterable[Array], dtype: type) -> Array:
