@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 MIB = 2**20
+MOST_MEGAPIXELS = 170  # Pillow opens little more
 _ITEM_BYTES = 8  # what an item of a list or an object counts for, beside its text
 
 
@@ -13,6 +14,7 @@ class Limits:
     request_mib: float = 64
     row_mib: float = 32
     nesting: int = 64
+    image_megapixels: float = 25
 
     def row_excess(self, row: object) -> str | None:
         """How an example is beyond the limits, if it is."""

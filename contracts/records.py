@@ -6,6 +6,7 @@ the tokens and transcripts, and crosses the orchestrator as opaque bytes.
 These are stored: a new field needs a default, and no field is renamed or reused.
 """
 
+import re
 import struct
 import sys
 from array import array
@@ -16,9 +17,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from inflight_common.images import data_url
+
 assert sys.byteorder == "little", "token arrays are stored little-endian"
 
 ID_BYTES = 4
+IMAGE_REFERENCE = "image:"  # and its digest: this stands for an image's URL in stored messages
+_QUOTED_REFERENCE = re.compile(rf'"{IMAGE_REFERENCE}([0-9a-f]{{64}})"'.encode())
 
 Message = dict[str, Any]
 
@@ -54,6 +59,20 @@ class Candidates(Struct, kw_only=True):
         return [list(islice(ids, count)) for count in self.counts]
 
 
+class RoutedExperts(Struct, kw_only=True):
+    """A row for each token that the model read in a call, which is all but the last: its experts in each layer."""
+
+    layers: int
+    per_token: int
+    width: int  # bytes of an expert's id
+    shared: int = 0  # the first rows are those of the call's parent
+    ids: bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return self.layers * self.per_token * self.width
+
+
 class Call(Struct, kw_only=True, omit_defaults=True):
     """One request to the model, as the server saw it.
 
@@ -74,6 +93,8 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     loss_mask: bytes | None = None  # one byte for each completion id, 0 where it is not trained; None trains all
     teacher_logprobs: bytes | None = None  # float32, one for each completion id
     candidates: Candidates | None = None
+    images: list[str] = []  # the digest of each image in its whole prompt, in order
+    experts: RoutedExperts | None = None
 
 
 class Conversation(Struct, kw_only=True, omit_defaults=True):
@@ -91,6 +112,7 @@ class Body(Struct, kw_only=True, omit_defaults=True):
     # For each rollout; it has none if a call continued a text. None where an earlier release stored the group.
     conversations: list[list[Conversation]] | None = None
     options: list[bytes] = []  # JSON objects of the `tools` and `chat_template_kwargs` that calls had, each once
+    images: dict[str, bytes] = {}  # PNG or JPEG, by its SHA-256
 
     def prompts(self) -> list[bytes]:
         """Each call's whole prompt, as packed ids."""
@@ -100,8 +122,25 @@ class Body(Struct, kw_only=True, omit_defaults=True):
             prompts.append(earlier[: call.shared * ID_BYTES] + call.prompt_tail)
         return prompts
 
+    def routed_experts(self) -> list[bytes]:
+        """Each call's whole table, which is empty if it has none."""
+        tables: list[bytes] = []
+        for call in self.calls:
+            own, earlier = call.experts, b"" if call.parent is None else tables[call.parent]
+            tables.append(earlier[: own.shared * own.row_bytes] + own.ids if own else b"")
+        return tables
+
     def messages(self, rollout: int) -> list[Message]:
-        return msgspec.json.decode(self.transcripts[rollout], type=list[Message])
+        return self.decode_messages(self.transcripts[rollout])
+
+    def decode_messages(self, stored: bytes) -> list[Message]:
+        """With their images back in place."""
+
+        def url(reference: re.Match[bytes]) -> bytes:
+            content = self.images.get(reference[1].decode())
+            return msgspec.json.encode(data_url(content)) if content else reference[0]
+
+        return msgspec.json.decode(_QUOTED_REFERENCE.sub(url, stored) if self.images else stored, type=list[Message])
 
 
 def link_calls(calls: Sequence[Call]) -> list[Call]:
@@ -118,18 +157,26 @@ def link_calls(calls: Sequence[Call]) -> list[Call]:
             if common > shared:
                 parent, shared = earlier, common
         tail = call.prompt_tail[shared * ID_BYTES :]
-        linked.append(msgspec.structs.replace(call, parent=parent, shared=shared, prompt_tail=tail))
+        experts = _beyond(call.experts, None if parent is None else calls[parent].experts)
+        linked.append(msgspec.structs.replace(call, parent=parent, shared=shared, prompt_tail=tail, experts=experts))
     return linked
 
 
-def shared_ids(first: bytes, second: bytes) -> int:
-    """How many leading ids two packed sequences have in common."""
-    low, high = 0, min(len(first), len(second)) // ID_BYTES
-    if first[: high * ID_BYTES] == second[: high * ID_BYTES]:
+def _beyond(own: RoutedExperts | None, parents: RoutedExperts | None) -> RoutedExperts | None:
+    if not (own and parents):
+        return own
+    shared = shared_ids(parents.ids, own.ids, own.row_bytes)
+    return msgspec.structs.replace(own, shared=shared, ids=own.ids[shared * own.row_bytes :])
+
+
+def shared_ids(first: bytes, second: bytes, size: int = ID_BYTES) -> int:
+    """How many leading ids, of `size` bytes each, two packed sequences have in common."""
+    low, high = 0, min(len(first), len(second)) // size
+    if first[: high * size] == second[: high * size]:
         return high
     while low < high:  # bisecting on slices keeps the comparing in C
         middle = (low + high + 1) // 2
-        if first[low * ID_BYTES : middle * ID_BYTES] == second[low * ID_BYTES : middle * ID_BYTES]:
+        if first[low * size : middle * size] == second[low * size : middle * size]:
             low = middle
         else:
             high = middle - 1

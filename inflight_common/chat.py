@@ -7,6 +7,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+_MARK = "\ue000text\ue000"
+
 
 class Function(Struct):
     name: str
@@ -31,25 +33,39 @@ class ToolCall(Struct, kw_only=True):
     function: CalledFunction
 
 
-class TextPart(Struct):
-    type: Literal["text"]
+class TextPart(Struct, tag="text"):
     text: str
+
+
+class ImageUrl(Struct):
+    url: str
+
+
+class ImagePart(Struct, tag="image_url"):
+    image_url: ImageUrl
 
 
 class Message(Struct):
     role: str
-    content: str | list[str | TextPart] | None = None
+    content: str | list[str | TextPart | ImagePart] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
+    @property
+    def images(self) -> list[str]:
+        """Their URLs."""
+        parts = self.content if isinstance(self.content, list) else []
+        return [part.image_url.url for part in parts if isinstance(part, ImagePart)]
+
 
 def template_message(message: Message) -> dict[str, Any]:
-    content = message.content or ""
+    content: Any = message.content or ""
     if isinstance(content, list):
-        content = "\n".join(part if isinstance(part, str) else part.text for part in content)
+        parts = list(map(_template_part, content))
+        content = parts if message.images else "\n".join(part["text"] for part in parts)
     reasoning = message.reasoning or message.reasoning_content
     fields = {
         "role": message.role,
@@ -61,6 +77,30 @@ def template_message(message: Message) -> dict[str, Any]:
         "name": message.name,
     }
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def needs_parts(tokenizer: Any) -> bool:
+    """Whether its chat template can show a text only as a list of parts, as SmolVLM's does."""
+
+    def shows(content: object) -> bool:
+        with suppress(Exception):  # a template is a program, and may raise anything
+            return _MARK in tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+        return False
+
+    return not shows(_MARK) and shows([_template_part(_MARK)])
+
+
+def in_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {**each, "content": [_template_part(each["content"])]} if isinstance(each["content"], str) else each
+        for each in messages
+    ]
+
+
+def _template_part(part: str | TextPart | ImagePart) -> dict[str, str]:
+    if isinstance(part, ImagePart):
+        return {"type": "image"}
+    return {"type": "text", "text": part if isinstance(part, str) else part.text}
 
 
 def _template_call(call: ToolCall) -> dict[str, Any]:

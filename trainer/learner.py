@@ -14,7 +14,7 @@ from loguru import logger
 from torch import Tensor
 
 from contracts.config import Config
-from contracts.records import EncodedGroup
+from contracts.records import Body, EncodedGroup, Group
 from contracts.store.folder import RunFolder
 from inflight_common.host.allocator import keep_freed_memory
 from trainer.layout.packing import plan
@@ -22,7 +22,7 @@ from trainer.layout.paths import Array, TokenPath, TrainedCall, check_group, gro
 from trainer.layout.tree import Tree, joined
 from trainer.losses import Objective, Tokens
 from trainer.metrics import TrainingMetrics
-from trainer.model import resources
+from trainer.model import resources, routes, seeing
 from trainer.model.head import candidate_table
 from trainer.model.load import load_policy
 from trainer.model.policy import PolicyModel
@@ -56,6 +56,8 @@ class Learner:
         """Take the settings of the next step. A replayed step gets those that it was first trained with."""
         self._config, self._algorithm = config, config.trainer.algorithm
         self._objective = Objective(self._algorithm)
+        if config.trainer.router_replay:
+            routes.reach_routers(self.policy, config)
         if not config.sft:
             self._load_reference()
         samplings = [config.orchestrator.sampling_of(env) for env in config.orchestrator.env]
@@ -151,13 +153,19 @@ class Learner:
             normaliser += counts.total() if self._algorithm.reduction == "token" else len(counts)
             has_advantage = group.distill_weight or any(group.rollouts[index].advantage for index in counts)
             if has_advantage or not self._objective.needs_advantage:
-                trees.append(group_paths(group, body))
+                trees.append(self._paths(group, body))
                 if counts:
                     metrics.measure_only[group.env] = []
             elif counts and group.env not in metrics.measure_only:
-                metrics.measure_only[group.env] = group_paths(group, body)
+                metrics.measure_only[group.env] = self._paths(group, body)
             metrics.groups.append(group)
         return _Work(self._share(trees), normaliser)
+
+    def _paths(self, group: Group, body: Body) -> list[TokenPath]:
+        sights = seeing.sights(self.policy, self._config, self._world, group, body)
+        paths = group_paths(group, body, sights, self._config.trainer.router_replay)
+        routes.check_routes(self.policy, group, paths)
+        return paths
 
     def _warn_of_no_candidates(self) -> None:
         if not self._has_warned:
@@ -205,6 +213,8 @@ class Learner:
         loss.backward()
         metrics.add_gaps(tree, before)
         metrics.add_pass(tree, loss.item(), self._flops.of(tree))
+        if self.policy.routers:
+            metrics.add_routes(*self.policy.routers.disagreements())
         metrics.add_tokens(tree, entropy, before - sampler, masked, clipped)
 
     def _sampler_logprobs(self, tree: Tree) -> Tensor:
@@ -229,11 +239,12 @@ class Learner:
         if not self._algorithm.kl_weight:
             return None
         if self._reference is not None:
+            self._reference.processor = self.policy.processor
             return self._reference.score(tree)[0]
         from trainer.model.lora import without_adapter
 
         with without_adapter(self.policy):
-            return self.policy.score(tree)[0]
+            return self.policy.score(tree, replay=False)[0]
 
     def _tensor(self, values: Array) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self._world.device)

@@ -57,6 +57,10 @@ class TrainingMetrics:
             self.sums[f"{kind}_distance"] += LogprobGap.distance(gaps, call.temperature)
             self.sums[f"{kind}_tokens"] += len(gaps)
 
+    def add_routes(self, differing: int, replayed: int) -> None:
+        self.sums["differing_routes"] += differing
+        self.sums["routes"] += replayed
+
     def add_update(self, normaliser: float, norm: float) -> None:
         self.sums["loss"] += self._pending_loss / normaliser
         self._pending_loss = 0.0
@@ -93,6 +97,7 @@ class TrainingMetrics:
             **means(envs),
             "logprob_gap": sums["gap"] / sums["gap_tokens"] if sums["gap_tokens"] else None,
             "logprob_gap_max": self._gap_max if sums["gap_tokens"] else None,
+            **({"router_mismatch": sums["differing_routes"] / sums["routes"]} if sums["routes"] else {}),
             "train_tokens": int(sums["tokens"]),
             "train_env": {env: means([env]) for env in envs},
         }

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from contracts.config import Config
 from contracts.config.trainer import TrainerConfig
 from inflight_common.errors import RunError
+from inflight_models.families import towers
 from trainer.world import World
 
 _BUCKET_BYTES = 2**28
@@ -39,6 +40,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: Config, world: World) -> None:
         self._world = world
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.frozen_towers = [] if config.trainer.train_vision else list(towers(model))
         self.adamw = torch.optim.AdamW(self.weights.values(), fused=True)
         self.configure(config)
         # Made now, for a checkpoint to load into. torch's own way, a step on zero gradients, would count as one.

@@ -14,7 +14,7 @@ from inflight_common.secrets import MOVED_PREFIX, without_references
 from inflight_common.text import Key, map_strings
 
 _LORA_KEYS = ["trainer.lora", "trainer.lora.*"]
-_WEIGHT_KEYS = ["model.name", *_LORA_KEYS]
+_WEIGHT_KEYS = ["model.name", "model.image_options*", "trainer.train_vision", *_LORA_KEYS]
 _DATA_KEYS = [
     "seed",
     "orchestrator.batch_size",

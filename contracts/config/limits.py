@@ -3,7 +3,7 @@
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from contracts.config.section import Section
-from contracts.limits import Limits
+from contracts.limits import MOST_MEGAPIXELS, Limits
 
 _DEFAULT = Limits()
 
@@ -15,9 +15,11 @@ class LimitsConfig(Section):
     """The largest example. A larger one is skipped and reported."""
     nesting: int = Field(default=_DEFAULT.nesting, ge=16, le=200)
     """The most levels of lists and objects in a request or an example."""
+    image_megapixels: float = Field(default=_DEFAULT.image_megapixels, gt=0, le=MOST_MEGAPIXELS)
+    """The largest image, in millions of pixels."""
     turns: PositiveInt = 2000
     """The `max_turns` of an environment that sets none."""
 
     @property
     def for_workers(self) -> Limits:
-        return Limits(self.request_mib, self.row_mib, self.nesting)
+        return Limits(self.request_mib, self.row_mib, self.nesting, self.image_megapixels)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_serializer, field_validator, model_validator
 
@@ -54,6 +54,8 @@ class ModelConfig(Section):
     chat_template: str | None = None
     """A Jinja file to use in place of the model's own chat template, or "smollm2-tools", which is SmolLM2's with
     tools added."""
+    image_options: dict[str, Any] = {}
+    """Settings for the model's image processor, such as `{ do_image_splitting = false }` for SmolVLM."""
 
     @model_validator(mode="after")
     def _is_named_once(self) -> Self:

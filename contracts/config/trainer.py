@@ -31,6 +31,10 @@ class LoraConfig(Section):
 class TrainerConfig(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     lora: LoraConfig | None = None
+    train_vision: bool = False
+    """Also train the tower that encodes images, and its projector. By default they are frozen."""
+    router_replay: bool = False
+    """In a mixture of experts, send each token to the experts that the server chose for it."""
 
     lr: NonNegativeFloat = 1e-6
     """The learning rate."""
@@ -90,6 +94,8 @@ class TrainerConfig(Section):
             host, _, port = self.rendezvous.rpartition(":")
             if not (host and port.isdecimal() and 0 < int(port) < 65536):
                 raise ValueError(f'rendezvous "{self.rendezvous}" is not "host:port". Write it as "node1:29500".')
+        if self.train_vision and self.lora:
+            raise ValueError("train_vision trains whole weights, and lora adapts only the language model. Remove one.")
         if self.min_lr and (self.schedule == "constant" or self.min_lr > self.lr):
             raise ValueError('min_lr is where the rate falls to. Keep it below lr, and set schedule = "cosine".')
         return self

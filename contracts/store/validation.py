@@ -35,9 +35,14 @@ def _defect_of_calls(body: Body, rollouts: int) -> str | None:
             return "with a call whose log-probabilities or mask don't match its sampled tokens"
         if call.candidates and not _candidates_agree(call.candidates, call):
             return f"whose call {index} has candidates that don't match its sampled tokens"
+        if not all(digest in body.images for digest in call.images):
+            return f"whose call {index} names an image that it doesn't hold"
         if not 0 < call.temperature < math.inf:
             return f"whose call {index} has a temperature of {call.temperature}"
         lengths.append(call.shared + (len(call.prompt_tail) + len(call.completion_ids)) // ID_BYTES)
+    for index, (call, table) in enumerate(zip(body.calls, body.routed_experts(), strict=True)):
+        if (own := call.experts) and (own.width not in (1, 2, 4) or len(table) != (lengths[index] - 1) * own.row_bytes):
+            return f"whose call {index} has routed experts that don't match its tokens"
     return None
 
 

@@ -88,6 +88,8 @@ def build_engine(config: Config) -> Engine:
     try:
         runner = Runner(model.to("cuda" if on_gpu else "cpu"), config.model.max_seq_len)
         runner.reserve(_cache_tokens(config, runner))
+        if config.trainer.router_replay:
+            runner.record_experts()
     except torch.OutOfMemoryError:
         raise RunError(
             f"{config.model.name} and its KV cache don't fit the GPU's free memory. "

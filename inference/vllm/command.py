@@ -1,5 +1,6 @@
 """From the config to the words and variables of `vllm serve`."""
 
+import json
 import math
 import os
 from dataclasses import dataclass
@@ -74,6 +75,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--dtype": ("float32" if vllm.on_cpu else "bfloat16") if dtype == "auto" else dtype,
         "--max-model-len": config.model.max_seq_len,
         "--chat-template": config.model.chat_template and Path(config.model.chat_template).absolute(),
+        "--mm-processor-kwargs": json.dumps(config.model.image_options) if config.model.image_options else None,
         "--logprobs-mode": "processed_logprobs",  # with the temperature, as the trainer computes them
         "--max-logprobs": MOST_TOP_LOGPROBS,
         "--seed": server_seed(config),
@@ -93,6 +95,7 @@ def build_command(config: Config, vllm: Installation) -> Command:
         "--disable-uvicorn-access-log",
         *(_CPU_DEFAULTS if vllm.on_cpu else []),
         *_lora_words(config),
+        *(["--enable-return-routed-experts"] if config.trainer.router_replay else []),
         "--middleware=inflight_extension.Routes",
         *settings.args,
         "--middleware=inflight_guard.Guard",  # the last is the outermost

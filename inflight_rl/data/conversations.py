@@ -27,7 +27,7 @@ def _recorded(body: Body, rollout: int) -> list[dict[str, Any]]:
         if each.messages is None:
             messages = transcript[each.start : each.start + each.replies[-1] + 1]
         else:
-            messages = msgspec.json.decode(each.messages, type=list[Message])
+            messages = body.decode_messages(each.messages)
         options = {} if each.options is None else msgspec.json.decode(body.options[each.options], type=dict[str, Any])
         found.append({"messages": _weighted(messages, each.replies), "tools": [], **options})
     return found

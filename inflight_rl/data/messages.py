@@ -2,6 +2,9 @@
 
 import msgspec
 
+from contracts.limits import MOST_MEGAPIXELS
+from inflight_common.images import ImageError, opened, part_url, url_bytes
+
 
 def as_text(value: object) -> str:
     """Text as it is, nothing as empty text, and anything else as JSON."""
@@ -14,7 +17,17 @@ def content_text(content: object) -> str:
     """A message's `content`, which may be a list of parts."""
     if not isinstance(content, list):
         return as_text(content)
-    return "\n".join(as_text(part.get("text", part) if isinstance(part, dict) else part) for part in content)
+    return "\n".join(map(_part_text, content))
+
+
+def _part_text(part: object) -> str:
+    if (url := part_url(part)) is None:
+        return as_text(part.get("text", part) if isinstance(part, dict) else part)
+    try:
+        with opened(url_bytes(url), MOST_MEGAPIXELS) as image:
+            return f"[image, {image.width} by {image.height} pixels]"
+    except ImageError as error:
+        return f"[{error}]"
 
 
 def tool_calls(calls: object) -> list[tuple[str, str]]:

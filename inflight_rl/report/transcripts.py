@@ -8,6 +8,7 @@ from msgspec import Struct
 from contracts.records import EncodedGroup, Message, Rollout
 from inflight_common.secrets import redact_transcript
 from inflight_rl.data.messages import as_text, content_text, tool_calls
+from inflight_rl.report.thumbnails import Thumbnails
 
 MAX_CHARACTERS = 24_000  # of one transcript
 MAX_TURNS = 120
@@ -20,6 +21,7 @@ class Turn(Struct, omit_defaults=True):
     text: str = ""
     reasoning: str = ""
     calls: list[tuple[str, str]] = []  # tool and arguments
+    images: list[int] = []  # places in its group's
 
 
 class ShownRollout(Struct):
@@ -38,6 +40,7 @@ class ShownGroup(Struct):
     answer: str | None  # the reference
     rollouts: list[ShownRollout]
     demonstration: bool = False
+    images: list[str] = []  # data URLs
 
 
 def shown_group(step: int, encoded: EncodedGroup) -> ShownGroup:
@@ -48,13 +51,24 @@ def shown_group(step: int, encoded: EncodedGroup) -> ShownGroup:
         if first.get("role") == "assistant" or any(other != first for other in others):
             break
         shared += 1
+    thumbnails = Thumbnails()
+    prompt = _turns(transcripts[0][:shared], thumbnails)
     rollouts = [
-        ShownRollout(rollout, _turns(messages[shared:]))
+        ShownRollout(rollout, _turns(messages[shared:], thumbnails))
         for rollout, messages in zip(group.rollouts, transcripts, strict=True)
     ]
-    prompt = _turns(transcripts[0][:shared])
     ids = group.group_id, str(group.example_id)
-    return ShownGroup(step, group.env, *ids, group.reward_weights, prompt, group.answer, rollouts, group.demonstration)
+    return ShownGroup(
+        step,
+        group.env,
+        *ids,
+        group.reward_weights,
+        prompt,
+        group.answer,
+        rollouts,
+        group.demonstration,
+        thumbnails.urls,
+    )
 
 
 def reply(rollout: ShownRollout) -> str:
@@ -64,7 +78,7 @@ def reply(rollout: ShownRollout) -> str:
     return " ".join(" ".join(parts).split())
 
 
-def _turns(messages: list[Message]) -> list[Turn]:
+def _turns(messages: list[Message], thumbnails: Thumbnails) -> list[Turn]:
     if (extra := len(messages) - MAX_TURNS) > 0:
         gap = {"role": "…", "content": f"[{extra:,} messages left out]"}
         messages = [*messages[: MAX_TURNS // 2], gap, *messages[-MAX_TURNS // 2 :]]
@@ -74,6 +88,7 @@ def _turns(messages: list[Message]) -> list[Turn]:
             content_text(message.get("content")),
             as_text(message.get("reasoning_content") or message.get("reasoning")),
             tool_calls(message.get("tool_calls")),
+            thumbnails.of(message.get("content")),
         )
         for message in messages
     ]

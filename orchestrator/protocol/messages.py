@@ -65,6 +65,7 @@ class Load(Struct, kw_only=True):
     fingerprint_rows: bool = False
     read_levels: bool = False
     likeliest_tokens: int = 0  # to record at each place of a reply that is trained on
+    routed_experts: bool = False  # record them too
     log: str = ""  # its own file
     json_logs: bool = False
 

@@ -47,6 +47,7 @@ class Choice(Struct):
     logprobs: Logprobs | None = None
     prompt_logprobs: list[dict[str, TokenLogprob] | None] | None = None
     weight_versions: list[VersionSpan] | None = None
+    routed_experts: str | None = None
 
     @property
     def reasoning(self) -> str:

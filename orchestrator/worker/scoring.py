@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from contracts.records import ID_BYTES, Body, Call, Rollout, link_calls
-from inflight_common.secrets import redact_json, redact_transcript
+from inflight_common.secrets import redact_transcript
 from orchestrator.protocol.messages import Load, RunRollout, ScoredGroup
-from orchestrator.worker.calls.conversations import encode_conversations
+from orchestrator.worker.calls.conversations import encode_conversations, stored_json
 from orchestrator.worker.calls.policy import RecordingPolicy
 from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Score
 from orchestrator.worker.envs.rewards import finite
@@ -110,8 +110,11 @@ def encode_group(
 ) -> ScoredGroup:
     calls = link_calls([call for each in played for call in _masked_calls(each)])
     penalised = any(each.timed_out for each in played)
-    transcripts = redact_json([msgspec.json.encode(each.episode.messages, enc_hook=repr) for each in played])
-    conversations, options = encode_conversations([(each.policy.chats, each.episode.messages) for each in played])
+    images = {url: image for each in played for url, image in each.policy.images.by_url.items()}
+    transcripts = stored_json([each.episode.messages for each in played], images)
+    conversations, options = encode_conversations(
+        [(each.policy.chats, each.episode.messages) for each in played], images
+    )
     return ScoredGroup(
         group_id=group_id,
         example_id=example_id,
@@ -120,7 +123,13 @@ def encode_group(
         answer=_answer_text(answer),
         tokens=sum(len(call.prompt_tail) + len(call.completion_ids) for call in calls) // ID_BYTES,
         body=msgspec.msgpack.encode(
-            Body(calls=calls, transcripts=transcripts, conversations=conversations, options=options)
+            Body(
+                calls=calls,
+                transcripts=transcripts,
+                conversations=conversations,
+                options=options,
+                images=dict(images.values()),
+            )
         ),
     )
 

@@ -48,6 +48,8 @@ def read_conversation(data: bytes) -> Conversation:
     for message in messages:
         if message.role not in _ROLES:
             raise BadRowError(f"the role {message.role!r:.40} is none of {', '.join(_ROLES)}")
+        if message.images:
+            raise BadRowError("it has an image, and demonstrations can only be text")
         if message.weight not in (None, 0, 1):
             raise BadRowError(f"a message has the weight {message.weight}, which must be 0 or 1")
     # A greeting that opens the conversation has no prompt, so no server would be asked for it.

@@ -10,7 +10,7 @@ from loguru import logger
 from tokenizers import Tokenizer
 
 from contracts.config import Config
-from inflight_common.chat import Message, template_message
+from inflight_common.chat import Message, in_parts, needs_parts, template_message
 from trainer.demonstrations.conversation import BadRowError, Conversation
 from trainer.saving.generation import load_generation_config
 
@@ -36,6 +36,7 @@ class TurnEncoder:
         bounds = [token for token in in_template if not re.search("(?i)think|tool", token)]  # the model writes those
         self._bounds = re.compile("|".join(map(re.escape, bounds)) or "(?!)")
         self._warned_of_reasoning = False
+        self._needs_parts = needs_parts(tokenizer)
 
     def encode(self, conversation: Conversation) -> list[tuple[list[int], list[int]]]:
         """The prompt's ids and the reply's, for each trained turn."""
@@ -98,7 +99,7 @@ class TurnEncoder:
         own = conversation.template_kwargs
         try:
             text: str = self._pretrained.apply_chat_template(
-                messages,
+                in_parts(messages) if self._needs_parts else messages,
                 tools=msgspec.to_builtins(conversation.tools) or None,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,

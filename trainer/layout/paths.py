@@ -2,16 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from contracts.records import ID_BYTES, Body, Call, Candidates, Group, shared_ids
+from contracts.records import ID_BYTES, Body, Call, Candidates, Group, RoutedExperts, shared_ids
 from inflight_common.errors import RunError
+from inflight_models.sight import Sight
 
 Array = NDArray[Any]
+
+_KEY_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +53,15 @@ class TrainedCall(ScoredTokens):
 class TokenPath:
     ids: bytes  # the model's input: no last token, whose output nothing needs
     calls: list[Any]  # of `ScoredTokens`
+    sight: Sight | None = None
+    experts: Array | None = None  # (tokens, layers, experts a token): where the server routed each token
+
+    @cached_property
+    def keys(self) -> bytes:
+        """Paths share a token only if it stands for the same image, and went to the same experts."""
+        ids = np.frombuffer(self.ids, np.int32)
+        keys = self.sight.keys(ids) if self.sight else ids.astype(np.int64)
+        return (keys if self.experts is None else keys ^ _row_hashes(self.experts)).tobytes()
 
     def __len__(self) -> int:
         return len(self.ids) // ID_BYTES
@@ -68,9 +81,10 @@ def trained_tokens(group: Group, body: Body) -> Counter[int]:
     return +counts
 
 
-def group_paths(group: Group, body: Body) -> list[TokenPath]:
-    counts, paths = trained_tokens(group, body), []
-    for call, prompt in zip(body.calls, body.prompts(), strict=True):
+def group_paths(group: Group, body: Body, sights: Sequence[Sight | None] = (), replay: bool = False) -> list[TokenPath]:
+    """`sights` are those of its calls. With `replay`, the paths hold the experts that were recorded."""
+    counts, paths, tables = trained_tokens(group, body), [], body.routed_experts() if replay else []
+    for index, (call, prompt) in enumerate(zip(body.calls, body.prompts(), strict=True)):
         offsets = _trained_offsets(call)
         if call.rollout not in counts or not len(offsets):
             continue
@@ -88,7 +102,9 @@ def group_paths(group: Group, body: Body) -> list[TokenPath]:
             advantage=group.rollouts[call.rollout].advantage,
             rollout_tokens=counts[call.rollout],
         )
-        paths.append(TokenPath(prompt + call.completion_ids[: offsets[-1] * ID_BYTES], [trained]))
+        ids = prompt + call.completion_ids[: offsets[-1] * ID_BYTES]
+        experts = _experts(call.experts, tables[index])[: len(ids) // ID_BYTES] if replay and call.experts else None
+        paths.append(TokenPath(ids, [trained], sights[index] if sights else None, experts))
     return _longest(paths)
 
 
@@ -111,8 +127,10 @@ def check_group(group: Group, body: Body, vocabulary: int, demonstration: bool =
 
 def in_tree_order(paths: Iterable[TokenPath]) -> list[tuple[TokenPath, int]]:
     """Depth first, each path with the number of tokens that it shares with the one before."""
-    ordered = sorted(paths, key=lambda path: path.ids)
-    return [(path, shared_ids(ordered[i - 1].ids, path.ids) if i else 0) for i, path in enumerate(ordered)]
+    ordered = sorted(paths, key=lambda path: path.keys)
+    return [
+        (path, shared_ids(ordered[i - 1].keys, path.keys, _KEY_BYTES) if i else 0) for i, path in enumerate(ordered)
+    ]
 
 
 def _trained_offsets(call: Call) -> Array:
@@ -128,10 +146,22 @@ def _candidates(stored: Candidates, offsets: Array) -> TargetCandidates:
     return TargetCandidates(counts[offsets], ids[trained], logprobs[trained], stored.exhaustive)
 
 
+def _experts(stored: RoutedExperts, table: bytes) -> Array:
+    return np.frombuffer(table, f"<u{stored.width}").reshape(-1, stored.layers, stored.per_token)
+
+
+def _row_hashes(table: Array) -> Array:
+    """A random linear map, of four bytes at a time. Two rows that differ collide once in 2^40 at worst."""
+    rows = table.reshape(len(table), -1).view(np.uint8)
+    words = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 4)]).view(np.uint32)
+    hashes: Array = words @ np.random.default_rng(0).integers(-(2**63), 2**63 - 1, words.shape[1])
+    return hashes
+
+
 def _longest(paths: list[TokenPath]) -> list[TokenPath]:
     """Move the calls of a path that another extends onto that one."""
     kept: list[TokenPath] = []
     for path, shared in in_tree_order(paths):
         earlier = kept.pop().calls if kept and shared == len(kept[-1]) else []
-        kept.append(TokenPath(path.ids, earlier + path.calls))
+        kept.append(replace(path, calls=earlier + path.calls) if earlier else path)
     return kept

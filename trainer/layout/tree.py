@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from contracts.records import pack_ids
+from inflight_models.sight import Stretch
 from trainer.layout.paths import Array, ScoredTokens, TokenPath, in_tree_order
 
 # A rank with nothing to do still has to take part in the others' collectives.
@@ -25,6 +26,9 @@ class Tree:
         self.positions = np.concatenate([np.arange(shared, len(path)) for path, shared in ordered])
         self.ends = np.empty_like(self.positions)
         self.calls: list[Any] = [call for path, _ in ordered for call in path.calls]
+        self.stretches = [Stretch(path.sight, shared, len(path)) for path, shared in ordered]
+        self.has_images = any(path.sight for path in paths)
+        self.experts = _routed_experts(ordered)
 
         sources: list[Array] = []
         places, filled = np.empty(0, int), 0  # where each token of the current path lies in the row
@@ -63,6 +67,18 @@ class Tree:
     def each_target(self, values: Iterable[Any]) -> Array:
         """One value for each call, repeated for each of its targets."""
         return np.repeat(np.array(list(values)), np.array([len(call.targets) for call in self.calls], int))
+
+
+def _routed_experts(ordered: list[tuple[TokenPath, int]]) -> Array | None:
+    """With -1 for the tokens of paths that have none."""
+    shape = next((path.experts.shape[1:] for path, _ in ordered if path.experts is not None), None)
+    if shape is None:
+        return None
+    tables = (
+        np.full((len(path) - shared, *shape), -1) if path.experts is None else path.experts[shared:]
+        for path, shared in ordered
+    )
+    return np.concatenate(list(tables), dtype=np.int32)
 
 
 def _candidate_counts(call: ScoredTokens) -> Array:

@@ -1,6 +1,6 @@
 """Attention over a prefix tree, as an implementation that transformers' models can be switched to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +30,10 @@ class BlockPlan:
     (depth + size), however long the row is.
     """
 
-    def __init__(self, tree: Tree, window: int | None, device: torch.device) -> None:
-        self._sizes, keys, masks = zip(*_blocks(tree, window or len(tree.ids)), strict=True)
+    def __init__(self, tree: Tree, window: int | None, device: torch.device, sees_ahead: bool = False) -> None:
+        """With `sees_ahead`, a token of an image also attends to the rest of that image."""
+        ahead = np.concatenate([each.ahead() for each in tree.stretches]) if sees_ahead else np.zeros_like(tree.ids)
+        self._sizes, keys, masks = zip(*_blocks(tree, window or len(tree.ids), ahead), strict=True)
         self._masks = [None if mask is None else torch.as_tensor(mask, device=device) for mask in masks]
         self._key_counts = tuple(map(len, keys))
         self._keys = None if self._key_counts == self._sizes else torch.as_tensor(np.concatenate(keys), device=device)
@@ -59,7 +61,7 @@ class BlockPlan:
         return torch.cat([each.transpose(1, 2) for each in outputs], 1)
 
 
-def _blocks(tree: Tree, reach: int) -> Iterator[tuple[int, Array, Array | None]]:
+def _blocks(tree: Tree, reach: int, ahead: Array) -> Iterator[tuple[int, Array, Array | None]]:
     """Each block's number of queries, its keys, and its mask, or None if that is plainly causal."""
     positions, ends = tree.positions, tree.ends
     branches = np.append(np.flatnonzero(np.diff(positions) != 1) + 1, len(positions))
@@ -67,15 +69,17 @@ def _blocks(tree: Tree, reach: int) -> Iterator[tuple[int, Array, Array | None]]
         start, end = root, int(ends[root])
         # A tree's first path is a plain sequence. Unless it is short, that is worth a block of its own.
         stop = min(int(branches[np.searchsorted(branches, root, "right")]), root + reach)
-        if stop - root >= _BLOCK or stop == end:
+        if (stop - root >= _BLOCK or stop == end) and not ahead[root:stop].any():
             yield stop - root, np.arange(root, stop), None
             start = stop
         while start < end:
             # Deep blocks are larger, so that the gathered keys stay within a few times the row.
             stop = min(start + max(_BLOCK, min(int(positions[start]), reach) // 4), end)
             queries = np.arange(start, stop)[:, None]
-            keys = np.flatnonzero((ends[:stop] > start) & (positions[:stop] + reach > positions[queries].min()))
-            allowed = (keys <= queries) & (queries < ends[keys]) & (positions[queries] < positions[keys] + reach)
+            last = queries + ahead[queries]
+            seen = last.max() + 1
+            keys = np.flatnonzero((ends[:seen] > start) & (positions[:seen] + reach > positions[queries].min()))
+            allowed = (keys <= last) & (queries < ends[keys]) & (positions[queries] < positions[keys] + reach)
             yield stop - start, keys, np.where(allowed, np.float32(0), np.float32("-inf"))
             start = stop
 
@@ -114,15 +118,19 @@ Plan = FlexPlan | BlockPlan
 class TreeAttention:
     """One micro-batch's plans, shared by all layers with the same window."""
 
-    def __init__(self, tree: Tree, kind: type[Plan]) -> None:
+    def __init__(self, tree: Tree, kind: type[Plan], sees_ahead: Callable[[int | None], bool]) -> None:
         self._tree = tree
+        self._sees_ahead = sees_ahead
         self._kind = kind
         self._plans: dict[tuple[int | None, type[Plan]], Any] = {}
 
     def plan(self, window: int | None, device: torch.device, kind: type[Plan] | None = None) -> Any:
         kind = kind or self._kind
         if (window, kind) not in self._plans:
-            self._plans[window, kind] = kind(self._tree, window, device)
+            if self._tree.has_images and self._sees_ahead(window):  # which only the blockwise method can
+                self._plans[window, kind] = BlockPlan(self._tree, window, device, sees_ahead=True)
+            else:
+                self._plans[window, kind] = kind(self._tree, window, device)
         return self._plans[window, kind]
 
 

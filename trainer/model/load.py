@@ -12,12 +12,13 @@ from safetensors import SafetensorError
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from contracts.config import Config
 from contracts.config.reading.layers import read_text
 from contracts.config.vllm_args import apply_overrides
 from inflight_common.errors import ConfigError
+from inflight_models.families import model_class, towers
 from trainer.model import memory, resources
 from trainer.model.policy import PolicyModel
 from trainer.model.verify import choose_layout
@@ -75,6 +76,7 @@ def assemble(build: Builder, config: Config, world: World, text: list[int], froz
         policy.cpu()
         for buffer in model.buffers():  # FSDP moves only weights back
             buffer.data = buffer.to(world.device)
+    _choose_towers(model, config)
     if frozen:
         model.requires_grad_(False)
     elif trainer.lora:
@@ -93,22 +95,36 @@ def assemble(build: Builder, config: Config, world: World, text: list[int], froz
 
 def skeleton(config: Config, dtype: torch.dtype = torch.float32) -> Any:
     """The model with no weights, from its config alone."""
-    settings = _settings(config)
+    kind, settings = _architecture(config)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(settings, dtype=dtype, attn_implementation=_attention(settings))
+        model = kind._from_config(settings, dtype=dtype, attn_implementation=_attention(settings))
     _tie(model)
     return model
 
 
-def _settings(config: Config) -> Any:
+def _choose_towers(model: Any, config: Config) -> None:
+    if config.trainer.train_vision and not towers(model):
+        raise ConfigError(f"trainer.train_vision is set, and {config.model.name} has no tower for images. Remove it.")
+    for name, tower in towers(model).items():
+        tower.requires_grad_(config.trainer.train_vision and "audio" not in name)
+
+
+def _architecture(config: Config) -> tuple[Any, Any]:
+    """The model's class, and the settings that it takes."""
     try:
         settings = AutoConfig.from_pretrained(config.model.name)
-        if type(settings) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(settings, "quantization_config", None):
-            raise ValueError("it is quantised, or no causal language model")
+        kind = model_class(settings)
+        if getattr(settings, "quantization_config", None):
+            raise ValueError("it is quantised")
     except (OSError, ValueError) as error:
         raise _unloadable(config, error) from error
     apply_overrides(settings, config.inference.vllm.hf_overrides)  # the server's, so that both run one model
-    return settings
+    text = settings.get_text_config()
+    # Where the two differ, as in Mistral 3, the whole model's is only a default.
+    settings.tie_word_embeddings = getattr(
+        text if hasattr(text, "tie_word_embeddings") else settings, "tie_word_embeddings", False
+    )
+    return kind, settings if isinstance(settings, kind.config_class) else text
 
 
 def _attention(settings: Any) -> str | None:
@@ -118,14 +134,13 @@ def _attention(settings: Any) -> str | None:
 
 def _tie(model: Any) -> None:
     """transformers ties after loading, which is too late for FSDP."""
-    if model.config.get_text_config().tie_word_embeddings:
+    if model.config.tie_word_embeddings:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
 
 
 def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, prepare: Callable[[Any], None]) -> Any:
     """`prepare` gets the model while it has no weights. transformers then fills whatever shards it finds there."""
-    settings = _settings(config)
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+    kind, settings = _architecture(config)
 
     def build(_: type, *arguments: Any, **keywords: Any) -> Any:
         model = kind(*arguments, **keywords)
@@ -136,7 +151,7 @@ def _from_pretrained(config: Config, dtype: torch.dtype, device: torch.device, p
     try:
         model, report = loader.from_pretrained(
             config.model.name,
-            config=settings if isinstance(settings, kind.config_class) else settings.get_text_config(),
+            config=settings,
             dtype=dtype,
             device_map={"": device},
             attn_implementation=_attention(settings),

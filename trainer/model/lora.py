@@ -1,5 +1,6 @@
 """LoRA, through peft. The frozen base is sharded; the adapter is small, and every rank holds all of it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from contracts.config.trainer import LoraConfig
 from inflight_common.errors import ConfigError
+from inflight_models.families import decoder, towers
 from trainer.model.policy import PolicyModel
 
 _ADAPTER = "default"
@@ -25,7 +27,7 @@ def add_adapter(policy: PolicyModel, lora: LoraConfig, seed: int) -> None:
     model = policy.model
     linears = {
         name.rpartition(".")[2]: module
-        for name, module in model.named_modules()
+        for name, module in decoder(model).named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
     }
     if unknown := set(lora.target_modules or ()) - linears.keys():
@@ -38,6 +40,7 @@ def add_adapter(policy: PolicyModel, lora: LoraConfig, seed: int) -> None:
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=lora.target_modules or sorted(linears),
+        exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in towers(model)) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linears.values()),
         base_model_name_or_path=str(base.resolve()) if base.is_dir() else model.name_or_path,
     )

@@ -11,6 +11,7 @@ import torch
 from loguru import logger
 
 from contracts.config import Config
+from inflight_models.families import decoder
 from inflight_models.recurrent import recurrent_layers
 from inflight_models.settings import widest_layer
 from trainer.layout.tree import Tree
@@ -58,7 +59,7 @@ def attention_heads(settings: Any) -> tuple[int, int, int]:
 
 
 class Flops:
-    """The arithmetic that a forward and backward pass can't do without. Recomputation is not counted."""
+    """The arithmetic that a forward and backward pass can't do without. Recomputation and towers are not counted."""
 
     def __init__(self, model: Any) -> None:
         settings, head = widest_layer(model.config.get_text_config()), model.get_output_embeddings().weight
@@ -69,7 +70,7 @@ class Flops:
             used = experts / len(weight) if experts and weight.ndim == 3 else 1
             return (6 if weight.requires_grad else 4) * weight.numel() * used
 
-        self._token = sum(cost(weight) for weight in model.parameters() if id(weight) not in tables)
+        self._token = sum(cost(weight) for weight in decoder(model).parameters() if id(weight) not in tables)
         self._row = cost(head)
         heads, _, size = attention_heads(settings)
         attending = settings.num_hidden_layers - recurrent_layers(model)

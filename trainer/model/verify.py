@@ -6,6 +6,7 @@ from torch import Tensor
 
 from contracts.config import Config
 from inflight_common.errors import ConfigError
+from inflight_models.families import decoder
 from inflight_models.recurrent import RECURRENT_LAYER, accept_segments, recurrent_layers
 from trainer.layout.paths import TokenPath, in_tree_order
 from trainer.layout.tree import Tree
@@ -24,15 +25,13 @@ def choose_layout(policy: PolicyModel, config: Config, world: World, text: list[
     dtype, layout = world.dtype(config.trainer.dtype), config.trainer.layout
     branches = [text[:10], text[:4] + text[10:13], text[12:]]
     paths = [path for path, _ in in_tree_order(map(TokenPath.of_text, branches))]
-    expected = torch.cat([policy.score(Tree([path]), as_shipped=True)[0] for path in paths])
+    expected = torch.cat([policy.score(Tree([path]), as_shipped={})[0] for path in paths])
 
     def differs(trees: list[Tree]) -> str | None:
-        found = torch.cat([policy.score(tree)[0] for tree in trees])
-        gap = world.broadcast((found - expected).abs().mean().item())
-        return None if gap <= _TOLERANCE[dtype] else f"log-probabilities differ by {gap:.2g}"
+        return difference(torch.cat([policy.score(tree)[0] for tree in trees]), expected, config, world)
 
     if layout != "plain":
-        own = policy.model.config._attn_implementation
+        own = decoder(policy.model).config._attn_implementation
         try:
             problem = _unfit_layers(policy) or _switch_to_trees(policy) or differs([Tree(paths)])
         except (NotImplementedError, TypeError, AttributeError, ValueError) as error:
@@ -44,7 +43,7 @@ def choose_layout(policy: PolicyModel, config: Config, world: World, text: list[
                 policy.attention = FlexPlan
             return
         policy.trees = False
-        policy.model.set_attn_implementation(own)
+        decoder(policy.model).set_attn_implementation(own)
         if layout == "tree":
             raise ConfigError(f'prefix trees don\'t work on this model ({problem}). Set trainer.layout = "auto".')
         logger.warning("prefix trees don't work on this model ({}): training one sequence at a time", problem)
@@ -55,6 +54,12 @@ def choose_layout(policy: PolicyModel, config: Config, world: World, text: list[
         )
 
 
+def difference(found: Tensor, expected: Tensor, config: Config, world: World) -> str | None:
+    """In words, if it is more than rounding. All ranks agree."""
+    gap = world.broadcast((found - expected).abs().mean().item())
+    return None if gap <= _TOLERANCE[world.dtype(config.trainer.dtype)] else f"log-probabilities differ by {gap:.2g}"
+
+
 def _unfit_layers(policy: PolicyModel) -> str | None:
     """A short text can't show everything: attention in chunks of 8,192, say."""
     kinds = set(getattr(policy.model.config.get_text_config(), "layer_types", None) or ()) - _TREE_LAYERS
@@ -62,10 +67,10 @@ def _unfit_layers(policy: PolicyModel) -> str | None:
 
 
 def _switch_to_trees(policy: PolicyModel) -> str | None:
-    policy.model.set_attn_implementation(attention.NAME)
+    decoder(policy.model).set_attn_implementation(attention.NAME)
     if recurrent_layers(policy.model):
         accept_segments(policy.model, policy.device)
-    policy.trees = policy.model.config._attn_implementation == attention.NAME
+    policy.trees = decoder(policy.model).config._attn_implementation == attention.NAME
     return None if policy.trees else "its attention can't be replaced"
 
 

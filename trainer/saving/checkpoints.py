@@ -39,7 +39,7 @@ class Checkpoints:
         if not step:
             return 0, None
         state = files.read_record(self._folder.checkpoint(step) / _STATE_FILE, _TrainerState, FORMAT)
-        load_shards(self._optimizer.state(), self._folder.checkpoint(step), state.format)
+        load_shards(self._optimizer.state(), self._folder.checkpoint(step), state.format, self._optimizer.frozen_towers)
         self._optimizer.skipped, self._optimizer.skipped_in_a_row = state.skipped, state.skipped_in_a_row
         self._prune()  # [keep] may have been lowered to make room
         return step, None if step == self._folder.origin else state.ends_epochs  # a fork has data of its own

@@ -9,13 +9,15 @@ import torch
 from loguru import logger
 from safetensors.torch import load_file, save
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from contracts.config import Config
 from contracts.config.vllm_args import apply_overrides
 from contracts.store import checksums
 from contracts.store.weights import MANIFEST
 from inflight_common.errors import ConfigError
+from inflight_models.families import model_class, text_name
+from trainer.saving.processor import copy_processor
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _ENOUGH = 0.95  # of what was learned
@@ -34,8 +36,11 @@ def merge(source: Path, out: Path, config: Config, dtype: str | None, published:
     name = PeftConfig.from_pretrained(source).base_model_name_or_path
     settings = AutoConfig.from_pretrained(name)
     apply_overrides(settings, config.inference.vllm.hf_overrides)
+    # Earlier releases adapted Qwen3.5's text model alone, and peft would skip the names that it does not find.
+    is_text = all(text_name(key) == key for key in load_file(source / _ADAPTER_FILE))
+    kind = AutoModelForCausalLM if is_text and type(settings) in MODEL_FOR_CAUSAL_LM_MAPPING else model_class(settings)
     # In float32, so that the sum is rounded only once.
-    base = AutoModelForCausalLM.from_pretrained(name, config=settings, dtype="float32")
+    base = kind.from_pretrained(name, config=settings, dtype="float32")
     model = PeftModel.from_pretrained(base, source)
     layers = (layer for layer in model.modules() if isinstance(layer, LoraLayer))
     kept = shares_kept((layer.get_base_layer().weight, layer.get_delta_weight("default")) for layer in layers)
@@ -56,7 +61,7 @@ def convert(source: Path, out: Path, config: Config, dtype: str, published: str)
         (out / _ADAPTER_FILE).write_bytes(save(converted, {"format": "pt"}))
         kept = shares_kept((each * 0, each) for name, each in tensors.items() if ".lora_B." in name)  # B starts at 0
     else:
-        model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+        model = model_class(AutoConfig.from_pretrained(source)).from_pretrained(source, dtype="auto")
         kept = _kept_of_whole_model(model, config)
         _save(model, source, out, dtype)
     if kept:
@@ -65,7 +70,7 @@ def convert(source: Path, out: Path, config: Config, dtype: str, published: str)
 
 def _kept_of_whole_model(model: Any, config: Config) -> dict[str, float] | None:
     try:
-        base = AutoModelForCausalLM.from_pretrained(config.model.name, dtype="auto")
+        base = type(model).from_pretrained(config.model.name, dtype="auto")
     except OSError:
         logger.warning("the base model {} does not load, so what the conversion loses is unknown.", config.model.name)
         return None
@@ -93,6 +98,7 @@ def _save(model: Any, source: Path, out: Path, dtype: str) -> None:
     model.generation_config = GenerationConfig()  # `save_pretrained` refuses many models' own, which is written later
     model.save_pretrained(out)
     AutoTokenizer.from_pretrained(source).save_pretrained(out)
+    copy_processor(source, out)
 
 
 def shares_kept(weights: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:

@@ -20,10 +20,12 @@ from contracts.config import Config
 from contracts.store import checked_json, files
 from contracts.store.folder import RunFolder
 from contracts.store.weights import MANIFEST, Manifest, Probe
+from inflight_models.families import towers
 from trainer.layout.paths import TokenPath
 from trainer.layout.tree import Tree
 from trainer.model.policy import PolicyModel
 from trainer.saving.generation import save_generation_config
+from trainer.saving.processor import copy_processor
 from trainer.saving.writer import BackgroundWriter
 
 FILE_BYTES = 2**30  # and at most one layer more. A rank holds only one file's tensors on its device at a time.
@@ -149,6 +151,8 @@ class Publisher:
                 settings.dtype, settings.architectures = self._dtype, [type(model).__name__]
                 settings.save_pretrained(name)
             save_generation_config(model.generation_config, tokenizer, Path(name))
+            if towers(model):
+                copy_processor(model.name_or_path, Path(name))
             return {path.relative_to(name): path.read_bytes() for path in Path(name).rglob("*") if path.is_file()}
 
 

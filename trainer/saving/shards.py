@@ -5,7 +5,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.futures import Future
 
 from inflight_common.errors import ConfigError
+from inflight_models.families import text_name
 from trainer.world import World
 
 FORMAT = 2
@@ -35,10 +36,16 @@ def save_shards(tensors: Mapping[str, Tensor], folder: Path, world: World, on_fi
         dcp.save(dict(tensors), storage_writer=writer, process_group=world.host_group, no_dist=world.size == 1)
 
 
-def load_shards(tensors: Mapping[str, Tensor], folder: Path, version: int) -> None:
-    """Fill each tensor in place, reading only what this rank holds."""
+def load_shards(tensors: Mapping[str, Tensor], folder: Path, version: int, frozen: Collection[str] = ()) -> None:
+    """Fill each tensor in place, reading only what this rank holds.
+
+    Earlier releases stored the `frozen` towers of Gemma 3, unchanged, and Qwen3.5 under the names of its text model.
+    """
     reader = (_Format1Reader if version == 1 else dcp.HuggingFaceStorageReader)(str(folder))
     stored = {(name, getattr(each, "size", None)) for name, each in reader.read_metadata().state_dict_metadata.items()}
+    stored = {(name, size) for name, size in stored if not any(f"/{tower}." in name for tower in frozen)}
+    spelled = {text_name(name): name for name, _ in stored}
+    tensors = {spelled.get(text_name(name), name): tensor for name, tensor in tensors.items()}
     if differing := stored ^ {(name, tensor.shape) for name, tensor in tensors.items()}:
         raise ConfigError(
             f"{folder} is another model's checkpoint: the two differ in {min(differing)[0]}. "

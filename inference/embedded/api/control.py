@@ -89,7 +89,7 @@ async def collective_rpc(service: Service, http: Request) -> Response:
 
     def act() -> None:
         reload_weights(service.engine.runner.model, path)
-        service.engine.scheduler.forget_cache(recompute=False)
+        service.engine.weights_changed()
 
     await service.command(act)
     return json_response({"results": [None]})
@@ -153,7 +153,7 @@ async def load_adapter(service: Service, http: Request) -> Response:
         adapter = read_adapter(service.engine.runner.model, request.lora_path)
         if loaded:
             loaded.path, loaded.layers = adapter.path, adapter.layers
-            service.engine.scheduler.forget_cache(recompute=False)
+            service.engine.weights_changed()
         else:
             service.adapters[name] = adapter
 

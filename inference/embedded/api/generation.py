@@ -1,6 +1,7 @@
 """The routes that generate, and those between text and token ids."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ from inference.embedded.api.replies import ChatBuilder, CompletionBuilder, Reply
 from inference.embedded.api.service import Job, Service
 from inference.embedded.engine.sampling import Distribution
 from inference.embedded.engine.sequence import SamplingParams, Sequence
+from inflight_models.sight import Picture, Sight
 
 
 async def chat(service: Service, http: Request) -> ASGIApp:
@@ -31,8 +33,9 @@ async def chat(service: Service, http: Request) -> ASGIApp:
     request.max_tokens = request.max_completion_tokens or request.max_tokens
     if request.calls_tools:
         request.skip_special_tokens = False  # the tags may be special tokens
-    text = service.prompter.render(request)
-    job = _job(service, request, await _prompts(service, request, text), request.top_logprobs)
+    text, pictures = await _rendered(service, request)
+    prompts = await _prompts(service, request, text)
+    job = _job(service, request, prompts, request.top_logprobs, service.images.sight(prompts[0], pictures))
     return _responder(service, job, ChatBuilder(service, request, job.sequences, text), request.stream)
 
 
@@ -47,7 +50,7 @@ async def tokenize(service: Service, http: Request) -> Response:
     spelled = fields.pop("return_token_strs", False)
     request = parse(fields, ChatRequest) if "messages" in fields else parse(fields, CompletionRequest)
     service.adapter_for(request.model)
-    text = service.prompter.render(request) if isinstance(request, ChatRequest) else request.prompt
+    text = (await _rendered(service, request))[0] if isinstance(request, ChatRequest) else request.prompt
     if not isinstance(text, str):
         raise ApiError("`prompt` must be a string.", param="prompt")
     [ids] = await _prompts(service, request, text)
@@ -63,6 +66,11 @@ async def detokenize(service: Service, http: Request) -> Response:
     return json_response({"prompt": service.prompter.tokenizer.decode(request.tokens, skip_special_tokens=False)})
 
 
+async def _rendered(service: Service, request: ChatRequest) -> tuple[str, list[Picture]]:
+    urls = [url for message in request.messages for url in message.images]
+    return await service.images.expand(partial(service.prompter.render, request), urls)
+
+
 async def _prompts(service: Service, request: ChatRequest | CompletionRequest, given: Any) -> list[list[int]]:
     prompts = [given] if isinstance(given, str) or all(isinstance(item, int) for item in given) else given
     if any(isinstance(prompt, int) for prompt in prompts):
@@ -75,7 +83,13 @@ async def _prompts(service: Service, request: ChatRequest | CompletionRequest, g
     ]
 
 
-def _job(service: Service, request: ChatRequest | CompletionRequest, prompts: list[list[int]], top: int) -> Job:
+def _job(
+    service: Service,
+    request: ChatRequest | CompletionRequest,
+    prompts: list[list[int]],
+    top: int,
+    sight: Sight | None = None,
+) -> Job:
     _check(service, request, prompts)
     job = Job()
     for prompt in prompts:
@@ -99,7 +113,10 @@ def _job(service: Service, request: ChatRequest | CompletionRequest, prompts: li
         )
         for index in range(request.n):
             seed = service.seeds.getrandbits(64) if request.seed is None else request.seed + index
-            job.sequences.append(Sequence(prompt, settings, service.prompter.tokenizer, job.notify, seed))
+            tokenizer, experts = service.prompter.tokenizer, service.engine.runner.experts
+            job.sequences.append(
+                Sequence(prompt, settings, tokenizer, job.notify, seed, sight=sight, expert_cache=experts)
+            )
     return job
 
 

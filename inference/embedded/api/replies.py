@@ -1,11 +1,15 @@
 """Sequences as replies, whole or in chunks, in vLLM's shapes."""
 
+import base64
+import io
 import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any
+
+import numpy as np
 
 from inference.embedded.api.protocol import ApiError, ChatRequest, CompletionRequest, Generation
 from inference.embedded.api.service import Service
@@ -68,6 +72,9 @@ class ReplyBuilder(ABC):
                 choice["token_ids"] = [token.id for token in sequence.sampled[sent.tokens : now.tokens]]
             if now.finish_reason and self._request.return_weight_versions:
                 choice["weight_versions"] = _version_spans(sequence.versions)
+            if now.finish_reason and sequence.experts is not None and not self._request.stream:
+                np.save(saved := io.BytesIO(), sequence.experts)
+                choice["routed_experts"] = base64.b64encode(saved.getvalue()).decode()
             yield choice | self._route_fields(sequence, sent, now)
 
     def _usage(self) -> Json:

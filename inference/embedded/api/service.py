@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from contracts.config import Config
+from inference.embedded.api.images import ImageReader
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.protocol import ApiError
 from inference.embedded.engine.loop import Engine
@@ -63,6 +64,7 @@ class Service:
     def __init__(self, engine: Engine, prompter: Prompter, config: Config) -> None:
         self.engine = engine
         self.prompter = prompter
+        self.images = ImageReader(config, engine.runner, self.command)
         self.model_name = config.model.name
         self.seeds = random.Random(server_seed(config))  # for requests that bring none
         self.adapters: dict[str, Adapter] = {}

@@ -27,7 +27,7 @@ _MAX_GAPS = 10
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.scheduler = TokenScheduler(runner.cache_tokens, runner.step_tokens, runner.states)
+        self.scheduler = TokenScheduler(runner.cache_tokens, runner.step_tokens, runner.states, runner.sees_ahead)
         self.version = "default"
         self.paused = False
         self.computed_tokens = 0
@@ -79,6 +79,10 @@ class Engine:
             self.scheduler.cache.forget()
         self.scheduler.retire()
         self._gap_s = min((time.monotonic() - started) / 10, _MAX_GAP_S)
+
+    def weights_changed(self) -> None:
+        self.scheduler.forget_cache(recompute=False)
+        self.runner.forget_images()
 
     def abort_all(self) -> None:
         for sequence in (*self.scheduler.running, *self.scheduler.waiting):

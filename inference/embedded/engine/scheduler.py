@@ -26,7 +26,10 @@ class ForwardPass:
 
 
 class TokenScheduler:
-    def __init__(self, cache_tokens: int, step_tokens: int, states: StateCache | None = None) -> None:
+    def __init__(
+        self, cache_tokens: int, step_tokens: int, states: StateCache | None = None, whole_images: bool = False
+    ) -> None:
+        self._whole_images = whole_images
         self.cache = PrefixCache(cache_tokens)
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
@@ -112,16 +115,21 @@ class TokenScheduler:
             sequence.cached += 1
 
     def _tokens_to_compute(self, sequence: Sequence, step: ForwardPass) -> int:
-        return min(len(sequence.ids) - sequence.cached, self._step_tokens - len(step.ids))
+        return self._end(sequence, sequence.cached, step) - sequence.cached
+
+    def _end(self, sequence: Sequence, start: int, step: ForwardPass) -> int:
+        """How far into the sequence this step gets."""
+        end = min(len(sequence.ids), start + self._step_tokens - len(step.ids))
+        return sequence.sight.cut_after(end) if sequence.sight and self._whole_images else end
 
     def _compute(self, sequence: Sequence, step: ForwardPass) -> None:
         end = len(sequence.ids)
         if sequence.cached < end or int(sequence.slots[end - 1]) not in step.row_of_slot:
             start = min(sequence.cached, end - 1)  # even if earlier steps cached all, since logits aren't kept
             start = self._states.resumes_at(sequence.slots[:start]) if self._states else start
-            end = min(end, start + self._step_tokens - len(step.ids))
+            end = self._end(sequence, start, step)
             self._add_slots(sequence, end)
-            span = Span(sequence.slots[:end], start, len(step.ids))
+            span = Span(sequence.slots[:end], start, len(step.ids), sequence.sight)
             step.spans.append(span)
             step.row_of_slot.update(zip(span.path[start:].tolist(), span.rows, strict=True))
             step.ids += sequence.ids[start:end]
@@ -146,4 +154,4 @@ def _next_edge(sequence: Sequence) -> Edge:
         parent = object()  # a tree of its own: it needs the logits of every token
     else:
         parent = (sequence.settings.salt, sequence.settings.adapter)
-    return parent, sequence.ids[sequence.cached]
+    return parent, sequence.keys[sequence.cached]

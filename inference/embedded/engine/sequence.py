@@ -3,14 +3,16 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from inference.embedded.engine.sampling import Distribution, TokenLogprobs
+from inference.embedded.model.experts import ExpertCache
 from inference.embedded.model.lora import Adapter
+from inflight_models.sight import Sight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +52,13 @@ class Sequence:
     notify: Callable[[], object]  # called on the engine's thread, when there is progress to report
     seed: int | None = None
     cancelled: bool = False
+    sight: Sight | None = None
+    expert_cache: ExpertCache | None = None
 
     def __post_init__(self) -> None:
         self.ids = list(self.prompt)
+        self.keys: list[int] = self.sight.keys(np.array(self.prompt)).tolist() if self.sight else list(self.prompt)
+        self.experts: Any = None  # once it has finished, those of each token that the model read
         self.sampled: list[TokenLogprobs] = []
         self.versions: list[str] = []  # the weights' label at each sampled token
         self.prompt_scores: list[TokenLogprobs] = []  # of `prompt[1:]`
@@ -84,6 +90,7 @@ class Sequence:
     def append(self, token: TokenLogprobs, version: str) -> None:
         settings = self.settings
         self.ids.append(token.id)
+        self.keys.append(token.id)
         self.sampled.append(token)
         self.versions.append(version)
         searched = len(self._text)
@@ -105,6 +112,8 @@ class Sequence:
 
     def finish(self, reason: str, error: str = "") -> None:
         self.error = error
+        if self.expert_cache:  # before its slots go to others
+            self.experts = self.expert_cache.read(self.slots[: self.cached])
         self.progress = SequenceOutput(len(self.sampled), self._text, reason)
         self.notify()
 

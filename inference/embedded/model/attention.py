@@ -1,6 +1,7 @@
 """Attention over the KV cache, which transformers calls in place of its own."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from inference.embedded.model.tiles import CPU_COSTS, GPU_COSTS, Span, stack_tiles
+from inference.embedded.model.tiles import AHEAD, CPU_COSTS, GPU_COSTS, Span, stack_tiles
 
 IMPLEMENTATION = "inflight_cached"
 # The window comes with the mask, as it does in eager attention.
@@ -43,8 +44,17 @@ class KVCache:
 class StepAttention:
     """All that the layers of one step have in common."""
 
-    def __init__(self, cache: KVCache, spans: list[Span], device: torch.device) -> None:
-        stacks = stack_tiles(spans, CPU_COSTS if device.type == "cpu" else GPU_COSTS)
+    def __init__(
+        self,
+        cache: KVCache,
+        spans: list[Span],
+        device: torch.device,
+        sees_ahead: Callable[[int | None], bool] | None = None,
+    ) -> None:
+        """`sees_ahead` tells the windows of the layers that attend ahead within an image."""
+        self._sees_ahead = sees_ahead
+        tiled = spans if sees_ahead else [span._replace(sight=None) if span.sight else span for span in spans]
+        stacks = stack_tiles(tiled, CPU_COSTS if device.type == "cpu" else GPU_COSTS)
         padded_rows = np.concatenate([stack.rows.ravel() for stack in stacks])
         self._cache = cache
         self._written = torch.from_numpy(np.concatenate([span.path[span.start :] for span in spans])).to(device)
@@ -81,6 +91,8 @@ class StepAttention:
             masks = self._masks[window, group] = []
             for distances in self._distances:
                 hidden = (distances < 0) | (distances >= window) if window else distances < 0
+                if self._sees_ahead and self._sees_ahead(window):
+                    hidden &= distances != AHEAD
                 mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
                 masks.append(mask.repeat_interleave(group, dim=1)[:, None])
         return self._masks[window, group]

@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from inflight_common.errors import ConfigError
+from inflight_models.families import text_name
 
 # Options that change the result without leaving a tensor of their own to be noticed by.
 _UNSUPPORTED = ("use_dora", "alpha_pattern", "target_parameters", "layer_replication", "alora_invocation_tokens")
@@ -47,7 +48,7 @@ def read_adapter(model: Any, folder: str) -> Adapter:
     try:
         config = dict(json.loads(Path(folder, "adapter_config.json").read_bytes()))
         alpha = float(config["lora_alpha"])
-        tensors = load_file(Path(folder, "adapter_model.safetensors"))
+        tensors = {text_name(key): each for key, each in load_file(Path(folder, "adapter_model.safetensors")).items()}
     except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
         raise ConfigError(f"{folder} is no LoRA adapter saved by peft: {error!r}") from None
     if used := [option for option in _UNSUPPORTED if config.get(option)]:
@@ -55,7 +56,7 @@ def read_adapter(model: Any, folder: str) -> Adapter:
 
     layers = {}
     for name, layer in model.named_modules():
-        keys = [f"base_model.model.{name}.lora_{side}.weight" for side in "AB"]
+        keys = [f"base_model.model.{text_name(name)}.lora_{side}.weight" for side in "AB"]
         if isinstance(layer, nn.Linear | Conv1D) and all(key in tensors for key in keys):
             down, up = (tensors.pop(key) for key in keys)
             weight: Tensor = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T

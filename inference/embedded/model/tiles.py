@@ -12,8 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from inflight_models.sight import Sight, Stretch
+
 Indices = NDArray[np.int64]
 
+AHEAD = np.iinfo(np.int32).min  # in place of a distance: the key comes later in the row's own image
 _MAX_ROWS = 128  # of one sequence in one tile: a long prompt's early rows then skip the later keys
 _KEY_ALIGNMENT = 8  # CUDA's kernel would otherwise pad a copy of the mask in every layer
 
@@ -24,6 +27,11 @@ class Span(NamedTuple):
     path: Indices  # the slot of each of its tokens, up to the last row
     start: int
     first_row: int
+    sight: Sight | None = None
+
+    @property
+    def stretch(self) -> Stretch:
+        return Stretch(self.sight, self.start, len(self.path))
 
     @property
     def rows(self) -> range:
@@ -59,6 +67,7 @@ class _Tile:
 
 
 def stack_tiles(spans: list[Span], costs: Costs) -> list[Stack]:
+    """Give a span its `sight` only if the model attends ahead within an image."""
     groups: list[list[_Tile]] = []
     rows = keys = 0
     for tile in sorted(_tiles(spans, costs), key=lambda tile: (tile.rows, tile.keys), reverse=True):
@@ -96,9 +105,12 @@ def _tiles(spans: list[Span], costs: Costs) -> list[_Tile]:
 
 
 def _short_spans(spans: list[Span]) -> Iterator[Span]:
-    for path, start, first_row in spans:
-        for cut in range(start, len(path), _MAX_ROWS):
-            yield Span(path[: cut + _MAX_ROWS], cut, first_row + cut - start)
+    for path, start, first_row, sight in spans:
+        cut = start
+        while cut < len(path):
+            stop = sight.cut_after(cut + _MAX_ROWS) if sight else cut + _MAX_ROWS
+            yield Span(path[:stop], cut, first_row + cut - start, sight)
+            cut = stop
 
 
 def _stack(tiles: list[_Tile]) -> Stack:
@@ -116,7 +128,10 @@ def _stack(tiles: list[_Tile]) -> Stack:
             positions = np.arange(len(span.path), dtype=np.int32)
             rows[index, row:end_row] = span.rows
             slots[index, key:end_key] = span.path[shared:]
-            distances[index][row:end_row, columns] = positions[span.start :, None] - positions
+            own = positions[span.start :, None] - positions
+            if span.sight:
+                own[(own < 0) & (own >= -span.stretch.ahead()[:, None])] = AHEAD
+            distances[index][row:end_row, columns] = own
             row, key = end_row, end_key
         # Padding must stay finite: an unwritten slot may hold NaN, and so would a row that sees no key.
         slots[index, key:] = slots[index, 0]

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from inflight_common.errors import ConfigError
+from inflight_models.families import model_class, text_name, towers
 
 
 def load_model(name: str, dtype: torch.dtype) -> Any:
     """On the CPU, with eager attention."""
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, attn_implementation="eager", output_loading_info=True, trust_remote_code=False
-        )
+        kind = model_class(AutoConfig.from_pretrained(name, trust_remote_code=False))
+        model, report = kind.from_pretrained(name, dtype=dtype, attn_implementation="eager", output_loading_info=True)
     except Exception as error:  # transformers and the hub's client raise many unrelated types
         raise ConfigError(f"can't load a causal language model from {name}: {error}") from None
     if missing := report["missing_keys"]:  # transformers would fill them in at random
@@ -33,7 +33,10 @@ def reload_weights(model: Any, name: str) -> None:
         sources = _map_tensors(Path(name), files)
         if _misfit(targets, sources):
             # Stored under other names or in other shapes, as experts are. transformers knows how to convert them.
-            sources = load_model(name, model.dtype).state_dict()
+            sources = (saved := load_model(name, model.dtype)).state_dict()
+            if not towers(saved):  # as earlier releases published Qwen3.5
+                beside = tuple(f"{tower}." for tower in towers(model))
+                targets = {text_name(key): each for key, each in targets.items() if not key.startswith(beside)}
             if misfit := _misfit(targets, sources):
                 raise ConfigError(f"{name} holds another model than the one served: {misfit} doesn't match.")
         for key in {id(targets[key]): key for key in sources}.values():  # tied tensors once

@@ -76,7 +76,9 @@ function exhibit(group) {
   return el(
     "div",
     el("div.small.faint", `step ${group.step} · reward ${figure(reward)} · advantage ${signed(advantage)}`),
-    [...group.prompt.slice(-1), ...rollout.turns.filter((turn) => turn.role === "assistant").slice(-1)].map(turnView),
+    [...group.prompt.slice(-1), ...rollout.turns.filter((turn) => turn.role === "assistant").slice(-1)].map((turn) =>
+      turnView(turn, group),
+    ),
     answerView(group),
   );
 }

@@ -6,15 +6,18 @@ function turnTexts({ text = "", reasoning = "", calls = [] }) {
   return [reasoning, text, ...calls.map((call) => call.join(" "))];
 }
 
-function turnView({ role, text, reasoning, calls = [] }) {
+function turnView({ role, text, reasoning, calls = [], images = [] }, group) {
   return el(
     role === "assistant" ? "div.turn.assistant" : "div.turn",
     el("div.role", visible(role)),
+    images.map((place) => el("img.thumbnail", { src: group.images[place], alt: "an image in this message" })),
     reasoning && el("div.text.reasoning", visible(reasoning)),
     text ? el("div.text", visible(text)) : !calls.length && el("div.small.faint", "(empty)"),
     calls.map(([name, args]) => el("div.text.call", el("strong", visible(name)), " ", visible(args))),
   );
 }
+
+const turnsView = (turns, group) => el("div.turns", turns.map((turn) => turnView(turn, group)));
 
 function answerView({ answer }) {
   return answer != null && el("div.turn.answer", el("div.role", "reference answer"), el("div.text", visible(answer)));
@@ -27,20 +30,20 @@ function groupView(group) {
   const facts = `step ${group.step} · example ${visible(group.example_id)} · group ${group.group_id}`;
   return [
     el("div.row", el("h3", keyed(envColour(group.env), group.env)), el("span.faint", facts)),
-    el("div", group.prompt.map(turnView), answerView(group)),
+    el("div", group.prompt.map((turn) => turnView(turn, group)), answerView(group)),
     el(
       long ? "div.rollouts.long" : "div.rollouts",
-      rollouts.map((rollout) => (group.demonstration ? demonstrationView : rolloutView)(rollout, largest)),
+      rollouts.map((rollout) => (group.demonstration ? demonstrationView : rolloutView)(rollout, group, largest)),
     ),
   ];
 }
 
-function demonstrationView({ summary, turns }) {
+function demonstrationView({ summary, turns }, group) {
   const head = el("div.row", el("strong", "demonstration"), el("span.push", count(summary.completion_tokens, "token")));
-  return el("div.rollout", head, el("div.turns", turns.map(turnView)));
+  return el("div.rollout", head, turnsView(turns, group));
 }
 
-function rolloutView({ summary, turns, suspect }, largest) {
+function rolloutView({ summary, turns, suspect }, group, largest) {
   const { reward, advantage, start_version: oldest, end_version: newest } = summary;
   const tone = advantage > 0 ? "good" : advantage < 0 ? "bad" : "faint";
   const width = largest ? (50 * Math.abs(advantage)) / largest : 0;
@@ -65,6 +68,6 @@ function rolloutView({ summary, turns, suspect }, largest) {
       tags.filter(Boolean).map((text) => el("span.tag", text)),
       suspect && el("span.tag.alert", "shows the change"),
     ),
-    el("div.turns", turns.map(turnView)),
+    turnsView(turns, group),
   );
 }

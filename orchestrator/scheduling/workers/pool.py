@@ -142,6 +142,7 @@ def worker_settings(
         sampling=Sampling(**sampling.model_dump()),
         eval_sampling=Sampling(**(sampling.overlaid(evaluation.sampling) if evaluation else sampling).model_dump()),
         likeliest_tokens=config.trainer.algorithm.likeliest_tokens,
+        routed_experts=config.trainer.router_replay,
         holds_out=orchestrator.holds_out(env),
         eval_metric=env.eval_metric,
         eval_examples=(evaluation.num_examples if evaluation else None) if evaluated else 0,

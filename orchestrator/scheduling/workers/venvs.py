@@ -26,6 +26,7 @@ WORKER_LIBRARIES = (
     "httpx>=0.27",
     "loguru>=0.7",
     "msgspec>=0.19",
+    "pillow>=10.1",
     "starlette>=0.40",
     "uvicorn>=0.30",
     "uvloop>=0.21",

@@ -3,7 +3,7 @@
 A stored transcript can't tell: it is whatever the environment returned, and holds no tools.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import msgspec
 
 from contracts.records import Conversation, Message
 from inflight_common.secrets import redact_json
+from orchestrator.worker.calls.images import StoredImage, by_reference
 
 Options = dict[str, Any]  # `tools` and `chat_template_kwargs`, where a call had them
 
@@ -47,7 +48,7 @@ class Chats:
 
 
 def encode_conversations(
-    rollouts: Sequence[tuple[Chats, Sequence[Message]]],
+    rollouts: Sequence[tuple[Chats, Sequence[Message]]], images: Mapping[str, StoredImage]
 ) -> tuple[list[list[Conversation]], list[bytes]]:
     """`Body.conversations` and `Body.options`, from each rollout's chats and the transcript that is stored for it."""
     options: list[Options] = []
@@ -62,13 +63,13 @@ def encode_conversations(
             if _holds(transcript, start, chat.messages):
                 stored.start, start = start, start + len(chat.messages)
             else:
-                (stored.messages,) = _as_json([chat.messages])
+                (stored.messages,) = stored_json([chat.messages], images)
             encoded[-1].append(stored)
-    return encoded, _as_json(options) if options else []
+    return encoded, stored_json(options, {}) if options else []
 
 
-def _as_json(values: Sequence[object]) -> list[bytes]:
-    return redact_json([msgspec.json.encode(value, enc_hook=repr) for value in values])
+def stored_json(values: Sequence[object], images: Mapping[str, StoredImage]) -> list[bytes]:
+    return redact_json(by_reference((msgspec.json.encode(value, enc_hook=repr) for value in values), images))
 
 
 def _holds(messages: Sequence[Message], start: int, chat: list[Message]) -> bool:

@@ -10,10 +10,13 @@ import anyio
 import msgspec
 
 from contracts.records import Call, Candidates, Message, pack_floats, pack_ids
+from inflight_common.images import ImageError
 from orchestrator.protocol.messages import Load, RunRollout
 from orchestrator.protocol.replies import Completion, Logprobs, Usage
 from orchestrator.worker.calls.candidates import candidate_fields, read_candidates
 from orchestrator.worker.calls.conversations import Chats
+from orchestrator.worker.calls.experts import read_experts
+from orchestrator.worker.calls.images import Images
 from orchestrator.worker.calls.rendering import NEUTRAL_SAMPLING
 from orchestrator.worker.calls.routing import CallError, Failover, Served
 from orchestrator.worker.calls.splitting import closed_by_stop, split_reply
@@ -52,6 +55,7 @@ class RecordingPolicy:
         self.failover = Failover(job, job.server)
         self.calls: list[Call] = []  # with whole prompts; in an evaluation, usually with no tokens
         self.chats = Chats()
+        self.images = Images()
         self.last_reply: Reply | None = None
         self.usage = Usage()
         self.generation_s = 0.0
@@ -61,6 +65,7 @@ class RecordingPolicy:
         self._caller = caller
         self._with_ids = needs_ids or not job.evaluation
         self._likeliest = settings.likeliest_tokens
+        self._with_experts = settings.routed_experts and not job.evaluation
         self._max_seq_len = settings.max_seq_len
         self._transcript = Transcript()
         self._endpoint: Endpoint | None = None
@@ -155,10 +160,11 @@ class RecordingPolicy:
             try:
                 if self.max_turns and len(self.calls) + len(self._running) > self.max_turns:
                     raise TurnLimitError(f"the rollout has made its max_turns = {self.max_turns} calls")
+                images = await self._prepare_images(request)
                 if not self._closed:
                     served = await self._caller.call(path, request, self.failover)
                     if not self._closed:
-                        return self._record(served)
+                        return self._record(served, images)
             except LimitError as error:
                 self.limit = error
                 raise
@@ -170,6 +176,16 @@ class RecordingPolicy:
                 if not self._running:  # parallel calls wait at the same time
                     self.generation_s += time.monotonic() - self._busy_since
         raise CallError(_ENDED)
+
+    async def _prepare_images(self, request: dict[str, Any]) -> list[str]:
+        """Changes the request. Returns the digests of its images."""
+        if "messages" not in request:
+            return []
+        try:
+            request["messages"], digests = await self.images.prepare(request["messages"])
+        except ImageError as error:
+            raise CallError(f"{error}.") from None
+        return digests
 
     def _sampling_fields(self, stop: Sequence[str], chat: bool) -> dict[str, Any]:
         sampling = self.sampling
@@ -193,7 +209,7 @@ class RecordingPolicy:
         prompt_ids = completion.prompt_token_ids or choice.prompt_token_ids or []
         return prompt_ids, choice.token_ids or [], choice.logprobs.values() if choice.logprobs else []
 
-    def _record(self, served: Served) -> Completion:
+    def _record(self, served: Served, images: list[str]) -> Completion:
         completion = served.completion
         prompt_ids, ids, logprobs = self._tokens(completion)
         if self._with_ids and not (prompt_ids and ids and len(ids) == len(logprobs)):
@@ -201,6 +217,8 @@ class RecordingPolicy:
                 f"{self.failover.server} gave {len(prompt_ids)} prompt ids, {len(ids)} sampled ids and "
                 f"{len(logprobs)} log-probabilities. Training needs a server with vLLM's return_token_ids."
             )
+        routed = completion.choices[0].routed_experts
+        experts = read_experts(routed, len(prompt_ids) + len(ids) - 1) if self._with_experts else None
         usage = completion.usage = completion.usage or Usage(len(prompt_ids), len(ids))
         self.usage.prompt_tokens += usage.prompt_tokens
         self.usage.completion_tokens += usage.completion_tokens
@@ -215,6 +233,8 @@ class RecordingPolicy:
                 end_version=served.end_version,
                 finish_reason=completion.choices[0].finish_reason or "stop",
                 candidates=self._candidates(ids, completion.choices[0].logprobs),
+                images=images,
+                experts=experts,
             )
         )
         return completion

@@ -14,7 +14,14 @@ from contracts.records import Message
 from inflight_common.errors import ConfigError
 from inflight_common.http import Connections, TransportError
 from orchestrator.protocol.replies import Choice, Completion, decoded
-from orchestrator.worker.envs.chat_template import SAMPLE_CHATS, SAMPLE_TOOL_CHAT, SAMPLE_TOOLS, ChatTemplate
+from orchestrator.worker.calls.images import has_images
+from orchestrator.worker.envs.chat_template import (
+    SAMPLE_CHATS,
+    SAMPLE_TOOL_CHAT,
+    SAMPLE_TOOLS,
+    ChatTemplate,
+    without_placeholders,
+)
 from orchestrator.worker.envs.notices import warn_once
 from orchestrator.worker.envs.thinking import CLOSING_TAGS, THINKING_TAGS
 
@@ -57,6 +64,8 @@ class Rendering:
                 'Jinja file that shows them, or for SmolLM2 to "smollm2-tools", which we ship.'
             )
         escaped = {key: template.escaped(request[key]) for key in ("messages", "tools") if key in request}
+        if has_images(request["messages"]):
+            escaped["messages"] = without_placeholders(escaped["messages"])
         return _VLLM_FIELDS | request | escaped | {"return_prompt_text": True}
 
     async def restore(self, url: str, request: dict[str, Any], completion: Completion, most_tokens: int) -> None:

@@ -17,6 +17,7 @@ from inflight_common.runtime.wakeup import Wakeup
 from orchestrator.protocol.messages import Load, RunRollout, ServerFailed, SetRoutes
 from orchestrator.protocol.replies import Completion, error_message
 from orchestrator.worker.calls.context import Context
+from orchestrator.worker.calls.images import has_images, salted
 from orchestrator.worker.envs.interface import PromptTooLongError
 
 _OVERLOADED = (429, 503)
@@ -151,6 +152,8 @@ class Router:
         if self._lineage:
             # Salting by version keeps a call from reading what older weights left in the prefix cache.
             request |= {"cache_salt": weights_label(self._lineage, route.version), "return_weight_versions": True}
+            if has_images(request.get("messages", ())):
+                request["messages"] = salted(request["messages"], request["cache_salt"])
         rank = self._choose_copy(route, failover)
         headers = b"" if rank is None else b"X-data-parallel-rank: %d\r\n" % rank
         with anyio.CancelScope() as scope:

@@ -24,6 +24,8 @@ class TeacherClient:
     async def grade(self, calls: Sequence[Call]) -> None:
         """Fill in `teacher_logprobs`. The calls hold whole prompts."""
         for call in calls:
+            if call.images:
+                raise CallError("a teacher is sent only tokens, so it would not see the images. Remove the teacher.")
             ids = unpack_ids(call.prompt_tail + call.completion_ids)
             request = msgspec.json.encode({"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0})
             choice = msgspec.json.decode(await self._post(request), type=Completion).choices[0]

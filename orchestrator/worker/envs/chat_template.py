@@ -28,6 +28,7 @@ SAMPLE_TOOL_CHAT: list[Message] = [
 
 _TAG = re.compile(r"<(?!0x)[^<>\s]+>|\[/?\w+\]")  # <0x0A> is a byte
 _USUAL_SPECIAL_TOKEN = r"<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>"
+_PLACEHOLDER = re.compile(r"<\|?\w{0,20}(?:image|video)\w{0,20}\|?>|\[IMG\]")
 _OPENING = "|".join(map(re.escape, CLOSING_TAGS))
 _OPENS_TURN = re.compile(rf"\s*+\w*+\s*+((?:{_OPENING}).*)", re.DOTALL)  # after the role's name, if it has one
 _ENDS_PROMPT = re.compile(rf"((?:{_OPENING})(?:thought)?\s*+)\Z")  # Gemma names its channel
@@ -67,6 +68,11 @@ class ChatTemplate:
             sampled = set(ids)
             return self._turns.sub(lambda tag: "" if self.turn_tokens[tag[0]] in sampled else tag[0], text)
         return text
+
+
+def without_placeholders(messages: list[Message]) -> list[Message]:
+    """A text that spells one, such as <image>, would claim a place that belongs to an image."""
+    return [_escaped(each, _PLACEHOLDER) for each in messages]
 
 
 def _escaped(value: Any, tags: re.Pattern[str]) -> Any:

@@ -13,6 +13,7 @@ from contracts.records import unpack_ids
 from inference.embedded.api.prompts import Prompter
 from inference.embedded.api.protocol import ChatRequest, parse
 from inflight_common.errors import ConfigError
+from inflight_rl.env import image
 from trainer.demonstrations.drawing import Drawing, Position
 from trainer.demonstrations.sources import Rows
 from trainer.demonstrations.turns import TurnEncoder
@@ -123,6 +124,7 @@ BAD = {
     '{"question": "q"}': "neither messages nor prompt and completion, only ['question']",
     json.dumps({"messages": [user("q")]}): "no turn of the assistant",
     json.dumps({"messages": [user("q"), {"role": "gpt", "content": "a"}]}): "the role 'gpt'",
+    json.dumps({"messages": [user([image(b"png")]), assistant("a")]}): "it has an image",
     json.dumps({"messages": [user([{"type": "image_url"}]), assistant("a")]}): "its messages can't be read",
     json.dumps({"prompt": "q", "completion": ""}): "is empty",
     json.dumps({"prompt": "q", "completion": "a" * 600}): "model.max_seq_len is 600",

@@ -62,7 +62,7 @@ def test_an_argument_that_is_not_implemented_is_refused(argument):
         None,
         *inputs,
         AttentionMaskInterface()[NAME](),
-        tree_attention=TreeAttention(tree, BlockPlan),
+        tree_attention=TreeAttention(tree, BlockPlan, lambda window: False),
     )
     attend(**dict.fromkeys(argument))
     with pytest.raises(NotImplementedError, match=min(argument)):

@@ -9,6 +9,7 @@ import msgspec
 
 from contracts import limits
 from contracts.records import Message
+from inflight_common.images import part_url
 from orchestrator.worker.envs.interface import Policy, Reply
 
 Json = dict[str, Any]
@@ -85,8 +86,26 @@ def text_of(content: Any) -> str:
         return str(content or "")
     texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content]
     if not all(isinstance(text, str) for text in texts):
-        raise RequestError("Only text can be trained on. Remove the images, audio and files from the messages.")
+        raise RequestError("Only text and images can be trained on. Remove the audio and files from the messages.")
     return "\n".join(map(str, texts))
+
+
+def content_of(content: Any) -> str | list[Json]:
+    """One text, unless it has images."""
+    if not (isinstance(content, list) and any(map(_image_url, content))):
+        return text_of(content)
+    urls = list(map(_image_url, content))
+    if not all(url.startswith("data:") for url in urls if url):
+        raise RequestError("An image must be a data URL, since nothing is fetched. Send its bytes, in base64.")
+    return [
+        {"type": "image_url", "image_url": {"url": url}} if url else {"type": "text", "text": text_of([part])}
+        for part, url in zip(content, urls, strict=True)
+    ]
+
+
+def _image_url(part: Any) -> str | None:
+    is_responses = isinstance(part, dict) and part.get("type") == "input_image"
+    return part_url({**part, "type": "image_url"} if is_responses else part)
 
 
 def plain_message(message: Json) -> Message:
@@ -94,4 +113,4 @@ def plain_message(message: Json) -> Message:
     plain = {name: value for name, value in message.items() if value not in (None, [])}
     if not isinstance(role := message.get("role"), str):
         raise RequestError('Each message needs a role, such as "user".')
-    return plain | {"role": "system" if role == "developer" else role, "content": text_of(message.get("content"))}
+    return plain | {"role": "system" if role == "developer" else role, "content": content_of(message.get("content"))}

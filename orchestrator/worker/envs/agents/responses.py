@@ -1,4 +1,4 @@
-"""/v1/responses, as a chat call: text and function tools."""
+"""/v1/responses, as a chat call: text, images and function tools."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from orchestrator.worker.envs.agents.protocol import (
     CallRequest,
     Json,
     RequestError,
+    content_of,
     new_id,
     parse,
     plain_message,
@@ -101,7 +102,9 @@ def _messages(items: Sequence[Json]) -> list[Message]:
                 call = {"id": item["call_id"], "type": "function", "function": function}
                 assistant(joins=True).setdefault("tool_calls", []).append(call)
             elif kind == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": text_of(item["output"])})
+                messages.append(
+                    {"role": "tool", "tool_call_id": item["call_id"], "content": content_of(item["output"])}
+                )
             else:
                 raise RequestError(f"Input items of the type {kind} are not served: only text and function calls.")
         except KeyError as error:

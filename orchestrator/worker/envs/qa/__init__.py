@@ -35,7 +35,7 @@ class _Examples(Sequence[Example]):
 
     def __getitem__(self, position: Any) -> Any:
         row = self.source[position]
-        return {**row, "prompt": [*self._opening, *row["prompt"]]}
+        return {**row, "prompt": [*self._opening, *self._questions[row["example_id"]].prompt]}
 
 
 class QuestionEnvironment(Environment):
@@ -67,7 +67,8 @@ class QuestionEnvironment(Environment):
     def _row(self, position: int) -> Example:
         question = self._questions[position]
         answer = question.answers[0] if len(question.answers) == 1 else question.answers
-        return {"example_id": position, "prompt": question.messages, "answer": answer}
+        images = {"images": [each.digest for each in question.images]} if question.images else {}
+        return {"example_id": position, "prompt": question.messages, "answer": answer, **images}
 
 
 def load_environment(*, evaluated: bool = False, **args: Any) -> Environment:
@@ -79,7 +80,8 @@ def load_environment(*, evaluated: bool = False, **args: Any) -> Environment:
         apart = _read(settings, settings.held_out_path, settings.held_out_split or "")
     questions = [*own, *apart]
     grader.prepare(questions)
-    keys = [plain(question.text) for question in questions]  # a question that is repeated stays on one side
+    # A question that is repeated stays on one side.
+    keys = [plain(question.text) + "".join(each.digest for each in question.images) for question in questions]
     if apart:
         held_out = list(range(len(own), len(questions)))
     else:
@@ -97,7 +99,7 @@ def load_environment(*, evaluated: bool = False, **args: Any) -> Environment:
     training = [position for position in training if keys[position] not in shown]
     opening: list[Message] = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
     for question in (questions[position] for position in worked):
-        opening += [*question.messages, {"role": "assistant", "content": question.answers[0]}]
+        opening += [*question.prompt, {"role": "assistant", "content": question.answers[0]}]
     return QuestionEnvironment(questions, {False: training, True: held_out}, grader, opening)
 
 
@@ -118,11 +120,16 @@ def _read(settings: Settings, path: str | None, split: str) -> list[Question]:
         rows = read_file(Path(path), columns, settings.encoding)
     else:
         rows = read_dataset(settings.dataset or "", settings.subset, split)
-    if questions := [Question.read(row, *columns) for row in rows if not row.is_blank()]:
-        return questions
-    raise ConfigError(
-        f"{path or settings.dataset} has no questions. Add rows with the columns {' and '.join(columns)}."
-    )
+    if not (questions := [Question.read(row, *columns) for row in rows if not row.is_blank()]):
+        raise ConfigError(
+            f"{path or settings.dataset} has no questions. Add rows with the columns {' and '.join(columns)}."
+        )
+    if settings.image_column:
+        for question in questions:
+            question.read_images(settings.image_column, Path(path or "").expanduser().parent)
+    elif unused := next(filter(questions[0].row.has, ("image", "images")), None):
+        logger.warning('the model is not shown the column "{0}". To show it, set image_column = "{0}" in args.', unused)
+    return questions
 
 
 def _draw(keys: list[str], share: float, seed: int) -> list[int]:

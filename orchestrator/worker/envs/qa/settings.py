@@ -32,6 +32,7 @@ class Settings(Struct, kw_only=True):
     split: str = "train"
     question_column: str = "question"
     answer_column: str = "answer"
+    image_column: str | None = None
     system_prompt: str | None = None
     worked_examples: Annotated[int, Meta(ge=0)] = 0
     grader: str = "exact"

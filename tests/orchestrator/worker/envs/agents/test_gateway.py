@@ -187,12 +187,12 @@ async def test_the_key_dies_with_the_rollout_and_its_unfinished_call_is_stopped(
 
 
 async def test_a_bad_request_is_refused_and_says_why(table):
-    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]}
     cases = [
         ("chat/completions", {"content": b"{"}, 400, "truncated"),
         ("chat/completions", {"json": {"messages": []}}, 400, "$.messages"),
         ("chat/completions", {"json": {"messages": HELLO, "n": 0}}, 400, "$.n"),
-        ("chat/completions", {"json": {"messages": [image]}}, 400, "Only text"),
+        ("chat/completions", {"json": {"messages": [image]}}, 400, "nothing is fetched"),
         ("responses", {"json": {"input": "hi", "tools": [{"type": "web_search"}]}}, 400, "only functions"),
         ("responses", {"json": {"input": [{"type": "function_call"}]}}, 400, "lacks its 'name'"),
         ("embeddings", {"json": {}}, 404, "/v1/responses"),
