@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 MIB = 2**20
 MOST_MEGAPIXELS = 170  # Pillow opens little more
+MOST_TOP_K = 128  # in training, where a server lists every token that it kept
+ROOM_FOR_TIES = 8  # top-k also keeps the tokens that tie with the kth, as some do in bfloat16
+MOST_TOP_LOGPROBS = MOST_TOP_K + ROOM_FOR_TIES
 _ITEM_BYTES = 8  # what an item of a list or an object counts for, beside its text
 
 

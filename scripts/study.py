@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from scripts.studies import dropping, presets, races, recipes, staleness
+from scripts.studies import dropping, pictures, presets, races, recipes, staleness
 from scripts.studies.drawing import draw
 from testkit import ROOT
 from testkit.studies import Results, markdown
@@ -15,6 +15,7 @@ STUDIES = {  # each has `run` and `table`, and most have `curves`
     "staleness": staleness,
     "dropping": dropping,
     "presets": presets,
+    "pictures": pictures,
     "reward": races.REWARD,
     "tools": races.TOOLS,
     "small_race": races.RECIPE,

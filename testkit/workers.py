@@ -111,10 +111,10 @@ def collect_step(folder, server, envs, meanwhile=None, **settings):
     return Step(groups, closings[0].metrics, warnings, json_lines(folder / "failures.jsonl"))
 
 
-def policy_on(server, folder, max_seq_len=256, evaluation=False, **sampling):
+def policy_on(server, folder, max_seq_len=256, evaluation=False, lineage=None, **sampling):
     """One rollout's handle on a real server. `sampling` may hold what a config allows only in an evaluation."""
     config = make_config(folder, [{"id": "env"}], server.model, max_seq_len, sampling={"max_tokens": 200})
-    settings = worker_settings(config, config.orchestrator.env[0], 0, True, server.key, None, folder)
+    settings = worker_settings(config, config.orchestrator.env[0], 0, True, server.key, lineage, folder)
     servers = Router(settings, pytest.fail)
     servers.set_routes(SetRoutes([Route(server.url, server.model, 0, 0)], []))
     job = {"group_id": 0, "group_size": 1, "index": 0, "example": 0, "evaluation": evaluation, "server": None}

@@ -9,10 +9,6 @@ from contracts.config.scheduling import LaneConfig
 from contracts.config.section import Section, ServerUrl
 from contracts.config.venv import VenvConfig
 
-MOST_TOP_K = 128  # in training, where a server lists every token that it kept
-ROOM_FOR_TIES = 8  # top-k also keeps the tokens that tie with the kth, as some do in bfloat16
-MOST_TOP_LOGPROBS = MOST_TOP_K + ROOM_FOR_TIES
-
 
 class SamplingConfig(Section):
     max_tokens: PositiveInt | None = None

@@ -6,9 +6,10 @@ from typing import Self
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from contracts.config.curriculum import SHARE_LIMITS
-from contracts.config.env import MOST_TOP_K, EnvConfig, SamplingConfig
+from contracts.config.env import EnvConfig, SamplingConfig
 from contracts.config.scheduling import SchedulingConfig
 from contracts.config.section import Section
+from contracts.limits import MOST_TOP_K
 
 _TRAINING_ONLY = {"weight", "rollouts_per_example", "pools", "dynamic_sampling", "teacher", "score", "on_timeout"}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from contracts.config import Config
-from contracts.config.env import MOST_TOP_LOGPROBS
+from contracts.limits import MOST_TOP_LOGPROBS
 from inference import guard
 from inference.seed import server_seed
 from inference.vllm.flags import check_flags

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from contracts.records import unpack_ids
 from contracts.store.folder import RunFolder
 from testkit import ROOT
+from testkit.families import build_family
 from testkit.runs import rl, write_config
-from tests.trainer.families import build_family
+from testkit.seeing_families import SEEING, build_seeing, plain_logits
 from tests.trainer.ranks import gradients, on_ranks
-from tests.trainer.seeing_families import SEEING, build_seeing, plain_logits
 from tests.trainer.support import make_config, relative_error
 from trainer.export import export
 from trainer.world import World

@@ -9,7 +9,7 @@ from inflight_common.images import part_url, url_bytes
 from inflight_rl.report.transcripts import shown_group
 from testkit.envs.pictures import noise
 from testkit.runs import rl, rl_lines, write_config
-from tests.trainer.seeing_families import build_seeing
+from testkit.seeing_families import build_seeing
 
 AGENT = """
 import openai

@@ -14,7 +14,7 @@ def family(tmp_path_factory):
     """`family(name)`: the folder of a tiny model of that architecture."""
     from functools import cache
 
-    from tests.trainer.families import build_family
+    from testkit.families import build_family
 
     return cache(lambda name: build_family(name, tmp_path_factory.mktemp(name)))
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from contracts.config.env import MOST_TOP_LOGPROBS
+from contracts.limits import MOST_TOP_LOGPROBS
 from inflight_common.chat import Message, Tool
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ come as top log-probabilities, in which a token that was cut has none.
 import math
 from typing import Any
 
-from contracts.config.env import ROOM_FOR_TIES
+from contracts.limits import ROOM_FOR_TIES
 from contracts.records import Candidates, pack_floats, pack_ids
 from orchestrator.protocol.messages import Sampling
 from orchestrator.protocol.replies import IMPOSSIBLE, Logprobs

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from contracts.config.env import MOST_TOP_K
+from contracts.limits import MOST_TOP_K
 from contracts.records import unpack_floats
 from orchestrator.protocol.messages import Sampling
 from orchestrator.protocol.replies import Logprobs

@@ -53,7 +53,7 @@ def test_blocks_give_dense_attention(seed, window, softcap):
 
 @pytest.mark.parametrize(
     "argument",
-    [{"s_aux": torch.zeros(2)}, {"dropout": 0.1}, {"is_causal": False}, {"sliding_window": 4}, {"one_to_come": 1}],
+    [{"dropout": 0.1}, {"is_causal": False}, {"sliding_window": 4}, {"one_to_come": 1}],
 )
 def test_an_argument_that_is_not_implemented_is_refused(argument):
     tree, inputs = Tree([TokenPath.of_text([1, 2, 3])]), [torch.zeros(1, 2, 2, 16)] * 3

@@ -10,8 +10,8 @@ from contracts.store.folder import RunFolder
 from inference.embedded.model.lora import read_adapter
 from inference.embedded.model.weights import load_model, reload_weights
 from inflight_models import families
+from testkit.seeing_families import build_seeing
 from tests.trainer.ranks import training
-from tests.trainer.seeing_families import build_seeing
 from tests.trainer.support import make_config, plain_logprobs, random_groups, write_step
 from trainer.export import export
 from trainer.world import World

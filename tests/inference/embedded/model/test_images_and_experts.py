@@ -10,9 +10,9 @@ from inflight_common.errors import ConfigError
 from inflight_common.images import image_bytes
 from inflight_models.processing import ImageProcessor
 from testkit.envs.pictures import noise
+from testkit.seeing_families import build_seeing, plain_logits
 from testkit.tiny_model import build_tokenizer
 from tests.inference.embedded.harness import drain, random_model, start_engine, tokens
-from tests.trainer.seeing_families import build_seeing, plain_logits
 
 TOKENIZER = build_tokenizer().backend_tokenizer
 

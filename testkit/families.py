@@ -67,11 +67,11 @@ FAMILIES = {
 }
 
 
-def build_family(name, folder):
+def build_family(name, folder, **changes):
     tokenizer = build_tokenizer()
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": 1, "pad_token_id": None}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(name, initializer_range=0.2, **tokens, **FAMILIES[name])
+    config = AutoConfig.for_model(name, initializer_range=0.2, **tokens, **(FAMILIES[name] | changes))
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

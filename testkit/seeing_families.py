@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from testkit.families import FAMILIES
 from testkit.tiny_model import build_tokenizer
-from tests.trainer.families import FAMILIES
 
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -96,7 +96,7 @@ SEEING = {
 }
 
 
-def build_seeing(name, folder):
+def build_seeing(name, folder, **changes):
     family, tokenizer = SEEING[name], build_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": list(family.tokens.values())})
     tokenizer.chat_template = _TEMPLATE.replace("IMAGE", family.marker).replace(
@@ -113,7 +113,7 @@ def build_seeing(name, folder):
     }
     ends = {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": tokenizer.pad_token_id}
     tied = {"tie_word_embeddings": name.startswith(("gemma", "qwen3_vl"))}
-    text = {**family.text, "vocab_size": len(tokenizer), "initializer_range": 0.2, **ends, **tied}
+    text = {**family.text, "vocab_size": len(tokenizer), "initializer_range": 0.2, **ends, **tied, **changes}
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(name, text_config=text, **settings, **tied))
     for key, weight in model.named_parameters():  # some start at 0, or too small for an image to matter
