@@ -15,21 +15,23 @@ from testkit.served import TOLERANCE, vllm_overrides
 _WIDER = {"head_dim": 32}  # vLLM's smallest
 _AXES = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0, "mrope_section": [6, 5, 5]}
 _QWEN = {"rope_parameters": _AXES | {"mrope_interleaved": True}}
-_DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 FAMILIES = {
-    "qwen3_moe": {},
+    "qwen3_moe": {"hidden_size": 64, "moe_intermediate_size": 64},
     "qwen3_5": _QWEN | _DELTA,
     "qwen3_vl": _QWEN,
     "gemma3": {},
     "gemma4": {},
-    "gpt_oss": {},
-    "granitemoehybrid": {"hidden_size": 64},
+    "gpt_oss": {"intermediate_size": 64},
+    "granitemoehybrid": {"hidden_size": 64, "intermediate_size": 64},
     "mistral3": {},
     "idefics3": {},
 }
 
 
 def agrees(name: str) -> bool:
+    # On a CPU, vLLM's gated delta net needs bfloat16.
+    dtype, tolerance = ("bfloat16", 0.3) if name == "qwen3_5" else ("float32", TOLERANCE)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         model = (build_seeing if name in SEEING else build_family)(name, folder / "model", **_WIDER | FAMILIES[name])
@@ -41,7 +43,8 @@ def agrees(name: str) -> bool:
             max_steps=2,
             model={"max_seq_len": 512},
             orchestrator={"batch_size": 8, "max_staleness": 0, "sampling": sampling, "env": [env]},
-            inference={"kv_cache_gib": 0.125},
+            inference={"kv_cache_gib": 0.125, "dtype": dtype},
+            cluster={"max_restarts": 0},
             trainer={"train_vision": name in SEEING},
         )
         if (ended := rl("train", config, *vllm_overrides(), check=False, timeout=600)).returncode:
@@ -49,7 +52,7 @@ def agrees(name: str) -> bool:
             return False
         gap: float = max(row["logprob_gap_max"] for row in rl_lines("metrics", folder / "run"))
     print(f"{name}: the log-probabilities are within {gap:.1g} of the trainer's.", flush=True)
-    return gap < TOLERANCE
+    return gap < tolerance
 
 
 if __name__ == "__main__":

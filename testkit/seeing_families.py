@@ -39,7 +39,8 @@ def _qwen(text, **tower):
         | {f"{name}_token_id": token for name, token in tokens.items()},
         {f"{name}_token": token for name, token in tokens.items()},
         "<|vision_start|><|image|><|vision_end|>",
-        {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 256, "max_pixels": 1024},
+        {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 256, "max_pixels": 1024}
+        | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},  # unless the file states these, vLLM doesn't normalise
     )
 
 

@@ -36,7 +36,8 @@ def explain_exit(code: int, log: Path, start: int) -> RunError:
         text = file.read().decode(errors="replace")
     if code == -signal.SIGKILL:
         return RunError(f"vLLM was killed, perhaps by the kernel for lack of memory. Its output is in {log}.")
-    errors = [match[0] for match in _ERROR.finditer(text) if not _ECHO.search(match[0])]
+    found = (_ERROR.search(line) for line in text.splitlines() if "WARNING " not in line)  # some quote an error
+    errors = [match[0] for match in found if match and not _ECHO.search(match[0])]
     causes = list(dict.fromkeys(errors))[-_SHOWN:] or text.strip().splitlines()[-_SHOWN:]
     cause = "".join(f"\n  {line[:600]}" for line in causes)
     advice = next((f"{advice} " for pattern, advice in _ADVICE.items() if re.search(pattern, cause)), "")

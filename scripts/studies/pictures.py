@@ -1,4 +1,4 @@
-"""SmolVLM learns a rule that only its pictures show. With the pictures shuffled among the questions, it should not."""
+"""SmolVLM learns to tell circles from polygons. With the pictures shuffled among the questions, it should not."""
 
 import csv
 import random
@@ -10,7 +10,6 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from scripts.studies import running
-from scripts.studies.drawing import Curves, band
 from scripts.studies.running import Settings, final_reward, warm_reward
 from testkit.runs import merged
 from testkit.studies import Figures, Interval, Results, Table
@@ -18,9 +17,8 @@ from testkit.studies import Figures, Interval, Results, Table
 SEEDS = range(1, 4)  # it was tuned on seed 0
 ARMS = {"own pictures": False, "shuffled pictures": True}
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_SIDE = 128
-_QUESTION = "Does this picture pass the test? Answer yes or no."
-_PASSING = {"red": True, "blue": True, "green": False, "purple": False}
+_SIDE = 256
+_QUESTION = "Is the shape round? Answer yes or no."
 _SETTINGS = {
     "max_steps": 20,
     "model": {"max_seq_len": 128, "image_options": {"do_image_splitting": False}},
@@ -29,36 +27,36 @@ _SETTINGS = {
         "rollouts_per_example": 8,
         "max_staleness": 1,
         "sampling": {"max_tokens": 3},
-        "eval": {"interval": 10},
+        "eval": {"interval": 20, "rollouts_per_example": 4},
     },
     "trainer": {"lr": 1e-5, "warmup_steps": 3, "schedule": "constant"},
 }
 
 
 def _save_model(folder: Path) -> str:
-    """With a processor for small pictures: at its own 512 pixels, the tower does over 16 times the work."""
+    """With a processor for small pictures: at its own 512 pixels, the tower does over four times the work."""
     sizes = {key: {"longest_edge": _SIDE} for key in ("size", "max_image_size")}
     AutoProcessor.from_pretrained(_MODEL, image_seq_len=(_SIDE // 64) ** 2, **sizes).save_pretrained(folder)
     AutoModelForImageTextToText.from_pretrained(_MODEL).save_pretrained(folder)
     return str(folder)
 
 
-def _picture(colour: str, rng: random.Random) -> Image.Image:
-    """One polygon, of any size, shape and place."""
-    picture, radius = Image.new("RGB", (_SIDE, _SIDE), "white"), rng.randint(24, 48)
+def _picture(is_round: bool, rng: random.Random) -> Image.Image:
+    """A circle or a polygon, of any colour, size and place."""
+    picture, radius = Image.new("RGB", (_SIDE, _SIDE), "white"), rng.randint(48, 96)
     x, y = (rng.randint(radius, _SIDE - radius) for _ in range(2))
-    ImageDraw.Draw(picture).regular_polygon((x, y, radius), rng.randint(3, 8), rng.uniform(0, 360), fill=colour)
+    sides, colour = 360 if is_round else rng.randint(3, 5), f"hsl({rng.randrange(360)}, 80%, 40%)"
+    ImageDraw.Draw(picture).regular_polygon((x, y, radius), sides, rng.uniform(0, 360), fill=colour)
     return picture
 
 
 def _write_questions(path: Path, count: int, rng: random.Random, shuffled: bool = False) -> str:
-    colours = list(_PASSING) * (count // len(_PASSING))
-    files = [f"{path.stem}-{index}.png" for index in range(len(colours))]
-    for name, colour in zip(files, colours, strict=True):
-        _picture(colour, rng).save(path.with_name(name))
+    answers = ["yes", "no"] * (count // 2)
+    files = [f"{path.stem}-{index}.png" for index in range(len(answers))]
+    for name, answer in zip(files, answers, strict=True):
+        _picture(answer == "yes", rng).save(path.with_name(name))
     if shuffled:
         rng.shuffle(files)
-    answers = ["yes" if _PASSING[colour] else "no" for colour in colours]
     with path.open("w", newline="") as file:
         rows = ((_QUESTION, *row) for row in zip(files, answers, strict=True))
         csv.writer(file).writerows([("question", "image", "answer"), *rows])
@@ -69,8 +67,8 @@ def train(settings: Settings, seed: int, shuffled: bool) -> Figures:
     """The held-out pictures are never shuffled."""
     with tempfile.TemporaryDirectory() as folder:
         rng = random.Random(seed)
-        held_out = _write_questions(Path(folder, "held_out.csv"), 100, rng)
-        path = _write_questions(Path(folder, "train.csv"), 400, rng, shuffled)
+        held_out = _write_questions(Path(folder, "held_out.csv"), 60, rng)
+        path = _write_questions(Path(folder, "train.csv"), 200, rng, shuffled)
         env = {"id": "qa", "args": {"path": path, "held_out_path": held_out, "image_column": "image"}}
         model = {"name": _save_model(Path(folder, "model"))}
         return running.train(merged(settings, {"model": model, "orchestrator": {"env": [env]}}), seed)
@@ -79,7 +77,7 @@ def train(settings: Settings, seed: int, shuffled: bool) -> Figures:
 def run(results: Results) -> None:
     for seed in SEEDS:
         for arm, shuffled in ARMS.items():
-            results.once(arm, seed, [_SETTINGS, _QUESTION, _PASSING], partial(train, _SETTINGS, seed, shuffled))
+            results.once(arm, seed, [_SETTINGS, _QUESTION, _SIDE], partial(train, _SETTINGS, seed, shuffled))
 
 
 def table(results: Results) -> Table:
@@ -91,8 +89,3 @@ def table(results: Results) -> Table:
             each, seconds = ", ".join(f"{gain:+.2f}" for gain in gains), Interval.of([row["seconds"] for row in rows])
             lines.append([arm, before, after, f"{Interval.of(gains):+.2f}", each, f"{seconds.mean:.0f}"])
     return lines
-
-
-def curves(results: Results) -> Curves:
-    lines = {arm: band(rows, "qa") for arm in ARMS if (rows := results.of(arm))}
-    return Curves("SmolVLM-256M on a rule that only the pictures show", lines, len(SEEDS))

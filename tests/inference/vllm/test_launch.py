@@ -36,6 +36,7 @@ port = next(int(word.split("=")[1]) for word in sys.argv if word.startswith("--p
 http.server.HTTPServer(("127.0.0.1", port), Healthy).serve_forever()
 """
 OUT_OF_MEMORY = r"""
+print("(APIServer pid=5) WARNING [utils.py:3] A low ulimit may cause `OSError: Too many open files`.")
 print("(Worker pid=7) ERROR [executor.py:9] Traceback (most recent call last):")
 print("(Worker pid=7) ERROR [executor.py:9] torch.OutOfMemoryError: CUDA out of memory.\x1b]0;title\x07")
 print("(APIServer pid=5) a frame\n" * 200)
@@ -106,6 +107,7 @@ def test_the_cause_is_dug_out_from_under_the_tracebacks(start, other_environment
     assert "OutOfMemoryError: CUDA out of memory" in output
     assert "Lower inference.vllm.gpu_memory_utilization" in output
     assert "See root cause" not in output
+    assert "open files" not in output
     assert "\x1b" not in output
     (log,) = (tmp_path / "run" / "logs").glob("*.vllm.log")
     assert str(log) in output
