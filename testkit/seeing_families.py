@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from testkit.families import FAMILIES
@@ -18,6 +19,7 @@ _TEMPLATE = (
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
+_NORMALISED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}  # vLLM normalises only if the file says how
 
 
 class Family(NamedTuple):
@@ -39,11 +41,11 @@ def _qwen(text, **tower):
         | {f"{name}_token_id": token for name, token in tokens.items()},
         {f"{name}_token": token for name, token in tokens.items()},
         "<|vision_start|><|image|><|vision_end|>",
-        {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 256, "max_pixels": 1024}
-        | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},  # unless the file states these, vLLM doesn't normalise
+        {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 256, "max_pixels": 1024},
     )
 
 
+_POOLING = {"pooling_kernel_size": 2, "default_output_length": 70}
 _GEMMA = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 SEEING = {
     "qwen3_vl": _qwen(FAMILIES["llama"], deepstack_visual_indexes=[0]),
@@ -60,7 +62,7 @@ SEEING = {
     ),
     "gemma4": Family(
         {**FAMILIES["gemma4_text"], "use_bidirectional_attention": "vision"},
-        {"vision_config": {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2}}
+        {"vision_config": {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, **_POOLING}}
         | {f"{name}_id": token for name, token in _GEMMA.items()},
         _GEMMA | {f"{name}_token": f"<|{name}|>" for name in ("audio", "boa", "eoa", "video")},
         "<image_soft_token>",
@@ -100,13 +102,15 @@ SEEING = {
 def build_seeing(name, folder, **changes):
     family, tokenizer = SEEING[name], build_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": list(family.tokens.values())})
+    if name == "gemma3":  # whose processor's line breaks merge with the template's
+        tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     tokenizer.chat_template = _TEMPLATE.replace("IMAGE", family.marker).replace(
         "TAKES_STRINGS", str(name != "idefics3")
     )
     tokenizer.save_pretrained(folder)
     saved = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(saved | {"extra_special_tokens": family.tokens}))
-    (folder / "preprocessor_config.json").write_text(json.dumps(family.image_processor))
+    (folder / "preprocessor_config.json").write_text(json.dumps(_NORMALISED | family.image_processor))
     (folder / "processor_config.json").write_text(json.dumps(family.processor))
     settings = {
         key: tokenizer.convert_tokens_to_ids(value) if isinstance(value, str) else value
@@ -121,6 +125,10 @@ def build_seeing(name, folder, **changes):
         if weight.ndim > 1 and not any(part in key for part in ("language_model", "text_model", "lm_head")):
             torch.nn.init.normal_(weight, std=0.2)
     model.save_pretrained(folder)
+    if name == "gemma3":  # under the names that its checkpoints on the hub have, which vLLM expects
+        weights = load_file(path := folder / "model.safetensors")
+        renamed = {key.replace("vision_tower.", "vision_tower.vision_model."): each for key, each in weights.items()}
+        path.write_bytes(save(renamed, {"format": "pt"}))
     return folder
 
 

@@ -5,6 +5,7 @@ import pytest
 from testkit.runs import rl, rl_lines, write_config
 from testkit.served import TOLERANCE, check_calls, vllm_overrides
 from testkit.tiny_model import LETTERS, build_tiny_model
+from testkit.vllm_families import largest_gap
 from tests.orchestrator.worker.conftest import look_it_up
 
 STEPS = 6
@@ -43,3 +44,8 @@ def test_a_run_with_tools_trains_against_real_vllm_with_updates_landing_mid_call
     assert max(found.gaps) < TOLERANCE < max(found.stale_gaps)
     assert found.switched > 0
     assert max(found.tool_gaps) < TOLERANCE  # verifiers marks its tools `strict`, which asks vLLM for a grammar
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "idefics3"])
+def test_experts_and_a_trained_tower_are_exact_after_a_reload(family, tmp_path):
+    assert largest_gap(family, tmp_path) < TOLERANCE
