@@ -19,9 +19,12 @@ class Case(NamedTuple):
 _AXES = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0, "mrope_section": [6, 5, 5]}
 _QWEN = {"rope_parameters": _AXES | {"mrope_interleaved": True}}
 _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+# In bfloat16, rounding would change a choice of experts.
+_ALL_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 CASES = {
     "qwen3_moe": Case({"hidden_size": 64, "moe_intermediate_size": 64}),
     "qwen3_5": Case(_QWEN | _DELTA, images=True, dtype="bfloat16", tolerance=0.3),  # its kernel has no float32
+    "qwen3_5_moe": Case(_QWEN | _DELTA | _ALL_EXPERTS, images=True, dtype="bfloat16", tolerance=0.3),
     "qwen3_vl": Case(_QWEN, images=True),
     "gemma3": Case(),  # the CPU's attention can't look both ways within an image
     "gemma4": Case(),
