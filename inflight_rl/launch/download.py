@@ -48,7 +48,8 @@ def _download(name: str) -> None:
 
     class Printed(tqdm):
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
-            keywords |= {"disable": False, "file": io.StringIO()}
+            # Every update is printed, or a download that stalls would hide its last burst.
+            keywords |= {"disable": False, "file": io.StringIO(), "mininterval": 0, "miniters": 1}
             super().__init__(*arguments, **keywords)  # type: ignore[no-untyped-call]
             if self.unit == "B":  # one counts the bytes received, and another those written
                 bars.append(self)
