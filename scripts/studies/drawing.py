@@ -7,7 +7,7 @@ from typing import NamedTuple
 from testkit.studies import Figures, Interval
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 340, 44, 600, 58, 300
-_COLOURS = "#2563eb #d97706 #059669 #9333ea #dc2626 #0891b2 #65a30d #db2777 #57534e #111827".split()  # noqa: SIM905
+_COLOURS = "#2563eb #d97706 #059669 #9333ea #dc2626 #0891b2 #65a30d #db2777 #57534e #111827 #92400e".split()  # noqa: SIM905
 
 Band = dict[int, Interval]  # by step
 
