@@ -31,7 +31,10 @@ def run(results: Results) -> None:
 
 
 def table(results: Results) -> Table:
-    """Each run is set against its own seed's at a bound of 0, which shares its warm-up and its machine."""
+    """Each run is set against its own seed's at a bound of 0, which shares its warm-up.
+
+    Times compare only within one sitting of the study, since the next may be on another machine.
+    """
     fresh = {row["seed"]: row for row in results.of("0")}
     against_fresh = "final, less that at 0", "time, over that at 0"
     lines: Table = [["max_staleness", "mean staleness", "reward at step 50", "final reward", *against_fresh]]
