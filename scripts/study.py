@@ -12,6 +12,7 @@ RESULTS = ROOT / "docs" / "results"
 STUDIES = {  # each has `run` and `table`, and most have `curves`
     "game": recipes.GAME,
     "reasoning": recipes.REASONING,
+    "calculator": recipes.CALCULATOR,
     "staleness": staleness,
     "dropping": dropping,
     "presets": presets,

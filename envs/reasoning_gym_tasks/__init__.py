@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from random import Random
 from typing import Any
 
 from reasoning_gym.utils import SYSTEM_PROMPTS
@@ -56,18 +57,25 @@ def demonstrations(
     seed: int = 0,
     count: int | Mapping[str, int] = 5000,
     system_prompt: str = SYSTEM_PROMPT,
-    calculator: bool = False,
+    calculator: float = 0,
 ) -> Iterator[dict[str, Any]]:
-    """The tasks' own answers, for `sft.function`. No question that any seed holds out is among them."""
+    """The tasks' own answers, for `sft.function`. No question that any seed holds out is among them.
+
+    `calculator` is the share of rows that have the tool do the arithmetic. Above 0, all of them offer it.
+    """
+    if not 0 <= calculator <= 1:
+        raise ValueError(f"calculator is a share of the rows, from 0 to 1, not {calculator}")
     if isinstance(count, Mapping):
         parts: list[tuple[Tasks, int]] = [
             ({name: tasks[name]} if isinstance(tasks, Mapping) else name, each) for name, each in count.items()
         ]
     else:
         parts = [(tasks, count)]
-    for entry in (puzzle.entry for some, each in parts for puzzle in draw_puzzles(some, seed, each, 0, True)):
+    entries = (puzzle.entry for some, each in parts for puzzle in draw_puzzles(some, seed, each, 0, True))
+    chance = Random(seed)
+    for entry in entries:
         messages = _prompt(system_prompt, entry["question"])
-        if calculator:
+        if chance.random() < calculator:
             if not (expression := entry["metadata"].get("expression")):
                 raise ValueError(f"{entry['metadata']['source_dataset']} has no expression to give a calculator")
             call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
@@ -77,7 +85,7 @@ def demonstrations(
             ]
         work = "" if calculator or entry["metadata"]["source_dataset"] != "chain_sum" else _running_totals(entry)
         messages.append({"role": "assistant", "content": f"{work}<answer>{entry['answer']}</answer>"})
-        yield {"messages": messages, "tools": [SCHEMA] * calculator}
+        yield {"messages": messages, "tools": [SCHEMA] if calculator else []}
 
 
 def _running_totals(entry: dict[str, Any]) -> str:

@@ -1,11 +1,12 @@
 """`rl train` as a user starts it, with a clock."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,14 +43,27 @@ class Training:
     def __exit__(self, *_: object) -> None:
         """Kills the run, since a stop would write a checkpoint."""
         if self._process.poll() is None:
-            supervisor = psutil.Process(self._process.pid)
-            processes = [supervisor, *supervisor.children(recursive=True)]
-            for process in processes:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            processes = self._signal_all(signal.SIGKILL)
             self._process.wait()
             wait_until_gone(processes)
         os.sync()  # so that the next measurement doesn't pay for these writes
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops the run and its clock."""
+        since = time.time()
+        self._signal_all(signal.SIGSTOP)
+        yield
+        self._signal_all(signal.SIGCONT)
+        self.started += time.time() - since
+
+    def _signal_all(self, number: int) -> list[psutil.Process]:
+        supervisor = psutil.Process(self._process.pid)
+        processes = [supervisor, *supervisor.children(recursive=True)]
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return processes
 
     def finish(self) -> float:
         """Waits for its end. Returns the seconds since the command."""

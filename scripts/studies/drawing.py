@@ -56,7 +56,7 @@ def draw(curves: Curves) -> str:
         trained = [(step, each) for step, each in line.items() if step >= warm]  # the warm-up has only its two ends
         above = [(step, each.mean + each.half_width) for step, each in trained]
         below = [(step, each.mean - each.half_width) for step, each in reversed(trained)]
-        means, colour = [(step, each.mean) for step, each in line.items()], _COLOURS[place]
+        means, colour = [(step, each.mean) for step, each in line.items()], _COLOURS[place % len(_COLOURS)]
         stroke = f'fill="none" stroke="{colour}"'
         parts += [
             f'<polygon points="{points(above + below)}" fill="{colour}" opacity="0.12"/>',

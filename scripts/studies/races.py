@@ -120,8 +120,8 @@ TOOLS = Contest(
     },
 )
 RECIPE = Contest(
-    Race(steps=300, threshold=0.5, lr=6e-4, task="reasoning"),
-    {_OURS: Arm(recipe_race.ours, 300, {}), "TRL": Arm(recipe_race.trl, 300, {})},
-    rates=(1.5e-4, 3e-4, 6e-4),
+    Race(steps=240, threshold=0.45, lr=6e-4, task="reasoning"),
+    {_OURS: Arm(recipe_race.ours, 240, {}), "TRL": Arm(recipe_race.trl, 240, {})},
+    rates=(3e-4, 6e-4, 1.2e-3),
     judged_every=JUDGED_EVERY,
 )

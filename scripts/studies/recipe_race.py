@@ -23,11 +23,16 @@ from testkit.runs import merged
 
 def ours(race: Race) -> Curve:
     settings = _settings(race)
-    with tempfile.TemporaryDirectory() as folder:
-        with Training(Path(folder), settings) as training:
-            weights = [training.folder.weights.folder(step) for step in range(0, race.steps + 1, JUDGED_EVERY)][1:]
-            seconds = [training.seconds_until(partial(files.appeared, path)) for path in weights]
-        curve = arms.judged(_judge(settings["model"]["name"]), seconds, weights, race.threshold)
+    judge, base_reward = _judge(settings["model"]["name"])
+    curve = Curve([0.0], [base_reward])
+    with tempfile.TemporaryDirectory() as folder, Training(Path(folder), settings) as training:
+        for step in range(JUDGED_EVERY, race.steps + 1, JUDGED_EVERY):
+            weights = training.folder.weights.folder(step)
+            curve.seconds.append(training.seconds_until(partial(files.appeared, weights)))
+            with training.paused():
+                curve.rewards.append(judge(arms.load(weights)))
+            if curve.has_reached(race.threshold):
+                break
     return curve.shown(f"ours, seed {race.seed}")
 
 

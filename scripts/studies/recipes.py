@@ -70,3 +70,10 @@ REASONING = Recipe(
     lambda warm, end: warm >= 0.2 and end - warm >= 0.3,
     {"sft": {"schedule": "linear"}},
 )
+CALCULATOR = Recipe(
+    "calculator",
+    "SmolLM2-135M learns to call a calculator",
+    range(1, 4),
+    "0.2 added",
+    lambda warm, end: end - warm >= 0.2,
+)

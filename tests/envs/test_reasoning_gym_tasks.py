@@ -86,6 +86,17 @@ async def test_demonstrations_are_the_transcripts_of_rollouts_with_full_marks(ca
 
 
 @with_the_extra
+def test_a_share_of_the_demonstrations_call_the_calculator_and_all_offer_it():
+    from reasoning_gym_tasks import demonstrations
+
+    rows = list(demonstrations("products", count=400, calculator=0.25))
+    assert all(row["tools"] for row in rows)
+    assert 75 < sum(row["messages"][-2]["role"] == "tool" for row in rows) < 125
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        next(demonstrations(calculator=25))
+
+
+@with_the_extra
 def test_the_calculator_does_arithmetic_and_nothing_else():
     from reasoning_gym_tasks.calculator import calculate
 
