@@ -1,6 +1,7 @@
 """Chat messages and tools, and the form in which vLLM gives them to a chat template."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -79,18 +80,19 @@ def template_message(message: Message) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def needs_parts(tokenizer: Any) -> bool:
-    """Whether its chat template can show a text only as a list of parts, as SmolVLM's does."""
+def chat_renderer(tokenizer: Any) -> Callable[..., str]:
+    """`apply_chat_template`, also for a template that shows a text only as a list of parts, as SmolVLM's does."""
 
     def shows(content: object) -> bool:
         with suppress(Exception):  # a template is a program, and may raise anything
             return _MARK in tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
         return False
 
-    return not shows(_MARK) and shows([_template_part(_MARK)])
+    shaped = _in_parts if not shows(_MARK) and shows([_template_part(_MARK)]) else list
+    return lambda messages, **options: tokenizer.apply_chat_template(shaped(messages), tokenize=False, **options)
 
 
-def in_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _in_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [
         {**each, "content": [_template_part(each["content"])]} if isinstance(each["content"], str) else each
         for each in messages

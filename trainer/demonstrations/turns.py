@@ -10,7 +10,7 @@ from loguru import logger
 from tokenizers import Tokenizer
 
 from contracts.config import Config
-from inflight_common.chat import Message, in_parts, needs_parts, template_message
+from inflight_common.chat import Message, chat_renderer, template_message
 from trainer.demonstrations.conversation import BadRowError, Conversation
 from trainer.saving.generation import load_generation_config
 
@@ -36,7 +36,7 @@ class TurnEncoder:
         bounds = [token for token in in_template if not re.search("(?i)think|tool", token)]  # the model writes those
         self._bounds = re.compile("|".join(map(re.escape, bounds)) or "(?!)")
         self._warned_of_reasoning = False
-        self._needs_parts = needs_parts(tokenizer)
+        self._apply_template = chat_renderer(tokenizer)
 
     def encode(self, conversation: Conversation) -> list[tuple[list[int], list[int]]]:
         """The prompt's ids and the reply's, for each trained turn."""
@@ -98,16 +98,14 @@ class TurnEncoder:
             raise BadRowError("it is a conversation, and the model has no chat template. Set model.chat_template")
         own = conversation.template_kwargs
         try:
-            text: str = self._pretrained.apply_chat_template(
-                in_parts(messages) if self._needs_parts else messages,
+            return self._apply_template(
+                messages,
                 tools=msgspec.to_builtins(conversation.tools) or None,
                 add_generation_prompt=add_generation_prompt,
-                tokenize=False,
                 **(self._template_kwargs if own is None else own),
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRowError(f"the chat template failed on it: {error}") from None
-        return text
 
     def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if len(text) > self._most_characters:

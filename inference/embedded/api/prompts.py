@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from contracts.config.model import ModelConfig
 from inference.embedded.api.protocol import ApiError, ChatRequest
-from inflight_common.chat import in_parts, needs_parts, template_message
+from inflight_common.chat import chat_renderer, template_message
 from inflight_common.errors import ConfigError
 
 _LONG_TEXT = 20_000  # characters; encoding more would hold up every other request
@@ -29,7 +29,7 @@ class Prompter:
         self.tokenizer.no_padding()
         if model.chat_template:
             self.pretrained.chat_template = Path(model.chat_template).read_text(encoding="utf-8")
-        self._needs_parts = needs_parts(self.pretrained)
+        self._apply_template = chat_renderer(self.pretrained)
         self.max_seq_len = model.max_seq_len
         self._max_characters = model.max_seq_len * max(map(len, self.tokenizer.get_vocab()))
         self._encode_short = lru_cache(_RECENT_TEXTS)(self._encode)
@@ -40,19 +40,16 @@ class Prompter:
             raise ApiError("This model has no chat template. Set model.chat_template to a Jinja file.")
         if reserved := sorted(request.chat_template_kwargs.keys() & self._reserved):
             raise ApiError(f"`{reserved[0]}` can't be set in chat_template_kwargs.", param="chat_template_kwargs")
-        messages = [template_message(message) for message in request.messages]
         try:
-            text: str = self.pretrained.apply_chat_template(
-                in_parts(messages) if self._needs_parts else messages,
+            return self._apply_template(
+                [template_message(message) for message in request.messages],
                 tools=msgspec.to_builtins(request.tools) or None,
                 add_generation_prompt=request.add_generation_prompt,
                 continue_final_message=request.continue_final_message,
-                tokenize=False,
                 **request.chat_template_kwargs,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ApiError(f"The chat template failed on these messages: {error}", param="messages") from None
-        return text
 
     async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > self._max_characters:

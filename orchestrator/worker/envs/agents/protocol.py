@@ -92,9 +92,9 @@ def text_of(content: Any) -> str:
 
 def content_of(content: Any) -> str | list[Json]:
     """One text, unless it has images."""
-    if not (isinstance(content, list) and any(map(_image_url, content))):
+    urls = list(map(_image_url, content)) if isinstance(content, list) else []
+    if not any(urls):
         return text_of(content)
-    urls = list(map(_image_url, content))
     if not all(url.startswith("data:") for url in urls if url):
         raise RequestError("An image must be a data URL, since nothing is fetched. Send its bytes, in base64.")
     return [
