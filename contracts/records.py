@@ -184,7 +184,7 @@ def shared_ids(first: bytes, second: bytes, size: int = ID_BYTES) -> int:
 
 
 class Rollout(Struct, kw_only=True):
-    """The summary of one scored episode."""
+    """The summary of one scored episode or, if that has roles, of one of its players."""
 
     reward: float
     components: dict[str, float] = {}  # every named reward and metric, unweighted
@@ -201,6 +201,8 @@ class Rollout(Struct, kw_only=True):
     started_at: float = 0.0  # seconds since the epoch, on the orchestrator's host
     duration_s: float = 0.0
     generation_s: float = 0.0  # the part of `duration_s` spent waiting for servers
+    role: str | None = None  # advantages are taken within a role
+    episode: int | None = None  # the same for the players of one episode, in a group with roles
 
 
 class Group(Struct, kw_only=True):

@@ -165,6 +165,9 @@ class ScriptedServers:
         completion.opened_thinking = self.opened_thinking
         return Served(completion, number, number)
 
+    async def count(self, request, failover):
+        return sum(len(message["content"]) for message in request["messages"])
+
 
 class Table:
     """Plays groups of one environment as a worker does, but in this process. `keys` are those of its config."""

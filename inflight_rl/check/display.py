@@ -35,7 +35,8 @@ def _group(group: TrialGroup, full: bool) -> Iterator[str]:
     for index in ranked if full else dict.fromkeys([ranked[0], ranked[-1]]):
         rollout = rollouts[index]
         cut = ", truncated" if rollout.truncated else ""
-        yield f"  rollout {index}: reward {rollout.reward:.4g}, {rollout.completion_tokens} tokens{cut}"
+        whose = f"{rollout.episode}, as {rollout.role}" if rollout.role else index
+        yield f"  rollout {whose}: reward {rollout.reward:.4g}, {rollout.completion_tokens} tokens{cut}"
         for message in group.transcripts[index][shared:]:
             yield from _message(message, full)
     yield f"  rewards: {' '.join(f'{rollout.reward:.4g}' for rollout in rollouts)}"

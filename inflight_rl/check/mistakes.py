@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from contracts.roles import is_constant
 from inflight_rl.check.trial import Trial
 from orchestrator.worker.envs.thinking import split_thinking
 
@@ -25,9 +26,9 @@ def likely_mistakes(trial: Trial) -> Iterator[str]:
 def _in_the_rewards(trial: Trial) -> Iterator[str]:
     if not (trial.trained and trial.env.score) or any(len(group.rollouts) == 1 for group in trial.groups):
         return
-    if any(len({rollout.reward for rollout in group.rollouts}) > 1 for group in trial.groups):
+    if not all(is_constant(group.rollouts) for group in trial.groups):
         return
-    rewards = {group.rollouts[0].reward for group in trial.groups}
+    rewards = {rollout.reward for group in trial.groups for rollout in group.rollouts}
     seen = f"every reward is {rewards.pop():g}" if len(rewards) == 1 else "no group's rewards differ"
     if all(each == group.transcripts[0] for group in trial.groups for each in group.transcripts):
         advice = "A group's rollouts are all the same: raise sampling.temperature, or try more examples with --groups."

@@ -49,6 +49,7 @@ def _rows(step: int, encoded: EncodedGroup, tokens: bool) -> Iterator[dict[str, 
     for index, rollout in enumerate(group.rollouts):
         summary = msgspec.structs.asdict(rollout)
         summary["num_calls"] = summary.pop("calls")
+        summary["episode"] = index if rollout.episode is None else rollout.episode
         row = {
             "step": step,
             "env": group.env,

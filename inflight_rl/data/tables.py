@@ -45,6 +45,8 @@ _COLUMNS = {
     **dict.fromkeys(["start_version", "end_version", "num_calls"], pa.int64()),
     **dict.fromkeys(["prompt_tokens", "completion_tokens", "tool_errors"], pa.int64()),
     **dict.fromkeys(["started_at", "duration_s", "generation_s"], pa.float64()),
+    "role": pa.string(),
+    "episode": pa.int64(),
     "messages": pa.list_(_MESSAGE),
 }
 
@@ -62,7 +64,8 @@ def write_rollouts(folder: RunFolder, out: Path, steps: Sequence[int], *, tokens
 
 
 def _uniform(row: Row) -> Row:
-    return row | {"example_id": str(row["example_id"]), "messages": [_message(each) for each in row["messages"]]}
+    messages = [_message(each) for each in row["messages"]]
+    return row | {"example_id": str(row["example_id"]), "role": row["role"] or "", "messages": messages}
 
 
 def _message(message: Message) -> dict[str, str]:

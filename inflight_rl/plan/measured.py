@@ -10,12 +10,14 @@ from itertools import pairwise
 from statistics import fmean, median
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from contracts.config import Config
 from contracts.config.curriculum import SHARE_LIMITS
 from contracts.config.scheduling import LaneConfig, SchedulingConfig
 from contracts.records import Group
+from contracts.roles import episodes
 from contracts.store.folder import RunFolder
 from contracts.store.metrics import Row
 from inflight_common.errors import ConfigError
@@ -65,7 +67,10 @@ class _Timeline:
 def measure(folder: RunFolder, seed: int) -> MeasuredRun:
     config, all_rows = folder.saved_config(), [row for row in folder.metrics.merged() if row["phase"] == "rl"]
     rows = [row for row in all_rows if "train_s" in row and folder.batches.is_sealed(row["step"])][-_NEWEST_STEPS:]
-    batches = [list(folder.batches.summaries(row["step"])) for row in rows]
+    batches = [
+        [replace(group, rollouts=episodes(group.rollouts)) for group in folder.batches.summaries(row["step"])]
+        for row in rows
+    ]
     groups = [group for batch in batches for group in batch]
     if len(rows) < 2 or not groups:
         raise ConfigError(f"{folder.path} holds {len(rows)} trained steps, and a plan needs 2. Let it train longer.")

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from loguru import logger
+from msgspec.structs import replace
 
 from contracts.config import Config
 from contracts.records import Group, Rollout
+from contracts.roles import by_role, is_constant
 from inflight_common.errors import ConfigError, RunError, in_one_line
 from inflight_common.user_code import configured_function
 
@@ -20,7 +22,7 @@ def assign_advantages(groups: Sequence[Group], config: Config) -> None:
     """Set each rollout's `advantage` and `masked`. With GDPO, `groups` must be a whole batch."""
     algorithm = config.trainer.algorithm
     function = advantage_function(config)
-    for group in groups:
+    for group in (part for whole in groups for part in _roles_apart(whole)):
         for rollout, advantage in zip(group.rollouts, function(_penalised(group, config), group), strict=True):
             rollout.advantage = advantage
             rollout.masked = algorithm.mask_truncated and rollout.truncated
@@ -36,9 +38,15 @@ def teaches_despite_equal_rewards(group: Group, config: Config) -> bool:
     """Through a teacher, a length penalty, or an advantage that looks further. Only some schedulers ask."""
     env = next(env for env in config.orchestrator.env if env.label == group.env)
     asked = config.orchestrator.filters(env) or config.orchestrator.curriculum
-    if not asked or len({rollout.reward for rollout in group.rollouts}) > 1:
+    if not asked or not is_constant(group.rollouts):
         return False
-    return bool(group.distill_weight) or any(advantage_function(config)(_penalised(group, config), group))
+    advantages = (advantage_function(config)(_penalised(part, config), part) for part in _roles_apart(group))
+    return bool(group.distill_weight) or any(map(any, advantages))
+
+
+def _roles_apart(group: Group) -> list[Group]:
+    """Pooled, a seat's edge over the other would count as the merit of its moves."""
+    return [replace(group, rollouts=own) for own in by_role(group.rollouts).values()]
 
 
 def advantage_function(config: Config) -> Advantage:

@@ -12,6 +12,7 @@ from loguru import logger
 
 from contracts.config import Config
 from contracts.records import EncodedGroup, Group
+from contracts.roles import comparable_rewards, episodes
 from inflight_common.errors import ConfigError
 from inflight_common.runtime import clock
 from orchestrator.protocol import messages
@@ -199,12 +200,12 @@ class Driver:
         )
         encoded = EncodedGroup(summary, report.body)
         teaches = ticket.evaluation is None and teaches_despite_equal_rewards(summary, self._config)
-        rewards = tuple(each.reward for each in report.rollouts)
+        rewards, whole = comparable_rewards(report.rollouts), episodes(report.rollouts)
         event = events.GroupScored(ticket.group_id, rewards, report.tokens, teaches=teaches)
         if ticket.evaluation is None:
             for counter in ("timeouts", "timeout_penalties"):
-                self.metrics.count(ticket.env, counter, sum(each.timed_out for each in report.rollouts))
-            self.metrics.note_scored(ticket.env, report.rollouts)
+                self.metrics.count(ticket.env, counter, sum(each.timed_out for each in whole))
+            self.metrics.note_scored(ticket.env, whole)
             self.handle(event, encoded)
         else:
             self._evaluating.note_scored(ticket.env, ticket.example, encoded, report.left_out)

@@ -129,14 +129,15 @@ class Groups:
                 return failure
             if job.evaluation:
                 played.left_out = failure.summary
-            elif earlier and policy.calls:
+            elif earlier and policy.players:
                 played.timed_out = True
             else:
-                if cache and policy.calls:
+                if cache and policy.players:
                     group.late[job.index], failure.replies_cached = cache.replies, True
                 return failure
         if self._teacher and not job.evaluation:
-            played.teaching = group.tasks.start(self._teacher.grade(policy.calls))
+            calls = [call for player in policy.players.values() for call in player.calls]
+            played.teaching = group.tasks.start(self._teacher.grade(calls))
         if not (self._settings.score or job.evaluation):
             played.score = Score(0.0)
         elif played.needs_scoring and not self._env.needs_group(example):
@@ -149,7 +150,7 @@ class Groups:
         if isinstance(policy.error, ConfigError):
             return Failed(group_id=group.group_id, indices=indices, kind="config", summary=redact(str(policy.error)))
         if isinstance(policy.limit, PromptTooLongError):
-            if not policy.calls:
+            if not policy.players:
                 return self._failure(group, indices, policy.limit, "too_long")
             warn_once("a history outgrew model.max_seq_len. Such rollouts end as truncated, and are scored.")
         if isinstance(error, DeadlineError) and not policy.error:
@@ -157,7 +158,7 @@ class Groups:
                 return self._failure(group, indices, DeadlineError("it waited for a server"), "no_server")
             if self._scorer.penalise(played):
                 return None
-        if not (error or policy.calls):
+        if not (error or policy.players):
             error = policy.limit or CallError("the rollout made no call. Is its agent pointed at its endpoint?")
         error = policy.error or error
         return self._failure(group, indices, error) if error else None
@@ -181,7 +182,7 @@ class Groups:
         await asyncio.gather(*(each.teaching for each in played if each.teaching))
         if failure := await self._score_the_rest(group, [each for each in played if each.needs_scoring]):
             return failure
-        rewards = [each.score.reward for each in played if each.score]
+        rewards = [score.reward for each in played for score in (each.score, *each.role_scores.values()) if score]
         left_out = [each.left_out for each in played if each.left_out]
         if not rewards:
             summary = left_out[0] if left_out else f"example {group.example_id}: all of its rollouts timed out twice"

@@ -4,18 +4,19 @@ import asyncio
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import msgspec
 
-from contracts.records import ID_BYTES, Body, Call, Rollout, link_calls
+from contracts.records import ID_BYTES, Body, Call, Message, Rollout, link_calls
 from inflight_common.secrets import redact_transcript
 from orchestrator.protocol.messages import Load, RunRollout, ScoredGroup
 from orchestrator.worker.calls.conversations import encode_conversations, stored_json
 from orchestrator.worker.calls.policy import RecordingPolicy
-from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Score
-from orchestrator.worker.envs.rewards import finite
+from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, RoleScores, Score
+from orchestrator.worker.envs.rewards import finite, of_role
 from orchestrator.worker.tasks import Tasks
 
 _FIRST_BACKOFF_S = 0.25
@@ -32,6 +33,7 @@ class EndedRollout:
     started_at: float
     duration_s: float
     score: Score | None = None
+    role_scores: dict[str, Score] = field(default_factory=dict)  # `score` is then their mean
     teaching: asyncio.Task[None] | None = None  # fills in its calls' `teacher_logprobs`
     released: bool = False
     timed_out: bool = False  # and its score, once it has one, is the penalty for that
@@ -40,6 +42,18 @@ class EndedRollout:
     @property
     def needs_scoring(self) -> bool:
         return self.score is None and not (self.timed_out or self.left_out)
+
+
+class _Player(NamedTuple):
+    """What is stored as one rollout: a whole episode, or one of its roles."""
+
+    played: EndedRollout
+    name: str
+    policy: RecordingPolicy
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.policy.transcript if self.name else self.played.episode.messages
 
 
 class Scorer:
@@ -74,7 +88,7 @@ class Scorer:
     def penalise(self, played: EndedRollout) -> bool:
         """Give a rollout that timed out the reward that its environment names for that, if there is one."""
         penalty = self._settings.timeout_reward
-        if penalty is None or not played.policy.calls or (played.job.evaluation and self._metric):
+        if penalty is None or not played.policy.players or (played.job.evaluation and self._metric):
             return False
         played.score, played.timed_out = Score(penalty), True
         return True
@@ -85,9 +99,15 @@ class Scorer:
             scores = await self._tasks.within(self._settings.scoring_timeout_s, "scoring_timeout_s", scoring)
         if len(scores) != len(played):
             raise ValueError(f"the environment gave {len(scores)} scores to {len(played)} rollouts")
-        checked = [self._checked(score, played[0].job.evaluation) for score in scores]
-        for each, score in zip(played, checked, strict=True):
-            each.score = score
+        checked = list(map(self._of_players, played, scores))
+        for each, (score, role_scores) in zip(played, checked, strict=True):
+            each.score, each.role_scores = score, role_scores
+
+    def _of_players(self, played: EndedRollout, given: Score | RoleScores) -> tuple[Score, dict[str, Score]]:
+        if not isinstance(given, Mapping):
+            return self._checked(given, played.job.evaluation), {}
+        scores = {name: self._checked(of_role(given, name), played.job.evaluation) for name in played.policy.players}
+        return Score(fmean(score.reward for score in scores.values())), scores
 
     def _checked(self, score: Score, evaluation: bool) -> Score:
         numbers = {str(name): finite(value) for name, value in score.components.items()}
@@ -108,17 +128,16 @@ def encode_group(
     played: Sequence[EndedRollout],
     reward_weights: Mapping[str, float],
 ) -> ScoredGroup:
-    calls = link_calls([call for each in played for call in _masked_calls(each)])
+    players = [_Player(each, *player) for each in played for player in each.policy.players.items()]
+    calls = link_calls([call for position, each in enumerate(players) for call in _stored_calls(each, position)])
     penalised = any(each.timed_out for each in played)
-    images = {url: image for each in played for url, image in each.policy.images.by_url.items()}
-    transcripts = stored_json([each.episode.messages for each in played], images)
-    conversations, options = encode_conversations(
-        [(each.policy.chats, each.episode.messages) for each in played], images
-    )
+    images = {url: image for each in players for url, image in each.policy.images.by_url.items()}
+    transcripts = stored_json([each.messages for each in players], images)
+    conversations, options = encode_conversations([(each.policy.chats, each.messages) for each in players], images)
     return ScoredGroup(
         group_id=group_id,
         example_id=example_id,
-        rollouts=[_summary(each) for each in played],
+        rollouts=list(map(_summary, players)),
         reward_weights={} if penalised else dict(reward_weights),  # a penalty is no sum of components
         answer=_answer_text(answer),
         tokens=sum(len(call.prompt_tail) + len(call.completion_ids) for call in calls) // ID_BYTES,
@@ -150,29 +169,35 @@ def _plain(value: Any) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _masked_calls(played: EndedRollout) -> list[Call]:
-    masks = played.episode.loss_masks
+def _stored_calls(player: _Player, position: int) -> list[Call]:
+    masks = {} if player.name else player.played.episode.loss_masks
     return [
-        call if all(masks.get(index, ())) else msgspec.structs.replace(call, loss_mask=bytes(masks[index]))
-        for index, call in enumerate(played.policy.calls)
+        msgspec.structs.replace(
+            call, rollout=position, loss_mask=None if all(masks.get(index, ())) else bytes(masks[index])
+        )
+        for index, call in enumerate(player.policy.calls)
     ]
 
 
-def _summary(played: EndedRollout) -> Rollout:
-    assert played.score is not None
-    policy, calls = played.policy, played.policy.calls
+def _summary(player: _Player) -> Rollout:
+    played, name, policy = player
+    calls, players = policy.calls, list(played.policy.players)
+    score = played.role_scores.get(name, played.score)
+    assert score is not None
     cut_short = policy.cut_short or any(call.finish_reason == "length" for call in calls)
     return Rollout(
-        reward=played.score.reward,
-        components=played.score.components,
-        start_version=min((call.version for call in calls), default=played.job.min_version),
-        end_version=max((call.end_version for call in calls), default=played.job.min_version),
+        reward=score.reward,
+        components=score.components,
+        role=name.partition("#")[0] or None,
+        episode=None if players == [""] else played.job.index,
+        start_version=min(call.version for call in calls),
+        end_version=max(call.end_version for call in calls),
         calls=len(calls),
         prompt_tokens=policy.usage.prompt_tokens,
         completion_tokens=policy.usage.completion_tokens,
         truncated=played.episode.truncated or cut_short,
         timed_out=played.timed_out,
-        tool_errors=played.episode.tool_errors,
+        tool_errors=played.episode.tool_errors if name == players[0] else 0,
         started_at=played.started_at,
         duration_s=played.duration_s,
         generation_s=policy.generation_s,

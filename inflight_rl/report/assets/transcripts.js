@@ -60,7 +60,7 @@ function rolloutView({ summary, turns, suspect }, group, largest) {
   ];
   return el(
     suspect ? "div.rollout.suspect" : "div.rollout",
-    el("div.row", el("strong", `reward ${figure(reward)}`), el(`span.push.${tone}`, `advantage ${signed(advantage)}`)),
+    el("div.row", el("strong", `${summary.role ? `${summary.role}: ` : ""}reward ${figure(reward)}`), el(`span.push.${tone}`, `advantage ${signed(advantage)}`)),
     el(`div.advantage.${tone}`, el("div", { style: `${advantage > 0 ? "left" : "right"}: 50%; width: ${width}%` })),
     el(
       "div.row.small.faint",

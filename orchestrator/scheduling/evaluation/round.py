@@ -9,6 +9,7 @@ import msgspec
 
 from contracts.config.orchestrator import EvalConfig
 from contracts.records import EncodedGroup
+from contracts.roles import episodes
 from contracts.store import checked_json
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.wakeup import Wakeup
@@ -39,7 +40,7 @@ class EvalRound:
     def note_scored(self, env: str, example: int, encoded: EncodedGroup, left_out: list[str]) -> None:
         results = self._results[env]
         results.groups[example], results.left_out[example] = encoded, left_out
-        results.timeouts += len(left_out) + sum(rollout.timed_out for rollout in encoded.group.rollouts)
+        results.timeouts += len(left_out) + sum(rollout.timed_out for rollout in episodes(encoded.group.rollouts))
         self._close_one()
 
     def note_failed(self, env: str, example: int, cause: str, timeouts: int) -> None:
@@ -70,7 +71,7 @@ class EvalRound:
 
     def unscored(self) -> tuple[int, int]:
         """Of the rollouts that are in none of `groups`: how many timed out, and how many failed."""
-        scored = [rollout for encoded in self.groups() for rollout in encoded.group.rollouts]
+        scored = [rollout for encoded in self.groups() for rollout in episodes(encoded.group.rollouts)]
         timeouts = sum(each.timeouts for each in self._results.values()) - sum(each.timed_out for each in scored)
         return timeouts, self._total * self.config.rollouts_per_example - len(scored) - timeouts
 
@@ -83,6 +84,7 @@ class EvalRound:
                 for rollout, messages in zip(encoded.group.rollouts, encoded.decode_body().transcripts, strict=True):
                     kept = ("reward", "components", "start_version", "end_version", "completion_tokens", "truncated")
                     row = {**head, **example, **{key: getattr(rollout, key) for key in kept}}
+                    row |= {"role": rollout.role, "episode": rollout.episode} if rollout.role else {}
                     yield checked_json.line({**row, "messages": msgspec.Raw(messages)})
                 for cause in results.left_out[position]:
                     yield checked_json.line({**head, **example, "failure": cause})

@@ -7,7 +7,8 @@ from typing import Any
 
 from contracts.config.orchestrator import EvalConfig
 from contracts.records import Group
-from orchestrator.scheduling.reporting.batch import component_means
+from contracts.roles import episodes
+from orchestrator.scheduling.reporting.batch import reward_parts
 
 
 def pass_at(k: int, rollouts: int, passed: int) -> float:
@@ -17,15 +18,16 @@ def pass_at(k: int, rollouts: int, passed: int) -> float:
 
 def summarise(groups: Sequence[Group], failures: int, config: EvalConfig) -> dict[str, Any]:
     """`failures` are examples with no score at all. A group lacks those of its rollouts that have none."""
-    size, rollouts = config.rollouts_per_example, [rollout for group in groups for rollout in group.rollouts]
+    played = [episodes(group.rollouts) for group in groups]
+    size, rollouts = config.rollouts_per_example, [rollout for own in played for rollout in own]
     asked = size * (len(groups) + failures)
     left_out = asked - len(rollouts)
     result: dict[str, Any] = {"examples": len(groups), "failures": failures, "left_out_share": left_out / max(1, asked)}
     if not groups:
         return result | {"reward": None, "reward_floor": None}
     rewards = [rollout.reward for rollout in rollouts]
-    means = [fmean(rollout.reward for rollout in group.rollouts) for group in groups]
-    passes = [sum(rollout.reward >= config.pass_reward for rollout in group.rollouts) for group in groups]
+    means = [fmean(rollout.reward for rollout in own) for own in played]
+    passes = [sum(rollout.reward >= config.pass_reward for rollout in own) for own in played]
     ks = sorted({size, *(2**power for power in range(size.bit_length()))})
     return result | {
         "reward": fmean(means),
@@ -35,6 +37,6 @@ def summarise(groups: Sequence[Group], failures: int, config: EvalConfig) -> dic
         "pass_at": {str(k): fmean(pass_at(k, size, passed) for passed in passes) for k in ks},
         "completion_tokens": fmean(rollout.completion_tokens for rollout in rollouts),
         "truncated_share": fmean(rollout.truncated for rollout in rollouts),
-        "components": component_means(groups),
+        **reward_parts(groups),
         "versions": [min(r.start_version for r in rollouts), max(r.end_version for r in rollouts)],
     }

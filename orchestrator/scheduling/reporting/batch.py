@@ -1,12 +1,13 @@
 """A step's metrics that follow from its batch."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from contracts.config.env import EnvConfig
-from contracts.records import Group
+from contracts.records import Group, Rollout
+from contracts.roles import by_role, episodes, is_constant
 
 DROPPED = ("replaced", "filtered", "skipped", "evictions")  # the ways in which a group leaves untrained
 
@@ -18,7 +19,7 @@ def batch_metrics(step: int, groups: Sequence[Group], measured: Mapping[str, Any
         by_env[group.env].append(group)
     envs = {name: dict(values) for name, values in measured["env"].items()}
     for name, own in by_env.items():
-        envs.setdefault(name, {}).update(_figures(step, own), components=component_means(own))
+        envs.setdefault(name, {}).update(_figures(step, own), **reward_parts(own))
         if levels := sorted(group.level for group in own if group.level is not None):
             envs[name] |= {"level": fmean(levels), "levels": dict(Counter(f"{level:g}" for level in levels))}
     for figures in envs.values() if groups else ():
@@ -43,17 +44,27 @@ def shown_reward(env: EnvConfig, figures: Mapping[str, Any]) -> tuple[str, float
     return env.label, figures["reward"]
 
 
-def component_means(groups: Sequence[Group]) -> dict[str, float]:
+def reward_parts(groups: Sequence[Group]) -> dict[str, Any]:
+    """The mean of each component and, where there are roles, each role's own figures."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    roles = {
+        role: {"reward": fmean(each.reward for each in own), "components": _component_means(own)}
+        for role, own in by_role(rollouts).items()
+        if role
+    }
+    return {"components": _component_means(rollouts), **({"roles": roles} if roles else {})}
+
+
+def _component_means(rollouts: Iterable[Rollout]) -> dict[str, float]:
     values: dict[str, list[float]] = defaultdict(list)
-    for group in groups:
-        for rollout in group.rollouts:
-            for name, value in rollout.components.items():
-                values[name].append(value)
+    for rollout in rollouts:
+        for name, value in rollout.components.items():
+            values[name].append(value)
     return {name: fmean(found) for name, found in values.items()}
 
 
 def _figures(step: int, groups: Sequence[Group]) -> dict[str, Any]:
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    rollouts = [rollout for group in groups for rollout in episodes(group.rollouts)]
     staleness = [step - 1 - rollout.start_version for rollout in rollouts]
     return {
         "groups": len(groups),
@@ -64,7 +75,7 @@ def _figures(step: int, groups: Sequence[Group]) -> dict[str, Any]:
         "turns": fmean(rollout.calls for rollout in rollouts),
         "tool_errors": fmean(rollout.tool_errors for rollout in rollouts),
         "truncated_share": fmean(rollout.truncated for rollout in rollouts),
-        "constant_share": fmean(len({rollout.reward for rollout in group.rollouts}) == 1 for group in groups),
+        "constant_share": fmean(is_constant(group.rollouts) for group in groups),
         "zero_advantage_share": fmean(not _has_advantage(group) for group in groups),
         "rollout_s": fmean(rollout.duration_s for rollout in rollouts),
         "staleness": fmean(staleness),

@@ -87,6 +87,11 @@ class Context:
                     self._sizes[url] = max((m.max_model_len or 0 for m in models.data), default=0) if models else 0
         return self._sizes[url]
 
+    async def count(self, url: str, request: dict[str, Any]) -> int | None:
+        with suppress(TransportError):
+            return await self._count(url, request) if await self._size(url) else None
+        return None
+
     async def _count(self, url: str, request: dict[str, Any]) -> int | None:
         prompt = request.get("prompt", "")
         if not isinstance(prompt, str):

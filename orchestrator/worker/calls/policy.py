@@ -17,6 +17,7 @@ from orchestrator.worker.calls.candidates import candidate_fields, read_candidat
 from orchestrator.worker.calls.conversations import Chats
 from orchestrator.worker.calls.experts import read_experts
 from orchestrator.worker.calls.images import Images
+from orchestrator.worker.calls.other_endpoint import OtherEndpoint
 from orchestrator.worker.calls.rendering import NEUTRAL_SAMPLING
 from orchestrator.worker.calls.routing import CallError, Failover, Served
 from orchestrator.worker.calls.splitting import closed_by_stop, split_reply
@@ -44,15 +45,26 @@ def _gateway() -> "Gateway":
 class Caller(Protocol):
     async def call(self, path: str, request: dict[str, Any], failover: Failover) -> Served: ...
 
+    async def count(self, request: dict[str, Any], failover: Failover) -> int | None: ...
+
 
 class RecordingPolicy:
-    def __init__(self, caller: Caller, settings: Load, job: RunRollout, needs_ids: bool) -> None:
+    def __init__(
+        self,
+        caller: Caller,
+        settings: Load,
+        job: RunRollout,
+        needs_ids: bool,
+        rollout: "RecordingPolicy | None" = None,
+        name: str | None = "",
+    ) -> None:
+        """A role's handle has that of its `rollout`, which hears of its replies and errors."""
         self.model = settings.model
         self.sampling = settings.eval_sampling if job.evaluation else settings.sampling
         self.max_turns = settings.max_turns
         self.group_id, self.index, self.group_size = job.group_id, job.index, job.group_size
         self.evaluation, self.step, self.version = job.evaluation, job.step, job.min_version
-        self.failover = Failover(job, job.server)
+        self.failover: Failover = rollout.failover if rollout else Failover(job, job.server)
         self.calls: list[Call] = []  # with whole prompts; in an evaluation, usually with no tokens
         self.chats = Chats()
         self.images = Images()
@@ -62,10 +74,14 @@ class RecordingPolicy:
         # Kept, because an environment may catch what a call raises and carry on as if nothing had happened.
         self.error: Exception | None = None
         self.limit: LimitError | None = None
-        self._caller = caller
-        self._with_ids = needs_ids or not job.evaluation
+        self._caller, self._settings, self._needs_ids = caller, settings, needs_ids
+        self._parent = rollout
+        self._name = name  # None if it is not trained
+        self._roles: dict[str, RecordingPolicy] = {}
+        self._for_gradient = name is not None and not job.evaluation
+        self._with_ids = self._for_gradient or (name is not None and needs_ids)
         self._likeliest = settings.likeliest_tokens
-        self._with_experts = settings.routed_experts and not job.evaluation
+        self._with_experts = settings.routed_experts and self._for_gradient
         self._max_seq_len = settings.max_seq_len
         self._transcript = Transcript()
         self._endpoint: Endpoint | None = None
@@ -76,7 +92,15 @@ class RecordingPolicy:
 
     @property
     def transcript(self) -> list[Message]:
-        return self._transcript.messages()
+        return [message for each in (self, *self._roles.values()) for message in each._transcript.messages()]
+
+    @property
+    def players(self) -> dict[str, "RecordingPolicy"]:
+        return {each._name: each for each in (self, *self._roles.values()) if each._name is not None and each.calls}
+
+    @property
+    def _rollout(self) -> "RecordingPolicy":
+        return self._parent or self  # not kept, since a cycle would hold every call's tokens until a collection
 
     @property
     def cut_short(self) -> bool:
@@ -143,12 +167,42 @@ class RecordingPolicy:
         self._endpoint = self._endpoint or self._admission.enter_context(_gateway().endpoint(self))
         return self._endpoint
 
+    async def count_tokens(self, messages: Sequence[Message], *, tools: Sequence[Mapping[str, Any]] = ()) -> int | None:
+        request = {
+            "messages": (await Images().prepare(list(messages)))[0],
+            "tools": [_plain_tool(tool) for tool in tools],
+            "chat_template_kwargs": self.sampling.chat_template_kwargs,
+        }
+        return await self._caller.count({key: value for key, value in request.items() if value}, self.failover)
+
+    def role(
+        self, name: str, *, trained: bool = True, url: str | None = None, model: str | None = None, api_key: str = ""
+    ) -> "RecordingPolicy":
+        if not (isinstance(name, str) and name.partition("#")[0]):
+            raise ValueError(f'a role needs a name, such as "solver", and not {name!r}')
+        if bool(url) != bool(model):
+            raise ValueError(f"give the role {name} both a url and a model, or neither")
+        rollout = self._rollout
+        if rollout._closed:
+            raise CallError(_ENDED)
+        if name not in rollout._roles:
+            caller = OtherEndpoint(url, model, api_key) if url and model else rollout._caller
+            job, stored_as = self.failover.job, name if trained and not url else None
+            rollout._roles[name] = RecordingPolicy(caller, self._settings, job, self._needs_ids, rollout, stored_as)
+        return rollout._roles[name]
+
+    def rename(self, name: str | None) -> None:
+        self._name = name
+
     def close(self) -> None:
         """From here on nothing more is recorded: the key dies, and calls that still run are stopped."""
         self._closed = True
         self._admission.close()
         for scope in self._running:
             scope.cancel()
+        for role in self._roles.values():
+            role.close()
+            role._parent = None
 
     async def _call(self, path: str, request: dict[str, Any], stop: Sequence[str]) -> Completion:
         fields = request | self._sampling_fields(stop, chat="messages" in request)
@@ -166,10 +220,10 @@ class RecordingPolicy:
                     if not self._closed:
                         return self._record(served, images)
             except LimitError as error:
-                self.limit = error
+                self.limit = self._rollout.limit = error
                 raise
             except Exception as error:
-                self.error = error
+                self.error = self._rollout.error = error
                 raise
             finally:
                 self._running.discard(scope)
@@ -196,7 +250,7 @@ class RecordingPolicy:
             "stop": [*sampling.stop, *stop] or None,
             "return_token_ids": self._with_ids or None,
         }
-        if self.evaluation:
+        if not self._for_gradient:
             return fields
         narrowed = {"top_k": sampling.top_k or 0} | candidate_fields(sampling, self._likeliest, chat=chat)
         return fields | NEUTRAL_SAMPLING | narrowed
@@ -240,7 +294,7 @@ class RecordingPolicy:
         return completion
 
     def _candidates(self, ids: list[int], logprobs: Logprobs | None) -> Candidates | None:
-        if self.evaluation or not logprobs or not (self.sampling.top_k or self._likeliest):
+        if not self._for_gradient or not logprobs or not (self.sampling.top_k or self._likeliest):
             return None
         return read_candidates(ids, logprobs, self.sampling, self._likeliest)
 
@@ -252,7 +306,7 @@ class RecordingPolicy:
         finish_reason = choice.finish_reason or "stop"
         if finish_reason in ("stop", "tool_calls"):  # the server may have taken a draft for a call, or missed a call
             finish_reason = "tool_calls" if "tool_calls" in message else "stop"
-        self.last_reply = Reply(
+        self.last_reply = self._rollout.last_reply = Reply(
             message,
             finish_reason,
             usage.prompt_tokens,

@@ -29,3 +29,6 @@ class ReplyCache:
             served = await self._router.call(path, request, failover)
         self.replies[key].append(msgspec.msgpack.encode(served))
         return served
+
+    async def count(self, request: dict[str, Any], failover: Failover) -> int | None:
+        return await self._router.count(request, failover)

@@ -114,6 +114,10 @@ class Router:
             await anyio.sleep(backoff_s * random.uniform(0.5, 1.5))
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
+    async def count(self, request: dict[str, Any], failover: Failover) -> int | None:
+        route = await self._choose(failover)
+        return await self._context.count(route.url, {**request, "model": route.model})
+
     def _seeded(self, request: dict[str, Any], failover: Failover) -> dict[str, Any]:
         """An evaluation draws the same numbers in any order of arrival. Training doesn't: seeds slow vLLM down."""
         job = failover.job

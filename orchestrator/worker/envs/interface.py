@@ -52,16 +52,24 @@ class RunFacts:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """Where an OpenAI client reaches one rollout's policy."""
+    """Where an OpenAI or Anthropic client reaches one rollout's policy."""
 
     base_url: str
     api_key: str = field(repr=False)
     model: str
 
     @property
+    def anthropic_base_url(self) -> str:
+        return self.base_url.removesuffix("/v1")
+
+    @property
     def variables(self) -> dict[str, str]:
-        urls = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self.base_url)
-        return {**urls, "OPENAI_API_KEY": self.api_key, "OPENAI_MODEL": self.model}
+        return {
+            **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self.base_url),
+            **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"), self.anthropic_base_url),
+            **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), self.api_key),
+            **dict.fromkeys(("OPENAI_MODEL", "ANTHROPIC_MODEL"), self.model),
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +128,7 @@ class Policy(Protocol):
 
     @property
     def transcript(self) -> list[Message]:
-        """The messages of all its calls so far."""
+        """The messages of all its calls so far, and then those of each of its roles."""
 
     @property
     def cut_short(self) -> bool:
@@ -135,6 +143,24 @@ class Policy(Protocol):
 
     async def endpoint(self) -> Endpoint:
         """Its key dies with the rollout."""
+
+    async def count_tokens(self, messages: Sequence[Message], *, tools: Sequence[Mapping[str, Any]] = ()) -> int | None:
+        """Of the prompt that `chat` would send, or None if the server does not say. It is no call."""
+
+    def role(
+        self, name: str, *, trained: bool = True, url: str | None = None, model: str | None = None, api_key: str = ""
+    ) -> "Policy":
+        """The handle whose calls belong to that role. "solver#1" and "solver#2" are two players of one role.
+
+        With a `url`, that endpoint plays it, and it is not trained. A name's first use settles who plays it.
+        """
+
+    def rename(self, name: str | None) -> None:
+        """For a player whose role is known only once it has played. With None, its calls are not trained on."""
+
+    @property
+    def players(self) -> Mapping[str, "Policy"]:
+        """Those that have made calls to train on, by name. That of calls outside any role is empty."""
 
 
 def met_limit(policy: Policy) -> bool:
@@ -156,6 +182,10 @@ class Episode:
 class Score:
     reward: float
     components: dict[str, float] = field(default_factory=dict)
+
+
+RoleScores = Mapping[str, Score]
+"""In place of one score for the episode: one for each name in `Policy.players`."""
 
 
 class Environment(ABC):
@@ -184,7 +214,7 @@ class Environment(ABC):
         return False
 
     @abstractmethod
-    async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]: ...
+    async def score(self, example: Example, episodes: Sequence[Episode]) -> Sequence[Score | RoleScores]: ...
 
     def weights_of(self, example: Example) -> Mapping[str, float]:
         """For an environment whose `reward_weights` differ between examples."""

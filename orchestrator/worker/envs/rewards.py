@@ -1,8 +1,10 @@
 """What adapters need alike to call users' reward functions."""
 
 import math
-from collections.abc import Container
-from typing import Any
+from collections.abc import Container, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def component_name(function: Any, taken: Container[str]) -> str:
@@ -28,6 +30,13 @@ def reward_number(value: Any, name: str) -> float:
     if (number := finite(value)) is None:
         raise ValueError(f"the reward function {name} returned {value!r}, which is not a finite number")
     return number
+
+
+def of_role(rewards: Mapping[str, T], player: str) -> T:
+    if player not in rewards:
+        whose = f"the role {player}" if player else "the calls that were made outside any role"
+        raise ValueError(f"there are rewards for the roles {list(rewards)!r:.200}, and none for {whose}")
+    return rewards[player]
 
 
 def one_each(values: Any, size: int, name: str) -> list[Any]:

@@ -1,1 +1,1 @@
-"""Any agent: an OpenAI-compatible endpoint in front of a rollout's policy, and harnesses that are pointed at it."""
+"""Any agent: an endpoint with OpenAI's and Anthropic's APIs in front of a rollout's policy, and harnesses for it."""

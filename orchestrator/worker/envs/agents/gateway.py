@@ -1,4 +1,4 @@
-"""The model's OpenAI-compatible address. A request names its rollout by a secret ticket, which dies with the rollout.
+"""The model's address for agents. A request names its rollout by a secret ticket, which dies with the rollout.
 
 An agent sends the ticket in its key. Frameworks that can't send a key for each rollout do pass a request's `model` or
 `user` along, or put an id in its path. One address for all also spares them a new HTTP client for each rollout.
@@ -6,7 +6,7 @@ An agent sends the ticket in its key. Frameworks that can't send a key for each 
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from inflight_common.errors import ConfigError
-from orchestrator.worker.envs.agents import responses, routes
+from orchestrator.worker.envs.agents import responses, routes, streams
 from orchestrator.worker.envs.agents.http import Handler, json_response, serve
 from orchestrator.worker.envs.agents.protocol import Json, RequestError, decode
 from orchestrator.worker.envs.interface import Endpoint, Policy
@@ -64,14 +64,16 @@ class Gateway:
             yield Endpoint(self.base_url, f"sk-{ticket}", policy.model)
 
     async def _handle(self, request: Request, body: bytes) -> Response:
-        key = request.headers.get("authorization", "").rpartition(" ")[2].removeprefix("sk-")
-        if key in self._handlers:
-            return await self._handlers[key](request, body)
+        headers = (request.headers.get(name, "") for name in ("authorization", "x-api-key"))
+        keys = [header.rpartition(" ")[2].removeprefix("sk-") for header in headers]
+        for key in keys:
+            if key in self._handlers:
+                return await self._handlers[key](request, body)
         try:
             named = msgspec.json.decode(body, type=_Tickets)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             named = _Tickets()
-        tickets = [key, named.user, named.model]
+        tickets = [*keys, named.user, named.model]
         if prefix := _NEMO_GYM_PREFIX.match(request.scope["path"]):
             tickets.append(prefix[1])
             request.scope["path"] = prefix.string[prefix.end() :]
@@ -94,24 +96,19 @@ async def respond(policy: Policy | None, request: Request, body: bytes, tell_inc
     if request.method == "GET" and path.startswith("/models"):
         model = {"id": policy.model, "object": "model", "created": 0, "owned_by": "inflight-rl"}
         return json_response({"object": "list", "data": [model]} if path == "/models" else model)
+    if request.method == "POST" and path == routes.COUNT_TOKENS:
+        return json_response(await routes.count_tokens(policy, decode(body)))
     if request.method != "POST" or path not in routes.PROTOCOLS:
         known = ", ".join(f"/v1{route}" for route in routes.PROTOCOLS)
         message = f"There is no {request.method} {request.scope['path']}. POST to {known}."
         raise RequestError(message, 404, "unknown_url")
     translation = routes.PROTOCOLS[path](policy, decode(body))
-    response = await routes.answer(translation)
-    if response.get("status") == "incomplete" and not tell_incomplete:
-        response = responses.as_completed(response)
+
+    async def answer() -> Json:
+        response = await routes.answer(translation)
+        hidden = response.get("status") == "incomplete" and not tell_incomplete
+        return responses.as_completed(response) if hidden else response
+
     if translation.body.get("stream"):
-        return Response(_event_stream(translation.events(response)), media_type="text/event-stream")
-    return json_response(response)
-
-
-def _event_stream(events: Iterable[Json | str]) -> bytes:
-    """Sent whole, once the call has ended: until then it may be made again on another server."""
-    stream = bytearray()
-    for event in events:
-        if isinstance(event, dict) and "type" in event:
-            stream += f"event: {event['type']}\n".encode()
-        stream += b"data: " + (event.encode() if isinstance(event, str) else msgspec.json.encode(event)) + b"\n\n"
-    return bytes(stream)
+        return await streams.stream(translation, answer())
+    return json_response(await answer())

@@ -6,22 +6,25 @@ import socket
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import request_response
+from starlette.types import Receive
 
 from contracts import limits
-from orchestrator.worker.envs.agents.protocol import Json, RequestError
+from orchestrator.worker.envs.agents.protocol import TOO_LONG, Json, Refusal, RequestError
+from orchestrator.worker.envs.agents.routes import protocol_at
 from orchestrator.worker.envs.interface import LimitError
 
 BODY_TIMEOUT_S = 120.0
 _KEEP_ALIVE_S = 600  # longer than any client's, so that no request meets a closing connection
 
 Handler = Callable[[Request, bytes], Coroutine[Any, Any, Response]]  # of a request and its whole body
+T = TypeVar("T")
 
 _serving: set[asyncio.Task[None]] = set()
 
@@ -48,21 +51,23 @@ def json_response(body: Json, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
+def refusal_of(error: Exception) -> Refusal:
+    if isinstance(error, RequestError):
+        return Refusal(error.status, error.code, str(error))
+    if isinstance(error, LimitError):  # agents know this code and these words, and stop or shorten their history
+        return Refusal(400, TOO_LONG, f"This is beyond the maximum context length: {error}")
+    # The policy has noted the failure, and has retried what can be. A 5xx would only be retried again.
+    return Refusal(400, "call_failed", f"{type(error).__name__}: {error}")
+
+
 async def _handle(handler: Handler, request: Request) -> Response:
     try:
-        return await _unless_disconnected(handler(request, await _read(request)), request)
+        return await unless_disconnected(handler(request, await _read(request)), request.receive)
     except ClientDisconnect:
         return Response()
-    except RequestError as error:
-        status, code, message = error.status, error.code, str(error)
-    except LimitError as error:
-        # Agents know this code and these words, and stop or shorten their history.
-        status, code, message = 400, "context_length_exceeded", f"This is beyond the maximum context length: {error}"
     except Exception as error:
-        # The policy has noted the failure, and has retried what can be. A 5xx would only be retried again.
-        status, code, message = 400, "call_failed", f"{type(error).__name__}: {error}"
-    refusal = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return json_response({"error": refusal}, status)
+        refusal = refusal_of(error)
+        return json_response(protocol_at(request.scope["path"]).error(refusal), refusal.status)
 
 
 async def _read(request: Request) -> bytes:
@@ -85,9 +90,9 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _unless_disconnected(work: Coroutine[Any, Any, Response], request: Request) -> Response:
+async def unless_disconnected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
     """Starlette would let it run on, and a call that its agent gave up would be trained on."""
-    answer, disconnect = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    answer, disconnect = asyncio.create_task(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
     finally:

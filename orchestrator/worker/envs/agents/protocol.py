@@ -3,7 +3,7 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ from orchestrator.worker.envs.interface import Policy, Reply
 
 Json = dict[str, Any]
 T = TypeVar("T")
+TOO_LONG = "context_length_exceeded"
 
 
 class RequestError(ValueError):
@@ -22,6 +23,18 @@ class RequestError(ValueError):
     def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.status, self.code = status, code
+
+
+class Refusal(NamedTuple):
+    """An error, before a protocol words it."""
+
+    status: int
+    code: str
+    message: str
+
+    @property
+    def is_too_long(self) -> bool:
+        return self.code == TOO_LONG
 
 
 class CallRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,6 +64,19 @@ class AgentProtocol(ABC):
     def events(self, response: Json) -> Iterator[Json | str]:
         """The whole response as server-sent events. One that has a `type` is named by it."""
 
+    def keep_alive(self) -> Iterator[Json]:
+        """Events for a stream whose reply is slow to come. With none, a comment is sent."""
+        yield from ()
+
+    def failure_event(self, refusal: Refusal) -> Json:
+        """For a stream that has begun."""
+        return self.error(refusal)
+
+    @staticmethod
+    def error(refusal: Refusal) -> Json:
+        fields = {"message": refusal.message, "type": "invalid_request_error", "param": None, "code": refusal.code}
+        return {"error": fields}
+
 
 def decode(body: bytes) -> Json:
     try:
@@ -76,6 +102,14 @@ def parse(body: Json, kind: type[T]) -> T:
 
 def new_id(prefix: str) -> str:
     return f"{prefix}{secrets.token_hex(12)}"
+
+
+def arguments_of(function: Json) -> Json:
+    """Of a call that the model made. Those that are no JSON object count as none, which the tool then tells it."""
+    try:
+        return msgspec.json.decode(function["arguments"], type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
 
 
 def text_of(content: Any) -> str:

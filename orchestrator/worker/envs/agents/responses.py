@@ -1,8 +1,8 @@
-"""/v1/responses, as a chat call: text, images and function tools."""
+"""/v1/responses, as a chat call: text, images and tools."""
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import count
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from orchestrator.worker.envs.agents.protocol import (
     AgentProtocol,
     CallRequest,
     Json,
+    Refusal,
     RequestError,
     content_of,
     new_id,
@@ -19,46 +20,58 @@ from orchestrator.worker.envs.agents.protocol import (
     plain_message,
     text_of,
 )
+from orchestrator.worker.envs.agents.responses_tools import Tool, Tools, chat_call
 from orchestrator.worker.envs.interface import Policy, Reply
 
 _histories: WeakKeyDictionary[Policy, dict[str, list[Json]]] = WeakKeyDictionary()  # by response id
+_CALLS = {"function_call": "arguments", "custom_tool_call": "input"}  # and the field of each that is streamed
 
 
 class _Request(Struct):
     input: str | list[Json]
     instructions: str = ""
-    tools: list[Json] = []
+    tools: list[Tool] = []
     tool_choice: str | Json = "auto"
     previous_response_id: str | None = None
 
 
 class Responses(AgentProtocol):
+    def __init__(self, policy: Policy, body: Json) -> None:
+        super().__init__(policy, body)
+        self._numbers, self._has_begun = count(), False  # of its stream
+        self._begun = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": policy.model,
+            "status": "in_progress",
+            "output": [],
+            "parallel_tool_calls": True,
+            "tool_choice": body.get("tool_choice") or "auto",
+            "tools": body.get("tools") or [],
+        }
+
     def calls(self) -> list[CallRequest]:
-        request = self._request = parse(self.body, _Request)
+        request = parse(self.body, _Request)
         self._items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
         if previous := request.previous_response_id:
             if (history := _histories.get(self.policy, {}).get(previous)) is None:
                 raise RequestError(f"This rollout has no response {previous}.")
             self._items = [*history, *self._items]
         system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-        tools = [] if request.tool_choice == "none" else [_chat_tool(tool) for tool in request.tools]
+        self._tools = Tools(request.tools)
+        tools = [] if request.tool_choice == "none" else self._tools.functions()
         return [CallRequest(messages=[*system, *_messages(self._items)], tools=tools)]
 
     def response(self, replies: Sequence[Reply]) -> Json:
         [reply] = replies
-        response_id, output, cut = new_id("resp_"), _output(reply), reply.finish_reason == "length"
-        _histories.setdefault(self.policy, {})[response_id] = [*self._items, *output]
+        output, cut = _output(reply, self._tools), reply.finish_reason == "length"
+        _histories.setdefault(self.policy, {})[str(self._begun["id"])] = [*self._items, *output]
         return {
-            "id": response_id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": self.policy.model,
+            **self._begun,
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": output,
-            "parallel_tool_calls": True,
-            "tool_choice": self._request.tool_choice,
-            "tools": self._request.tools,
             "usage": {
                 "input_tokens": reply.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -69,8 +82,21 @@ class Responses(AgentProtocol):
         }
 
     def events(self, response: Json) -> Iterator[Json]:
-        for number, (kind, fields) in enumerate(_events(response)):
-            yield {"type": f"response.{kind}", "sequence_number": number, **fields}
+        yield from () if self._has_begun else self.keep_alive()
+        yield from (self._event(kind, **fields) for kind, fields in _events(response))
+
+    def keep_alive(self) -> Iterator[Json]:
+        """Codex takes a stream of comments for an idle one."""
+        kind, self._has_begun = "in_progress" if self._has_begun else "created", True
+        yield self._event(kind, response=self._begun)
+
+    def failure_event(self, refusal: Refusal) -> Json:
+        """Codex reads the response's error, and OpenAI's client raises the event's."""
+        error = self.error(refusal)
+        return self._event("failed", response={**self._begun, "status": "failed", **error}, **error)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
 def as_completed(response: Json) -> Json:
@@ -97,16 +123,14 @@ def _messages(items: Sequence[Json]) -> list[Message]:
                 assistant(joins=before == "reasoning")["content"] = text_of(item["content"])
             elif kind == "message":
                 messages.append(plain_message({"role": item["role"], "content": item["content"]}))
-            elif kind == "function_call":
-                function = {"name": item["name"], "arguments": item["arguments"]}
-                call = {"id": item["call_id"], "type": "function", "function": function}
-                assistant(joins=True).setdefault("tool_calls", []).append(call)
-            elif kind == "function_call_output":
+            elif kind in ("function_call", "custom_tool_call"):
+                assistant(joins=True).setdefault("tool_calls", []).append(chat_call(item))
+            elif kind in ("function_call_output", "custom_tool_call_output"):
                 messages.append(
                     {"role": "tool", "tool_call_id": item["call_id"], "content": content_of(item["output"])}
                 )
             else:
-                raise RequestError(f"Input items of the type {kind} are not served: only text and function calls.")
+                raise RequestError(f"Input items of the type {kind} are not served: only messages and tool calls.")
         except KeyError as error:
             raise RequestError(f"An input item of the type {kind} lacks its {error}.") from None
         before = kind
@@ -114,15 +138,14 @@ def _messages(items: Sequence[Json]) -> list[Message]:
 
 
 def _events(response: Json) -> Iterator[tuple[str, Json]]:
-    begun: Json = {**response, "status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    yield "created", {"response": begun}
     for index, item in enumerate(response["output"]):
         where = {"output_index": index, "item_id": item["id"]}
-        empty: dict[str, Any] = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+        field = _CALLS.get(item["type"])
+        empty: Json = {field: ""} if field else {"content": []}
         yield "output_item.added", {"output_index": index, "item": {**item, **empty}}
-        if item["type"] == "function_call":
-            yield "function_call_arguments.delta", {**where, "delta": item["arguments"]}
-            yield "function_call_arguments.done", {**where, "name": item["name"], "arguments": item["arguments"]}
+        if field:
+            yield f"{item['type']}_{field}.delta", {**where, "delta": item[field]}
+            yield f"{item['type']}_{field}.done", {**where, "name": item["name"], field: item[field]}
         elif item["type"] == "message":
             part, where = item["content"][0], {**where, "content_index": 0}
             yield "content_part.added", {**where, "part": {**part, "text": ""}}
@@ -133,13 +156,7 @@ def _events(response: Json) -> Iterator[tuple[str, Json]]:
     yield response["status"], {"response": response}
 
 
-def _chat_tool(tool: Json) -> Json:
-    if tool.get("type") != "function":
-        raise RequestError(f"Tools of the type {tool.get('type')} are not served: only functions.")
-    return {"type": "function", "function": tool}
-
-
-def _output(reply: Reply) -> list[Json]:
+def _output(reply: Reply, tools: Tools) -> list[Json]:
     items: list[Json] = []
     calls = reply.message.get("tool_calls") or []
     if thought := reply.message.get("reasoning"):
@@ -150,7 +167,4 @@ def _output(reply: Reply) -> list[Json]:
         items.append(
             {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": status, "content": [text]}
         )
-    for call in calls:
-        named = {"call_id": call["id"], "name": call["function"]["name"], "arguments": call["function"]["arguments"]}
-        items.append({"type": "function_call", "id": new_id("fc_"), "status": "completed", **named})
-    return items
+    return [*items, *map(tools.item, calls)]

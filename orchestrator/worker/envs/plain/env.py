@@ -15,6 +15,7 @@ from orchestrator.worker.envs.interface import (
     LimitError,
     Policy,
     Reply,
+    RoleScores,
     RunFacts,
     Score,
     met_limit,
@@ -104,6 +105,7 @@ class Env(Environment):
             trl_fields if self._rewards.need_group else {},
             _parts(reply, policy.last_reply),
             cut_short=policy.cut_short or episode.truncated,
+            players=list(policy.players),
         )
         episode.state = inputs, policy.version
         return episode
@@ -111,7 +113,7 @@ class Env(Environment):
     def needs_group(self, example: Example) -> bool:
         return self._rewards.need_group
 
-    async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
+    async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score | RoleScores]:
         inputs, versions = zip(*(episode.state for episode in episodes), strict=True)
         return await self._rewards.score(inputs, trl.TrainerState(versions[0], self._max_steps))
 

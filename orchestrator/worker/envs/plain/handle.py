@@ -1,6 +1,7 @@
 """The `policy` that a user's rollout function gets."""
 
 import asyncio
+import copy
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -21,6 +22,7 @@ class Handle:
     def __init__(self, policy: Policy) -> None:
         self.model, self.sampling, self.max_turns = policy.model, policy.sampling, policy.max_turns
         self.step, self.evaluation = policy.step, policy.evaluation
+        self._parent: Handle | None = None  # that of the whole rollout, if this is a role's
         self.shared = False  # with an agent, which reaches the policy over HTTP
         self._policy = policy
         self._loop = asyncio.get_running_loop()
@@ -38,8 +40,8 @@ class Handle:
         return self.call(self._policy.complete(prompt, stop=stop))
 
     def endpoint(self) -> Any:
-        """The `base_url`, `api_key` and `model` for an OpenAI client."""
-        self.shared = True
+        """The `base_url`, `api_key` and `model` for an OpenAI client, and the `anthropic_base_url`."""
+        (self._parent or self).shared = True
         return self.call(self._policy.endpoint())
 
     def run(
@@ -51,8 +53,17 @@ class Handle:
         input: str = "",
     ) -> Any:
         """The `CompletedProcess` of a command that has the endpoint in its environment variables."""
-        self.shared = True
+        (self._parent or self).shared = True
         return self.call(run_harness(self._policy, argv, cwd=cwd, env=env, input=input))
+
+    def role(
+        self, name: str, *, trained: bool = True, url: str | None = None, model: str | None = None, api_key: str = ""
+    ) -> "Handle":
+        """A handle whose calls belong to that role. It is not awaited. With a `url`, that endpoint plays it."""
+        handle = copy.copy(self)
+        handle._policy = self._policy.role(name, trained=trained, url=url, model=model, api_key=api_key)
+        handle._parent = self._parent or self
+        return handle
 
     def call(self, work: Coroutine[Any, Any, Any]) -> Any:
         try:
@@ -64,7 +75,7 @@ class Handle:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         self._from_threads.add(future)
         future.add_done_callback(self._from_threads.discard)
-        if self._closed:
+        if (self._parent or self)._closed:
             future.cancel()
         return asyncio.wrap_future(future) if here else future.result()
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.blocking import Awaited
-from orchestrator.worker.envs.interface import Score
-from orchestrator.worker.envs.rewards import component_name, finite, one_each, reward_number
+from orchestrator.worker.envs.interface import RoleScores, Score
+from orchestrator.worker.envs.rewards import component_name, finite, of_role, one_each, reward_number
 
 Function = Callable[..., Any]
 Fields = dict[str, Any]
@@ -26,6 +26,7 @@ class RewardInputs:
     trl_fields: Fields  # for a function of a group, which gets a list of each
     parts: Fields  # of the reply, for a function that names them, unless a column has the name
     cut_short: bool  # then fields may be missing, since the rollout function may not have returned
+    players: Sequence[str] = ("",)
 
 
 class _Reward:
@@ -72,9 +73,9 @@ class Rewards:
         self.need_group = any(reward.takes_group for reward in self._rewards)
         self.need_ids = any("completion_ids" in reward.names for reward in self._rewards)
 
-    async def score(self, inputs: Sequence[RewardInputs], trainer_state: object) -> list[Score]:
+    async def score(self, inputs: Sequence[RewardInputs], trainer_state: object) -> list[Score | RoleScores]:
         """The functions run one after the other, as one may leave something for the next."""
-        components: list[dict[str, float]] = [{} for _ in inputs]
+        components: list[Fields] = [{} for _ in inputs]
         for reward in self._rewards:
             if reward.takes_group:
                 values = await _score_group(reward, inputs, trainer_state, components)
@@ -82,12 +83,32 @@ class Rewards:
                     continue  # TRL's way to say that it doesn't apply to this example
             else:
                 values = await asyncio.gather(*(_score_one(reward, each) for each in inputs))
-            for own, value in zip(components, values, strict=True):
-                if reward.weight or finite(value) is not None:
+            for own, value, each in zip(components, values, inputs, strict=True):
+                if isinstance(value, Mapping) and any(each.players):
+                    own[reward.name] = value
+                elif reward.weight or finite(value) is not None:
                     own[reward.name] = reward_number(value, reward.name)
         if not self.weights.keys() & components[0].keys():
             raise ValueError("no reward function with a weight gave a reward")
-        return [Score(sum(w * own.get(name, 0.0) for name, w in self.weights.items()), own) for own in components]
+        return [
+            {name: self._total(self._of_player(own, name)) for name in each.players}
+            if any(each.players)
+            else self._total(own)
+            for own, each in zip(components, inputs, strict=True)
+        ]
+
+    def _total(self, components: dict[str, float]) -> Score:
+        return Score(sum(weight * components.get(name, 0.0) for name, weight in self.weights.items()), components)
+
+    def _of_player(self, components: Fields, player: str) -> dict[str, float]:
+        """A number is every role's. A metric may leave a role out."""
+        own = {}
+        for name, value in components.items():
+            if isinstance(value, Mapping):
+                value = of_role(value, player) if name in self.weights else value.get(player)
+            if name in self.weights or finite(value) is not None:
+                own[name] = reward_number(value, name)
+        return own
 
 
 async def _score_one(reward: _Reward, inputs: RewardInputs) -> Any:
@@ -96,7 +117,7 @@ async def _score_one(reward: _Reward, inputs: RewardInputs) -> Any:
 
 
 async def _score_group(
-    reward: _Reward, inputs: Sequence[RewardInputs], trainer_state: object, components: list[dict[str, float]]
+    reward: _Reward, inputs: Sequence[RewardInputs], trainer_state: object, components: list[Fields]
 ) -> list[Any]:
     def log_metric(name: str, value: float) -> None:
         for own in components:

@@ -142,6 +142,36 @@ async def test_a_response_continues_an_earlier_one(table):
     ]
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_custom_tools_and_namespaces_are_functions_to_the_model(table, streamed):
+    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
+    read = {"type": "function", "name": "read", "parameters": {"type": "object"}}
+    tools = [patch, {"type": "namespace", "name": "files", "description": "Files.", "tools": [read, patch]}]
+
+    async def agent(client):
+        if streamed:
+            events = [each async for each in await client.responses.create(input="Go.", tools=tools, stream=True)]
+            assert [each.input for each in events if each.type == "response.custom_tool_call_input.done"] == ["é\n"] * 2
+        first = events[-1].response if streamed else await client.responses.create(input="Go.", tools=tools)
+        openai.types.responses.Response.model_validate(first.model_dump(by_alias=True))
+        named = [(each.type, each.namespace, each.name) for each in first.output]
+        custom = "custom_tool_call"
+        assert named == [(custom, None, "patch"), ("function_call", "files", "read"), (custom, "files", "patch")]
+        results = [{"type": f"{each.type}_output", "call_id": each.call_id, "output": "ok"} for each in first.output]
+        await client.responses.create(input=[{"role": "user", "content": "Go."}, *first.output, *results], tools=tools)
+
+    text = '{"input": "é\\n"}'
+    made = [tool_call(*each) for each in [("patch", text), ("files__read", {}), ("files__patch", text)]]
+    calls = [each["tool_calls"][0] for each in made]
+    played = table(agent_env(agent), [{"content": None, "tool_calls": calls}, "Done."])
+    await played.rollout()
+    sent = played.servers.requests[1]
+    assert [tool["function"]["name"] for tool in sent["tools"]] == ["patch", "files__read", "files__patch"]
+    assert "a+" in sent["tools"][0]["function"]["description"]
+    assert sent["messages"][1]["tool_calls"] == calls
+    assert [each["tool_call_id"] for each in sent["messages"][2:]] == [call["id"] for call in calls]
+
+
 async def test_a_sync_client_that_runs_into_the_turn_limit_is_scored_as_truncated(table):
     def rollout(example, policy):
         assert threading.current_thread() is not threading.main_thread()
@@ -193,7 +223,7 @@ async def test_a_bad_request_is_refused_and_says_why(table):
         ("chat/completions", {"json": {"messages": []}}, 400, "$.messages"),
         ("chat/completions", {"json": {"messages": HELLO, "n": 0}}, 400, "$.n"),
         ("chat/completions", {"json": {"messages": [image]}}, 400, "nothing is fetched"),
-        ("responses", {"json": {"input": "hi", "tools": [{"type": "web_search"}]}}, 400, "only functions"),
+        ("responses", {"json": {"input": "hi", "tools": [{"type": "web_search"}]}}, 400, "web_search are not served"),
         ("responses", {"json": {"input": [{"type": "function_call"}]}}, 400, "lacks its 'name'"),
         ("embeddings", {"json": {}}, 404, "/v1/responses"),
         ("chat/completions", {"json": {"messages": HELLO}, "headers": {"Authorization": ""}}, 401, "no running"),
