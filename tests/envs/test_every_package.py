@@ -8,7 +8,8 @@ from orchestrator.worker.envs import discovery
 from testkit import ROOT
 from tests.envs.support import play, question
 
-PACKAGES = sorted(path.parent.name for path in (ROOT / "envs").glob("*/__init__.py"))
+GAMES_WITH_ROLES = {"kuhn_poker", "textarena_games"}  # they have no questions, and need our own interface
+PACKAGES = sorted({path.parent.name for path in (ROOT / "envs").glob("*/__init__.py")} - GAMES_WITH_ROLES)
 # How an answer is given, and the most that one reply to every question may earn.
 REPLIES = {
     "frozen_lake": ("{}", 0),

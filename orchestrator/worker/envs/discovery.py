@@ -22,7 +22,7 @@ _ADAPTERS = {
     "verifiers.": "orchestrator.worker.envs.verifiers.adapter:VerifiersEnvironment",
 }
 
-_EXTRAS = {"reasoning_gym": "reasoning-gym", "openenv": "openenv", "gymnasium": "gymnasium"}  # by module
+_EXTRAS = {extra.replace("-", "_"): extra for extra in ("reasoning-gym", "openenv", "gymnasium", "textarena")}
 
 
 def load(env_id: str, args: Mapping[str, Any], evaluated: bool = False) -> Environment:
