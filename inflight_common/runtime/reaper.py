@@ -20,12 +20,13 @@ from contextlib import suppress
 FAILURE_VARIABLE = "INFLIGHT_FAILURE_PIPE"
 FAILURE_BYTES = 16_000  # has to fit a pipe that nobody reads yet
 FORKED_VARIABLE = "INFLIGHT_FORKED"  # the process is our child already: its pid, and the pipe for its failure
+CLEANER_VARIABLE = "INFLIGHT_CLEANER"  # the process and its children clean up after the others, and get more time
+CLEANERS_GRACE_S = 15.0
 
 _TICK_S = 0.02
 _LONGEST_TICK_S = 1.0  # a longer one was a suspension, which uses up no deadline
 _NOTICE_S = 0.2  # for an orphan that ends by itself once its input closes
 _LEFTOVER_GRACE_S = 2.0  # enough to unlink shared memory and close a sandbox
-_CLEANERS_GRACE_S = 5.0
 _KILL_PATIENCE_S = 20.0  # freeing a GPU's memory can take seconds
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # They clean up after the others: vLLM's shared memory alone is hundreds of megabytes.
@@ -149,7 +150,7 @@ class _Reaper:
             if self._left_s <= 0:
                 for pid in _descendants():
                     with suppress(OSError):
-                        if self._left_s < -_CLEANERS_GRACE_S or not any(map(_read(pid, "cmdline").count, _CLEANERS)):
+                        if self._left_s < -CLEANERS_GRACE_S or not _is_cleaner(pid):
                             os.kill(pid, signal.SIGKILL)
             self._wait(_TICK_S)
         self._signal_all(signal.SIGKILL)
@@ -172,6 +173,10 @@ def _descendants() -> list[int]:
     for pid in family:
         family += children.pop(pid, [])
     return family[1:]
+
+
+def _is_cleaner(pid: int) -> bool:
+    return any(map(_read(pid, "cmdline").count, _CLEANERS)) or f"{CLEANER_VARIABLE}=".encode() in _read(pid, "environ")
 
 
 def _read(pid: int, name: str) -> bytes:

@@ -19,11 +19,13 @@ ENTRY_POINT_GROUP = "inflight_rl.envs"
 
 # Not entry points, because those can't be seen from an environment's own virtual environment.
 _FRAMEWORKS = {
+    "harbor": "orchestrator.worker.envs.harbor.adapter:HarborEnvironment",
     "nemo-gym": "orchestrator.worker.envs.nemo_gym.adapter:load_environment",
     "openenv": "orchestrator.worker.envs.openenv.adapter:OpenEnvEnvironment",
     "python": "orchestrator.worker.envs.handed_over:load_environment",
     "verifiers-server": "orchestrator.worker.envs.verifiers.server:load_environment",
     "verifiers-v1": "orchestrator.worker.envs.verifiers.v1:load_environment",
+    "verl": "orchestrator.worker.envs.verl:VerlEnvironment",
 }
 
 _DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")

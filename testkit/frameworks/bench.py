@@ -12,6 +12,7 @@ from anyio.from_thread import start_blocking_portal
 
 from contracts.config import Config
 from contracts.records import Body, Route
+from contracts.store.processes import Processes
 from inflight_common.errors import leaf_errors
 from orchestrator.protocol.messages import Ended, Failed, RunRollout, ScoreAll, ScoredGroup, SetRoutes
 from orchestrator.scheduling.workers.pool import WorkerPool
@@ -46,7 +47,8 @@ class _Model(BaseHTTPRequestHandler):
 
 
 class Bench:
-    def __init__(self, portal, pool, model):
+    def __init__(self, portal, pool, model, registry):
+        self._registry = registry
         self._portal, self._model, self._group_ids = portal, model, count()
         self._worker = pool.least_busy("env", False)
         self._reports = queue.Queue()
@@ -61,8 +63,15 @@ class Bench:
         self._reports.put(cause)
         self._restarted.set()
 
-    def await_restart(self):
+    @property
+    def pid(self):
+        return self._registry.alive()[0].pid
+
+    def await_restart(self, after=None):
+        """`after` is the future of a `play` that the worker's death ends."""
         assert self._restarted.wait(30)
+        if after:
+            after.result()
         self._reports.queue.clear()
 
     def play(self, example, script, size=1):
@@ -96,14 +105,15 @@ class Bench:
 def bench(logs, cwd=HERE, **env):
     orchestrator = {"env": [{"name": "env", **env}], "max_retries": 0, "rollout_timeout_s": 100}
     config = Config.model_validate({"output_dir": logs, "model": {"name": "scripted"}, "orchestrator": orchestrator})
-    pool = WorkerPool(config, config.orchestrator.env, [], key="", lineage=None, logs=logs, registry=None)
+    registry = Processes(logs / "processes")
+    pool = WorkerPool(config, config.orchestrator.env, [], key="", lineage=None, logs=logs, registry=registry)
     try:
         with ThreadingHTTPServer(("127.0.0.1", 0), _Model) as model, start_blocking_portal() as portal:
             threading.Thread(target=model.serve_forever, args=[0.02], daemon=True).start()
             route = Route(url=f"http://127.0.0.1:{model.server_port}/v1", model="scripted", version=0, newest=0)
             try:
                 with chdir(cwd), portal.wrap_async_context_manager(pool.running()):
-                    pool.report_to(running := Bench(portal, pool, model))
+                    pool.report_to(running := Bench(portal, pool, model, registry))
                     portal.call(pool.set_routes, SetRoutes([route], []))
                     yield running
             finally:

@@ -29,7 +29,7 @@ _OUR_PATHS = re.compile(
     r"output_dir|model\.(name|chat_template)|(inference\.vllm|orchestrator\.(eval\.)?env\.\d+\.venv)\.python"
 )
 _OUR_ARGS_PATHS = re.compile(r"orchestrator\.(eval\.)?env\.\d+\.args\.(held_out_)?path")
-_ENVS_WITH_PATHS = ("qa", "nemo-gym", "verifiers-server")
+_ENVS_WITH_PATHS = ("qa", "harbor", "nemo-gym", "verifiers-server", "verl")
 _IN_NO_PATH = re.compile(r'[<>"|]|\{[{%]')
 # In "runs\test", TOML has read a tab.
 _AS_SLASHES = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})

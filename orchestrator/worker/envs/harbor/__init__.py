@@ -1,0 +1,1 @@
+"""Harbor's tasks: an agent works in a sandbox, and the task's tests give the reward."""

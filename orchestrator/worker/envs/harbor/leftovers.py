@@ -1,0 +1,62 @@
+"""Clears a sandbox of what its agent left to get at the tests, which Harbor runs in that same sandbox by default."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.worker.envs.remote.servers import FrameworkError
+
+_TIMEOUT_S = 60
+_HOSTS_NAMESPACE = "pid:[4026531836]"  # Linux gives the first one this number
+_EACH_PROCESS = """for folder in /proc/[0-9]*; do
+  stat=$(<$folder/stat) || continue
+  pid=${folder#/proc/}; read -r _ parent _ session _ <<<"${stat##*) }"
+"""
+_SURVEY = f"""readlink /proc/self/ns/pid; [ -e /tests ] && echo own || echo none
+{_EACH_PROCESS}  [ $session != $$ ] && echo $pid $session
+done; true"""
+# All are stopped first, or one that keeps forking would stay ahead. The task's own services and their children stay.
+_END_PROCESSES = f"""kill -STOP -1
+{_EACH_PROCESS}  [[ " $SESSIONS " = *" $session "* || " $PARENTS " = *" $parent "* ]] && continue
+  [[ $pid = 1 || $pid = $$ ]] || kill -KILL $pid
+done; kill -CONT -1
+"""
+
+
+class Leftovers:
+    def __init__(self, trial: Any, end_processes: bool) -> None:
+        from harbor.models.task.verifier_mode import VerifierEnvironmentMode, resolve_task_verifier_mode
+        from harbor.trial.hooks import TrialEvent
+
+        self._trial, self._end_processes = trial, end_processes
+        if resolve_task_verifier_mode(trial.task.config) == VerifierEnvironmentMode.SHARED:
+            trial.add_hook(TrialEvent.AGENT_START, self._survey)
+            trial.add_hook(TrialEvent.VERIFICATION_START, self._clear)
+
+    async def _survey(self, _: object) -> None:
+        namespace, tests, *lines = (await self._run(_SURVEY)).splitlines()
+        if self._end_processes and namespace in (_HOSTS_NAMESPACE, _own_namespace()):
+            raise FrameworkError("the sandbox shares its host's processes. Set keep_processes = true in args")
+        processes = [line.split() for line in lines]
+        self._has_own_tests = tests == "own"
+        self._spared = {
+            "PARENTS": " ".join(pid for pid, _ in processes if pid != "1"),  # an orphan's parent is 1
+            "SESSIONS": " ".join(session for _, session in processes if session != "0"),
+        }
+
+    async def _clear(self, _: object) -> None:
+        ending = _END_PROCESSES if self._end_processes else ""
+        await self._run(ending + ("true" if self._has_own_tests else "rm -rf /tests"), self._spared)
+
+    async def _run(self, script: str, variables: dict[str, str] | None = None) -> str:
+        sandbox = self._trial.agent_environment
+        done = await sandbox.exec(f"exec 2>/dev/null\n{script}", env=variables, timeout_sec=_TIMEOUT_S, user="root")
+        if done.return_code:
+            raise FrameworkError(f"the sandbox could not be cleared for its tests: {done.stdout or done.stderr}")
+        return str(done.stdout or "")
+
+
+def _own_namespace() -> str:
+    with suppress(OSError):
+        return os.readlink("/proc/self/ns/pid")  # noqa: PTH115
+    return ""
