@@ -13,7 +13,7 @@ import tomli_w
 
 from contracts.config.schema import Key, dotted, field_at, json_schema, meaning
 from inflight_common.errors import ConfigError
-from inflight_rl.scaffold.questions import QaSettings
+from inflight_rl.scaffold.questions import DataSettings
 
 _QUICKSTART = Path(__file__).parent / "template" / "quickstart.toml"  # in a checkout, a link to configs/
 _SCHEMA_FILE = "rl.schema.json"
@@ -23,16 +23,16 @@ _HEADING = f"""\
 """
 
 
-def write_config(path: Path, qa: QaSettings | None) -> str:
+def write_config(path: Path, data: DataSettings | None) -> str:
     """The quickstart's settings, with a file of questions in place of its tasks. Returns the config's output_dir."""
     values = tomllib.loads(_QUICKSTART.read_text(encoding="utf-8"))
-    if qa:
-        name = re.sub(r"[^\w-]+", "-", Path(qa.args["path"]).name.partition(".")[0]).strip("-") or "questions"
+    if data:
+        name = re.sub(r"[^\w-]+", "-", Path(data.args["path"]).name.partition(".")[0]).strip("-") or "questions"
         values["output_dir"] = f"runs/{name}"
-        values["model"]["max_seq_len"] = qa.max_seq_len
-        values["orchestrator"].setdefault("sampling", {})["max_tokens"] = qa.max_tokens
-        values["orchestrator"]["env"] = [{"id": "qa", "name": name, "args": qa.args}]
-    _write(path, "\n".join([_HEADING, *_commented(values, (), qa.notes if qa else {})]) + "\n")
+        values["model"]["max_seq_len"] = data.max_seq_len
+        values["orchestrator"].setdefault("sampling", {})["max_tokens"] = data.max_tokens
+        values["orchestrator"]["env"] = [{"id": data.env_id, "name": name, "args": data.args}]
+    _write(path, "\n".join([_HEADING, *_commented(values, (), data.notes if data else {})]) + "\n")
     return str(values["output_dir"])
 
 

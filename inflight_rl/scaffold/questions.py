@@ -30,23 +30,25 @@ _WORKED_EXAMPLES = 3
 _TEMPLATE_TOKENS = 32  # around a question and its answer, with room to spare
 _WORDY = 8  # words in an answer, from which a reply will hardly ever be the same
 _CONTEXT = 8192  # of the quickstart's model
+_NOTES = {
+    "path": "Relative to the folder that rl runs in. `rl examples CONFIG` prints the rows as they are read.",
+    "grader": f"One of {', '.join(GRADERS)}. `rl check CONFIG` shows how replies are graded.",
+    "system_prompt": "Goes before every question.",
+    "worked_examples": "Rows shown with their answers before every question. A small model needs them to start.",
+}
 
 
 @dataclass(frozen=True)
-class QaSettings:
-    args: dict[str, Any]  # of the environment `qa`
+class DataSettings:
+    args: dict[str, Any]  # of its environment
     max_tokens: int
     max_seq_len: int
     summary: str
-    notes = {
-        "path": "Relative to the folder that rl runs in. `rl examples CONFIG` prints the rows as they are read.",
-        "grader": f"One of {', '.join(GRADERS)}. `rl check CONFIG` shows how replies are graded.",
-        "system_prompt": "Goes before every question.",
-        "worked_examples": "Rows shown with their answers before every question. A small model needs them to start.",
-    }
+    env_id: str
+    notes: dict[str, str]  # on the keys of `args`
 
 
-def choose_settings(path: Path, question_column: str | None, answer_column: str | None) -> QaSettings:
+def choose_settings(path: Path, question_column: str | None, answer_column: str | None) -> DataSettings:
     if not path.expanduser().is_file():
         raise ConfigError(f"there is no file {path.absolute()}. Give a CSV with the columns question and answer.")
     columns = question_column or "question", answer_column or "answer"
@@ -60,16 +62,18 @@ def choose_settings(path: Path, question_column: str | None, answer_column: str 
     if grader == "exact" and statistics.median(len(answer.split()) for answer in answers) >= _WORDY:
         logger.warning('these answers are sentences, which a reply will seldom match exactly. See grader = "judge".')
     worked = min(_WORKED_EXAMPLES, len(questions) // 5)
-    max_tokens = max(map(_most_tokens, answers)) + 1  # and the one that ends the turn
-    turn = max(_most_tokens(question.text) for question in questions) + max_tokens + _TEMPLATE_TOKENS
+    max_tokens = max(map(most_tokens, answers)) + 1  # and the one that ends the turn
+    turn = max(most_tokens(question.text) for question in questions) + max_tokens + _TEMPLATE_TOKENS
     worked = max(0, min(worked, _CONTEXT // turn - 1))
     max_seq_len = min(_CONTEXT, 2 ** math.ceil(math.log2((worked + 1) * turn + _TEMPLATE_TOKENS)))
     args = {"path": str(path), "question_column": columns[0], "answer_column": columns[1], "grader": grader}
-    return QaSettings(
+    return DataSettings(
         {**args, "system_prompt": _INSTRUCTIONS[grader], "worked_examples": worked},
         min(max_tokens, max_seq_len // 2),
         max_seq_len,
         f"{path} has {len(questions)} questions in {columns[0]!r} and answers in {columns[1]!r}. Grader: {grader}.",
+        "qa",
+        _NOTES,
     )
 
 
@@ -114,6 +118,6 @@ def _prepare_grader(questions: list[Question]) -> str:
     return "math" if any(re.search(r"\\(boxed|d?frac|sqrt|pi)\b", final_answer(each)) for each in answers) else "exact"
 
 
-def _most_tokens(text: str) -> int:
+def most_tokens(text: str) -> int:
     """Seldom too few, and needs no tokenizer: a token for up to three Latin letters, and for each other byte."""
     return len(re.findall(rb" ?[a-zA-Z]{1,3}|.", text.encode(), re.DOTALL))
