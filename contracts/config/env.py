@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from contracts.config.scheduling import LaneConfig
 from contracts.config.section import Section, ServerUrl
 from contracts.config.venv import VenvConfig
+from contracts.tasksets import VERIFIERS_V1
 
 
 class SamplingConfig(Section):
@@ -86,6 +87,14 @@ class EnvConfig(LaneConfig):
     @property
     def label(self) -> str:
         return self.name or self.id
+
+    @property
+    def own_venv(self) -> VenvConfig | None:
+        """A verifiers v1 taskset always has one, since it can't be installed beside our verifiers."""
+        if self.id != "verifiers-v1" or not (isinstance(package := self.args.get("taskset"), str) and package):
+            return self.venv
+        given = self.venv.model_dump() if self.venv else {}
+        return VenvConfig.model_validate(given | {"install": [*given.get("install", []), VERIFIERS_V1, package]})
 
     @model_validator(mode="after")
     def _each_worker_may_score(self) -> Self:

@@ -15,7 +15,7 @@ def print_examples(config: Config) -> int:
     """Returns an exit code, since a process that fails has said why."""
     check_environments(config, needs_one=True)
     for env in config.orchestrator.env:
-        python = anyio.run(venvs.interpreter, env.venv, env.label)
+        python = anyio.run(venvs.interpreter, env.own_venv, env.label)
         command = python_command("orchestrator.worker.listing", python=str(python.path))
         asked = msgspec.msgpack.encode([env.label, env.id, env.args, config.orchestrator.holds_out(env)])
         try:

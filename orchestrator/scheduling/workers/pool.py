@@ -53,7 +53,7 @@ class WorkerPool:
                 settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs, seed)
                 settings.eval_on_training = eval_on_training
                 settings.read_levels = adapts_difficulty and env in trained and index == 0
-                workers.append(WorkerHandle(name, settings, env.venv, registry, lambda: self._routes, heartbeat_s))
+                workers.append(WorkerHandle(name, settings, env.own_venv, registry, lambda: self._routes, heartbeat_s))
             self._all += workers
             self._sharing += workers if CAN_FORK and shares_imports(env) else []
             for evaluation, envs in ((False, trained), (True, evaluated)):

@@ -22,7 +22,7 @@ _MOST_FILES = 200  # reading more would cost what it saves
 
 def shares_imports(env: EnvConfig) -> bool:
     """Its own code imports verifiers, and shows no sign of preparing for an import. In doubt, it does not."""
-    if env.venv:
+    if env.own_venv:
         return False
     try:
         loader = env_ids.locate(env.id, quiet=True).module.partition(".")[0]

@@ -60,6 +60,10 @@ class OneReply(vf.Harness[vf.HarnessConfig]):
             if data.prompt == "r":  # on the Responses API, and crashing as the OpenAI Agents SDK does
                 response = (await http.post(f"{endpoint}/responses", json={"model": ctx.model, "input": "r"})).json()
                 return vf.ProgramResult(int(response["status"] != "completed"), "", "")
+            if data.prompt == "m":  # on Anthropic's API, whose address has no version
+                request |= {"max_tokens": 9, "stream": True}
+                (await http.post(f"{endpoint.removesuffix('/v1')}/v1/messages", json=request)).raise_for_status()
+                return vf.ProgramResult(0, "", "")
             (await http.post(f"{endpoint}/chat/completions", json=request)).raise_for_status()
         return vf.ProgramResult(0, "", "")
 

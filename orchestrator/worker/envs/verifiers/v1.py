@@ -1,5 +1,6 @@
 """An environment of verifiers' v1 API, in this worker or on a server that someone else runs."""
 
+import copy
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -7,29 +8,52 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from starlette.requests import Request
+from starlette.responses import Response
+
+from contracts.tasksets import VERIFIERS_V1, taskset_id
 from inflight_common.errors import ConfigError
+from inflight_common.user_code import search_working_folder
 from orchestrator.worker.envs.agents.gateway import LOOPBACK, Gateway, respond
-from orchestrator.worker.envs.interface import DeadlineError, Environment, Episode, Example, Examples, Policy, Score
+from orchestrator.worker.envs.interface import (
+    DeadlineError,
+    Environment,
+    Episode,
+    Example,
+    Examples,
+    Policy,
+    RoleScores,
+    Score,
+)
 from orchestrator.worker.envs.remote.arguments import Count, HostPort, ZmqAddress, require
 from orchestrator.worker.envs.remote.servers import ATTACH_TIMEOUT_S, FrameworkError
 
-_REMEDY = 'Give the environment venv = { install = ["verifiers>=0.4,<0.5", "ITS-PACKAGE"] }.'
+_REMEDY = f'Name its package as args.taskset, or give it venv = {{ install = ["{VERIFIERS_V1}", "ITS-PACKAGE"] }}.'
 
 
 def load_environment(
-    env: dict[str, Any],
+    env: dict[str, Any] | None = None,
     examples: Count | None = None,
     held_out: Count = 0,
     address: ZmqAddress | None = None,
     listen: HostPort = LOOPBACK,
+    taskset: str | None = None,
 ) -> Environment:
+    if not (env or taskset):
+        raise ConfigError('args names no tasks. Name their package, as in args = { taskset = "my-taskset" }.')
     require("verifiers", _REMEDY)
     if (installed := version("verifiers")).startswith(("0.1.", "0.2.", "0.3.")):
         raise ConfigError(f"it needs verifiers 0.4, and {installed} is installed. {_REMEDY}")
     from verifiers.v1.utils import loaders
 
+    search_working_folder()
     try:
-        config = loaders.resolve_env_config(env)
+        table = dict(env or {})
+        if taskset:
+            table["taskset"] = {"id": taskset_id(taskset), **table.get("taskset", {})}
+            for name, defaults in _local_agents(loaders.resolve_env_config(copy.deepcopy(table))).items():
+                table[name] = defaults | table.get(name, {})
+        config = loaders.resolve_env_config(table)
     except ValueError as error:
         raise ConfigError(f"args.env is not valid: {' '.join(str(error).split())}") from None
     if not config.taskset.id:
@@ -88,8 +112,7 @@ class V1Environment(Environment):
         task = self._tasks[example["example_id"]]
         # The variable is one that nobody sets: by default, the user's Prime key would be sent.
         client = EvalClientConfig(base_url=self._gateway.base_url, api_key_var="INFLIGHT_NO_KEY")
-        # verifiers does not score an episode whose harness has crashed.
-        with self._gateway.ticket(partial(respond, policy, tell_incomplete=False)) as ticket:
+        with self._gateway.ticket(partial(_answer, policy)) as ticket:
             context = ModelContext(model=ticket, client=client)
             if self._address is None:
                 played = await self._env.run_episode(task, context)
@@ -101,11 +124,12 @@ class V1Environment(Environment):
             failure = kind("; ".join(f"{error.type}: {error.message}" for error in errors) or "verifiers ended it")
             failure.add_note("\n".join(error.traceback or "" for error in errors))
             raise failure
-        trace = _policy_trace(played, ticket)
-        return Episode(policy.transcript, trace, truncated=trace.is_truncated)
+        traces = _name_players(policy, played, ticket)
+        messages = [message for player in policy.players.values() for message in player.transcript]
+        return Episode(messages, traces, truncated=any(trace.is_truncated for trace in traces.values()))
 
-    async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
-        return [self._score(episode.state) for episode in episodes]
+    async def score(self, example: Example, episodes: Sequence[Episode]) -> list[RoleScores]:
+        return [{name: self._score(trace) for name, trace in episode.state.items()} for episode in episodes]
 
     def _score(self, trace: Any) -> Score:
         # `trace.reward` counts a reward that is missing as 0.
@@ -118,16 +142,43 @@ class V1Environment(Environment):
         await self._resources.aclose()
 
 
-def _policy_trace(played: Any, ticket: str) -> Any:
-    """A rollout has one reward for all its calls, so they must all belong to one trace, which is trainable."""
-    traces = [trace for trace in played.traces if trace.agent.config.model == ticket]
-    if len(traces) != 1 or not traces[0].agent.trainable:
-        seats = ", ".join(f"{t.agent.name}{'' if t.agent.trainable else ' (not trainable)'}" for t in traces)
+async def _answer(policy: Policy, request: Request, body: bytes) -> Response:
+    """Each run of an agent is a player, and verifiers names its trace in each call. Any other caller is a judge."""
+    trace_id = request.headers.get("x-session-id")
+    player = policy.role(f"trace#{trace_id}") if trace_id else policy.role("judge", trained=False)
+    # verifiers does not score an episode whose harness has crashed.
+    return await respond(player, request, body, tell_incomplete=False)
+
+
+def _name_players(policy: Policy, played: Any, ticket: str) -> dict[str, Any]:
+    """An agent's name is its role, unless it is the only one that is trained. Returns each player's trace."""
+    trained = [trace for trace in played.traces if trace.agent.config.model == ticket and trace.agent.trainable]
+    if not trained:
+        seats = ", ".join(trace.agent.name for trace in played.traces)
         raise FrameworkError(
-            f"the policy must play one trainable agent, once, and it played: {seats or 'none'}. "
-            "In args.env, give each other agent a model and a client of its own."
+            f"the policy played no trainable agent, of: {seats}. Leave one without a model of its own."
         )
-    return traces[0]
+    names = {f"trace#{trace.id}": f"{trace.agent.name}#{trace.id}" if len(trained) > 1 else "" for trace in trained}
+    for called, player in policy.players.items():
+        player.rename(names.get(called))
+    return dict(zip(names.values(), trained, strict=True))
+
+
+def _local_agents(config: Any) -> dict[str, Any]:
+    """verifiers would give each a shell in a hosted sandbox. Here code runs in Docker, and all else in a process."""
+    from verifiers.v1.configs.agent import agent_config_fields
+    from verifiers.v1.utils import loaders
+
+    needs_container = loaders.task_type(config.taskset.id).NEEDS_CONTAINER
+    agents = {}
+    for name, agent in agent_config_fields(config).items():
+        harness_id = agent.harness.id if agent.harness else loaders.default_harness_id(config.taskset.id)
+        is_chat = harness_id == "bash" and not (agent.harness or needs_container)
+        harness = loaders.harness_class("null" if is_chat else harness_id)
+        if "runtime" not in agent.model_fields_set:
+            runtime = "docker" if needs_container or harness.NEEDS_CONTAINER or harness.EXECUTES_CODE else "subprocess"
+            agents[name] = {"runtime": {"type": runtime}, **({"harness": {"id": "null"}} if is_chat else {})}
+    return agents
 
 
 def _check_agents(config: Any) -> None:

@@ -7,12 +7,11 @@ from inflight_common.host.network import free_port
 from orchestrator.worker.envs import discovery
 from testkit.frameworks.bench import bench, in_turn
 from testkit.frameworks.servers import listening
-from testkit.frameworks.venvs import CACHE, VERIFIERS_V1, python_of
-from testkit.messages import names
+from testkit.frameworks.venvs import CACHE, HERE, VERIFIERS_V1, python_of
 from testkit.workers import cut_off, tool_call
 
 LOCAL = {"runtime": {"type": "subprocess"}}
-LETTERS = {"taskset": {"id": "letters-v1", "letters": "ab!?r"}, "agent": LOCAL}
+LETTERS = {"taskset": {"id": "letters-v1", "letters": "ab!?rm"}, "agent": LOCAL}
 SERVE = """
 from verifiers.v1.serve.server import EnvServer
 from verifiers.v1.utils.loaders import resolve_env_config
@@ -42,7 +41,7 @@ def letters(request, tmp_path_factory):
 
 
 def test_rewards_are_weighted_and_every_signal_is_kept(letters):
-    assert letters.loaded.train_examples == 4
+    assert letters.loaded.train_examples == 5
     group = letters.play(0, echo, size=3)
     assert [(each.reward, each.calls) for each in group.rollouts] == [(2, 1)] * 3
     assert (group.rollouts[0].components, group.reward_weights) == ({"echoed": 1, "length": 1}, {"echoed": 2})
@@ -68,9 +67,27 @@ def test_its_own_chat_harness_calls_tools(tmp_path):
         assert running.requests[-1]["messages"][-1]["content"] == "a"
 
 
-def test_several_traces_of_the_policy_are_not_given_one_reward(tmp_path):
-    with v1(tmp_path, env={**LETTERS, "id": "best-of-n", "n": 2}) as running:
-        assert names(running.failure(0, echo), "trainable agent", "agent, agent")
+def test_a_harness_that_speaks_anthropics_api_is_trained(letters):
+    (rollout,) = letters.rollouts(4, echo)
+    assert (rollout.reward, rollout.calls, rollout.role) == (2, 1, None)
+
+
+def test_best_of_n_gives_each_attempt_its_own_reward_and_a_package_needs_no_venv(tmp_path):
+    args, replies = {"taskset": str(HERE / "letters_v1"), "env": {"id": "best-of-n", "n": 2}}, ["wrong", "a"]
+    with bench(tmp_path, id="verifiers-v1", args=args) as running:
+        rollouts = running.rollouts(0, lambda request: replies.pop(0))
+    assert [(each.role, each.reward, each.components["best"]) for each in rollouts] == [
+        ("agent", 0, 0),
+        ("agent", 2, 1),
+    ]
+
+
+def test_self_play_trains_each_seat_on_its_own_calls_and_not_the_referee(tmp_path):
+    env, replies = {"id": "duel-v1", "taskset": {"id": "letters-v1"}}, ["x", "yy", "fair"]
+    with v1(tmp_path, env=env | dict.fromkeys(("left", "right", "referee"), LOCAL)) as running:
+        rollouts = running.rollouts(0, lambda request: replies.pop(0))
+    assert [(each.role, each.reward) for each in rollouts] == [("left", -1), ("right", 1)]
+    assert [running.body.messages(call.rollout)[-1]["content"] for call in running.body.calls] == ["x", "yy"]
 
 
 def test_a_cloud_sandbox_without_a_key_is_refused_at_the_start(tmp_path, monkeypatch):
