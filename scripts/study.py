@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from scripts.studies import dropping, pictures, presets, races, recipes, staleness
+from scripts.studies import curriculum, dropping, pictures, presets, races, recipes, self_play, staleness
 from scripts.studies.drawing import draw
 from testkit import ROOT
 from testkit.studies import Results, markdown
@@ -13,9 +13,11 @@ STUDIES = {  # each has `run` and `table`, and most have `curves`
     "game": recipes.GAME,
     "reasoning": recipes.REASONING,
     "calculator": recipes.CALCULATOR,
+    "self_play": self_play,
     "staleness": staleness,
     "dropping": dropping,
     "presets": presets,
+    "curriculum": curriculum,
     "pictures": pictures,
     "reward": races.REWARD,
     "tools": races.TOOLS,
