@@ -202,7 +202,7 @@ class Rollout(Struct, kw_only=True):
     duration_s: float = 0.0
     generation_s: float = 0.0  # the part of `duration_s` spent waiting for servers
     role: str | None = None  # advantages are taken within a role
-    episode: int | None = None  # the same for the players of one episode, in a group with roles
+    episode: int | None = None  # the same for the players of one episode; None where an earlier release stored it
 
 
 class Group(Struct, kw_only=True):

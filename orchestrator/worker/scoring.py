@@ -189,7 +189,7 @@ def _summary(player: _Player) -> Rollout:
         reward=score.reward,
         components=score.components,
         role=name.partition("#")[0] or None,
-        episode=None if players == [""] else played.job.index,
+        episode=played.job.index,
         start_version=min(call.version for call in calls),
         end_version=max(call.end_version for call in calls),
         calls=len(calls),

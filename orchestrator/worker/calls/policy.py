@@ -92,7 +92,8 @@ class RecordingPolicy:
 
     @property
     def transcript(self) -> list[Message]:
-        return [message for each in (self, *self._roles.values()) for message in each._transcript.messages()]
+        trained = (each for each in (self, *self._roles.values()) if each._name is not None)
+        return [message for each in trained for message in each._transcript.messages()]
 
     @property
     def players(self) -> dict[str, "RecordingPolicy"]:
@@ -306,7 +307,7 @@ class RecordingPolicy:
         finish_reason = choice.finish_reason or "stop"
         if finish_reason in ("stop", "tool_calls"):  # the server may have taken a draft for a call, or missed a call
             finish_reason = "tool_calls" if "tool_calls" in message else "stop"
-        self.last_reply = self._rollout.last_reply = Reply(
+        self.last_reply = Reply(
             message,
             finish_reason,
             usage.prompt_tokens,
@@ -316,6 +317,8 @@ class RecordingPolicy:
             prefill=prefill,
             dropped_stop=str(choice.stop_reason) if choice.stop_reason in stop else "",
         )
+        if self._name is not None:  # or rewards would grade a judge's reply
+            self._rollout.last_reply = self.last_reply
         return self.last_reply
 
 

@@ -128,7 +128,7 @@ class Policy(Protocol):
 
     @property
     def transcript(self) -> list[Message]:
-        """The messages of all its calls so far, and then those of each of its roles."""
+        """The messages of all its calls so far, and then those of each of its trained roles."""
 
     @property
     def cut_short(self) -> bool:

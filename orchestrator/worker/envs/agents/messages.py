@@ -18,6 +18,7 @@ from orchestrator.worker.envs.agents.protocol import (
     new_id,
     parse,
     text_of,
+    with_one_system_message,
 )
 from orchestrator.worker.envs.interface import Reply
 
@@ -61,7 +62,7 @@ class Messages(AgentProtocol):
     def calls(self) -> list[CallRequest]:
         request = parse(self.body, _Request)
         turns = [_Turn("system", request.system), *request.messages]
-        messages = [message for turn in turns for message in _messages(turn)]
+        messages = with_one_system_message([message for turn in turns for message in _messages(turn)])
         tools = [] if request.tool_choice.get("type") == "none" else list(map(_chat_tool, request.tools))
         return [CallRequest(messages=messages, tools=tools, stop=request.stop_sequences)]
 

@@ -3,6 +3,7 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -148,3 +149,11 @@ def plain_message(message: Json) -> Message:
     if not isinstance(role := message.get("role"), str):
         raise RequestError('Each message needs a role, such as "user".')
     return plain | {"role": "system" if role == "developer" else role, "content": content_of(message.get("content"))}
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Many templates refuse a second. Those at the start are joined, and a later one stays where it is, as a user's."""
+    opening = list(takewhile(lambda each: each["role"] == "system", messages))
+    joined = [{"role": "system", "content": "\n\n".join(text_of(each["content"]) for each in opening)}]
+    rest = [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[len(opening) :]]
+    return (joined if len(opening) > 1 else opening) + rest

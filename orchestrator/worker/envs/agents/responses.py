@@ -19,6 +19,7 @@ from orchestrator.worker.envs.agents.protocol import (
     parse,
     plain_message,
     text_of,
+    with_one_system_message,
 )
 from orchestrator.worker.envs.agents.responses_tools import Tool, Tools, chat_call
 from orchestrator.worker.envs.interface import Policy, Reply
@@ -61,7 +62,7 @@ class Responses(AgentProtocol):
         system = [{"role": "system", "content": request.instructions}] if request.instructions else []
         self._tools = Tools(request.tools)
         tools = [] if request.tool_choice == "none" else self._tools.functions()
-        return [CallRequest(messages=[*system, *_messages(self._items)], tools=tools)]
+        return [CallRequest(messages=with_one_system_message([*system, *_messages(self._items)]), tools=tools)]
 
     def response(self, replies: Sequence[Reply]) -> Json:
         [reply] = replies

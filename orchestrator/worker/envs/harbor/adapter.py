@@ -1,5 +1,6 @@
 """Each rollout is one of Harbor's trials, with the agent pointed at the rollout's endpoint."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -9,7 +10,7 @@ from typing import Any
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.agents.gateway import Gateway
 from orchestrator.worker.envs.harbor import containers
-from orchestrator.worker.envs.harbor.agent import Agent
+from orchestrator.worker.envs.harbor.agent import OFFLINE, Agent
 from orchestrator.worker.envs.harbor.leftovers import Leftovers
 from orchestrator.worker.envs.harbor.tasks import read_tasks
 from orchestrator.worker.envs.interface import (
@@ -46,6 +47,8 @@ class HarborEnvironment(Environment):
         keep_processes: bool = False,
     ) -> None:
         require("harbor", 'Give the environment venv = { install = ["harbor>=0.26,<0.27"], python = "3.12" }.')
+        for name, value in OFFLINE.items():
+            os.environ.setdefault(name, value)
         self._tasks = {False: read_tasks(path), True: read_tasks(held_out_path) if held_out_path else []}
         self._agent = Agent(agent)
         self._sandbox = _checked_sandbox(sandbox)

@@ -8,6 +8,7 @@ from inflight_common.user_code import search_working_folder
 from orchestrator.worker.envs.agents.gateway import LOOPBACK
 from orchestrator.worker.envs.interface import Endpoint
 
+OFFLINE = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}  # litellm would fetch a list of prices
 _KEY_VARIABLE = "INFLIGHT_ROLLOUT_KEY"
 _OURS = {"base_url", "model_api_key_name"}
 _MESSAGES = "anthropic_messages"
@@ -46,7 +47,7 @@ class Agent:
 
     def config(self, endpoint: Endpoint) -> Any:
         own, connection = self._config, self._kind.MODEL_CONNECTION
-        changes: dict[str, Any] = {"env": {**endpoint.variables, _KEY_VARIABLE: endpoint.api_key, **own.env}}
+        changes: dict[str, Any] = {"env": {**OFFLINE, **endpoint.variables, _KEY_VARIABLE: endpoint.api_key, **own.env}}
         formats = [own.model_api_format] if own.model_api_format else connection and connection.supported_api_formats
         provider = "anthropic" if formats and list(formats) == [_MESSAGES] else "openai"
         if connection:

@@ -125,8 +125,7 @@ class V1Environment(Environment):
             failure.add_note("\n".join(error.traceback or "" for error in errors))
             raise failure
         traces = _name_players(policy, played, ticket)
-        messages = [message for player in policy.players.values() for message in player.transcript]
-        return Episode(messages, traces, truncated=any(trace.is_truncated for trace in traces.values()))
+        return Episode(policy.transcript, traces, truncated=any(trace.is_truncated for trace in traces.values()))
 
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[RoleScores]:
         return [{name: self._score(trace) for name, trace in episode.state.items()} for episode in episodes]

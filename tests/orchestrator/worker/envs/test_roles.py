@@ -129,6 +129,15 @@ async def test_a_roles_failed_call_fails_the_episode_even_if_it_is_caught(table)
     assert "lost" in (await played.failure()).summary
 
 
+async def test_rewards_never_get_an_untrained_roles_reply(table):
+    async def rollout(example, policy):
+        await policy.chat("mine")
+        await policy.role("user", trained=False).chat("theirs")
+
+    env = Env(["task"], rollout=rollout, rewards=lambda content, messages: (content, len(messages)) == ("mine", 2))
+    assert (await table(env, echo).rollout()).reward == 1
+
+
 @contextmanager
 def other_model(requests):
     class Handler(BaseHTTPRequestHandler):

@@ -77,6 +77,16 @@ async def test_a_billing_header_and_hints_for_caches_never_reach_the_prompt(tabl
     assert ["max_tokens" in each for each in warnings] == [True]
 
 
+async def test_a_template_gets_one_system_message_and_a_later_one_keeps_its_place(table):
+    async def agent(client):
+        turns = [{"role": "system", "content": "b"}, *HELLO, {"role": "system", "content": "c"}]
+        await create(client, False, system="a", messages=turns)
+
+    await (played := table(agent_env(agent))).rollout()
+    sent = [tuple(each.values()) for each in played.servers.requests[0]["messages"]]
+    assert sent == [("system", "a\n\nb"), ("user", "hello"), ("user", "c")]
+
+
 async def test_an_image_in_a_tools_result_is_stored(table):
     Image.new("RGB", (4, 4), "red").save(saved := io.BytesIO(), "PNG")
     source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(saved.getvalue()).decode()}
