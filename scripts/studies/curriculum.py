@@ -15,7 +15,7 @@ from testkit.runs import merged
 from testkit.studies import Figures, Interval, Results, Table
 
 TUNING_SEEDS, SEEDS = range(100, 102), range(1, 6)
-GAIN = 0.3  # over the warm-up's held-out reward
+GAIN = 0.25  # over the warm-up's held-out reward
 _MOST_TOKENS = 100_000
 _SHOWN, _BEYOND = [3, 4, 5, 6], [8, 10]  # the sizes of map that the warm-up shows, and the others
 _POOLS = {"easy_reward": 0.95, "hard_reward": 0.05, "easy_share": 0.1, "hard_share": 0.25}
@@ -47,6 +47,7 @@ ARMS = {
     "dynamic sampling": _settings({"dynamic_sampling": True}),
     "pools": _settings({}, {"pools": _POOLS}),
     OURS: _settings({"curriculum": {}}),
+    "RLVE's levels": _settings({"curriculum": {"difficulty": f"{_RIVALS}:rlve"}}),
     "all learnable, uniform": _settings({}, all_learnable=True),
     "all learnable, curriculum": _settings({"curriculum": {}}, all_learnable=True),
 }
@@ -94,19 +95,18 @@ def run(results: Results) -> None:
     for arms, seeds in ((RULES, TUNING_SEEDS), (ARMS, SEEDS)):
         for seed in seeds:
             for arm, settings in arms.items():
-                results.once(arm, seed, [settings, GAIN], partial(train, settings, seed))
+                results.once(arm, seed, settings, partial(train, settings, seed))
 
 
 def table(results: Results) -> Table:
     lines: Table = [["arm", "thousands of tokens, each seed", "the curriculum's tokens over these", "noise's share"]]
     for arm in (*ARMS, *RULES):
-        ours = OURS if arm in RULES or "," not in arm else "all learnable, curriculum"
-        ours = "rules: progress and frontier" if arm in RULES else ours
+        ours = "rules: progress and frontier" if arm in RULES else "all learnable, " * arm.startswith("all") + OURS
         if rows := results.of(arm):
             pairs = list(zip(results.of(ours), rows, strict=False))
             logs = Interval.of([math.log(tokens_to_gain(a) / tokens_to_gain(b)) for a, b in pairs] or [0])
             mean, low, high = (math.exp(logs.mean + side * min(logs.half_width, 9)) for side in (0, -1, 1))
-            never = [row["curve"][-1][1] < row["curve"][0][1] + GAIN for row in rows]
+            never = [max(reward for _, reward in row["curve"]) < row["curve"][0][1] + GAIN for row in rows]
             each = (f"{'over ' * late}{tokens_to_gain(row) / 1000:.0f}" for row, late in zip(rows, never, strict=True))
             ratio = "" if arm == ours else f"{mean:.2f} ({low:.2f} to {high:.2f})"
             lines.append([arm, ", ".join(each), ratio, f"{statistics.fmean(row['noise_share'] for row in rows):.0%}"])
