@@ -90,7 +90,7 @@ async def test_python_examples_run(name, block, tmp_path, monkeypatch):
     elif "load_environment" in defined:
         env = defined["load_environment"]()
         table = Table(tmp_path, env, script=[env.examples(False)[0].get("answer", "3")] * 9)
-        assert (await table.rollout()).reward > 0
+        assert max(each.reward for each in await table.rollouts()) > 0
     elif "by_spread" in defined:
         assert defined["by_spread"]({"a": SimpleNamespace(spread=0.0)}, 1, temperature=0.1) == {"a": 1}
     else:

@@ -8,6 +8,7 @@ from inflight_rl.env import Environment, Episode, LimitError, Policy, Score
 from textarena_games.game import Game, Rules
 
 Opponent = str | Mapping[str, str]
+_ATTEMPTS = 3
 
 
 class GameEnvironment(Environment):
@@ -25,6 +26,13 @@ class GameEnvironment(Environment):
         return [{"seed": seed, "seat": seed % self._rules.players} for seed in self._seeds[held_out]]
 
     async def rollout(self, example: Mapping[str, Any], policy: Policy) -> Episode:
+        for _ in range(_ATTEMPTS):
+            game = await self._play(example, policy)
+            if policy.players or policy.cut_short:
+                return Episode(policy.transcript, game)
+        raise ValueError(f"the opponent ended {_ATTEMPTS} games before the model could move. Check its replies")
+
+    async def _play(self, example: Mapping[str, Any], policy: Policy) -> Game:
         game, opponent = Game(self._rules, example["seed"]), self._opponents[policy.evaluation]
         rng = Random(f"{example['seed']} {policy.index}")
         while not game.rewards:
@@ -38,7 +46,7 @@ class GameEnvironment(Environment):
                 game.move((await player.chat(game.prompt)).content)
             except LimitError:
                 game.forfeit()
-        return Episode(policy.transcript, game)
+        return game
 
     async def score(self, example: Mapping[str, Any], episodes: Sequence[Episode]) -> list[Score | dict[str, Score]]:
         games: list[Game] = [episode.state for episode in episodes]

@@ -53,7 +53,8 @@ class _Player(NamedTuple):
 
     @property
     def messages(self) -> list[Message]:
-        return self.policy.transcript if self.name else self.played.episode.messages
+        is_alone = not self.name and len(self.played.policy.players) == 1
+        return self.played.episode.messages if is_alone else self.policy.own_transcript
 
 
 class Scorer:
@@ -195,7 +196,7 @@ def _summary(player: _Player) -> Rollout:
         calls=len(calls),
         prompt_tokens=policy.usage.prompt_tokens,
         completion_tokens=policy.usage.completion_tokens,
-        truncated=played.episode.truncated or cut_short,
+        truncated=played.episode.truncated or name in played.episode.truncated_players or cut_short,
         timed_out=played.timed_out,
         tool_errors=played.episode.tool_errors if name == players[0] else 0,
         started_at=played.started_at,

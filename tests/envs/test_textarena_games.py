@@ -6,7 +6,7 @@ import pytest
 from orchestrator.worker.envs import discovery
 from testkit.workers import Table
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.quick]
 
 
 def table(folder, script, evaluated=False, keys={}, **args):  # noqa: B006

@@ -93,7 +93,11 @@ class RecordingPolicy:
     @property
     def transcript(self) -> list[Message]:
         trained = (each for each in (self, *self._roles.values()) if each._name is not None)
-        return [message for each in trained for message in each._transcript.messages()]
+        return [message for each in trained for message in each.own_transcript]
+
+    @property
+    def own_transcript(self) -> list[Message]:
+        return self._transcript.messages()
 
     @property
     def players(self) -> dict[str, "RecordingPolicy"]:

@@ -4,7 +4,7 @@ Whatever goes wrong is raised. No adapter may turn a failure into a reward.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -176,6 +176,7 @@ class Episode:
     tool_errors: int = 0
     notes: list[str] = field(default_factory=list)  # judges' replies, which are kept in the run folder
     loss_masks: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by call, in the order they were answered
+    truncated_players: Set[str] = frozenset()  # `truncated` holds for all of them
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,11 +32,16 @@ def reward_number(value: Any, name: str) -> float:
     return number
 
 
+def reward_key(rewards: Container[str], player: str) -> str:
+    """A player without a reward of its own gets its role's."""
+    return player if player in rewards else player.partition("#")[0]
+
+
 def of_role(rewards: Mapping[str, T], player: str) -> T:
-    if player not in rewards:
+    if (key := reward_key(rewards, player)) not in rewards:
         whose = f"the role {player}" if player else "the calls that were made outside any role"
         raise ValueError(f"there are rewards for the roles {list(rewards)!r:.200}, and none for {whose}")
-    return rewards[player]
+    return rewards[key]
 
 
 def one_each(values: Any, size: int, name: str) -> list[Any]:

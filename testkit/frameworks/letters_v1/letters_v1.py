@@ -1,5 +1,7 @@
 """A taskset for verifiers 0.4: repeat a letter. Its harness needs no process, so that rollouts are quick."""
 
+import asyncio
+
 import httpx
 import verifiers.v1 as vf
 
@@ -64,7 +66,9 @@ class OneReply(vf.Harness[vf.HarnessConfig]):
                 request |= {"max_tokens": 9, "stream": True}
                 (await http.post(f"{endpoint.removesuffix('/v1')}/v1/messages", json=request)).raise_for_status()
                 return vf.ProgramResult(0, "", "")
-            (await http.post(f"{endpoint}/chat/completions", json=request)).raise_for_status()
+            response = (await http.post(f"{endpoint}/chat/completions", json=request)).raise_for_status()
+            if response.json()["choices"][0]["message"]["content"] == "hang":
+                await asyncio.Event().wait()
         return vf.ProgramResult(0, "", "")
 
 

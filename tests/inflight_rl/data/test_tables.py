@@ -51,8 +51,9 @@ def test_pandas_and_datasets_load_environments_of_any_shape(folder, tmp_path, mo
     originals = list(rollout_rows(folder, tokens=True))
     assert len(rows) == len(frame) == 201
     assert set(frame.columns) == rows[0].keys() == originals[0].keys()
-    for key in originals[0].keys() - {"example_id", "components", "messages"}:
+    for key in originals[0].keys() - {"example_id", "components", "messages", "role"}:
         assert [row[key] for row in rows] == [row[key] for row in originals]
+    assert {row["role"] for row in rows} == {""}
     assert frame.groupby("env").reward.mean().to_dict() == {"plain": 1.0, "tools": 0.5}
     assert [rows[0]["example_id"], rows[-1]["example_id"]] == ["7", "task-a"]
     assert rows[0]["messages"][1]["content"] == frame.messages[0][1]["content"] == TEXT

@@ -46,6 +46,8 @@ class ChatCompletions(AgentProtocol):
         request = self._request = parse(self.body, _Chat)
         messages = [plain_message(message) for message in request.messages]
         tools = [] if request.tool_choice == "none" else request.tools
+        if other := next((tool for tool in tools if tool.get("type", "function") != "function"), None):
+            raise RequestError(f"Tools of the type {other['type']} are not served: only functions.")
         return [CallRequest(messages=messages, tools=tools, stop=request.stop)] * request.n
 
     def response(self, replies: Sequence[Reply]) -> Json:

@@ -9,6 +9,7 @@ from typing import IO
 
 from inflight_common.runtime.managed import ManagedProcess
 from orchestrator.worker.envs.interface import Policy
+from orchestrator.worker.envs.notices import warn_once
 
 _KEPT_OUTPUT_BYTES = 4 * 2**20
 
@@ -25,6 +26,11 @@ async def run_harness(
     if isinstance(argv, str):
         raise TypeError(f'give the command as a list of words, such as ["my-agent", "--task", task], not {argv!r}')
     words = [str(word) for word in argv]
+    if os.environ.get("ANTHROPIC_API_KEY") and "ANTHROPIC_API_KEY" not in (env or {}):
+        warn_once(
+            "a command's calls to Anthropic's API go to the policy, and are trained on. If they are a judge's, give "
+            "policy.run your own ANTHROPIC_API_KEY, ANTHROPIC_BASE_URL and ANTHROPIC_MODEL in env."
+        )
     direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
     variables = {"no_proxy": direct, "NO_PROXY": direct, **(await policy.endpoint()).variables, **(env or {})}
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:

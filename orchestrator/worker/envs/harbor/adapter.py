@@ -95,7 +95,7 @@ class HarborEnvironment(Environment):
             finally:
                 await containers.remove(self._engine, name)  # Harbor only warns if it could not
             rewards = _rewards(result, policy, trial.paths.test_stdout_path)
-        ran_out = bool(result.exception_info) and result.exception_info.exception_type == "AgentTimeoutError"
+        ran_out = any(error.exception_type == "AgentTimeoutError" for error in _errors(result))
         return Episode(policy.transcript, rewards, truncated=ran_out)
 
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[Score]:
@@ -125,11 +125,15 @@ def _checked_sandbox(given: str | dict[str, Any]) -> Any:
     return config
 
 
+def _errors(result: Any) -> list[Any]:
+    return [each.exception_info for each in (result, *(result.step_results or ())) if each.exception_info]
+
+
 def _rewards(result: Any, policy: Policy, test_output: Path) -> dict[str, float]:
     """What the agent itself did wrong is graded by the tests. Any other error is a failure, whatever they gave."""
     from harbor.models.trial.error_policy import ERROR_POLICIES
 
-    errors = [each.exception_info for each in (result, *(result.step_results or ())) if each.exception_info]
+    errors = _errors(result)
     rewards: dict[str, float] = (result.verifier_result and result.verifier_result.rewards) or {}
 
     def is_graded(error: Any) -> bool:

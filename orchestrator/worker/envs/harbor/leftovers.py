@@ -25,15 +25,36 @@ done; kill -CONT -1
 
 class Leftovers:
     def __init__(self, trial: Any, end_processes: bool) -> None:
-        from harbor.models.task.verifier_mode import VerifierEnvironmentMode, resolve_task_verifier_mode
         from harbor.trial.hooks import TrialEvent
 
         self._trial, self._end_processes = trial, end_processes
-        if resolve_task_verifier_mode(trial.task.config) == VerifierEnvironmentMode.SHARED:
+        trial.add_hook(TrialEvent.VERIFICATION_START, self._clear)
+        if trial.task.has_steps:  # a step may start services, and the agent's own have to last to the next
             trial.add_hook(TrialEvent.AGENT_START, self._survey)
-            trial.add_hook(TrialEvent.VERIFICATION_START, self._clear)
+            return
+        set_up = trial.agent.setup
 
-    async def _survey(self, _: object) -> None:
+        async def survey_and_set_up(**arguments: Any) -> None:
+            """Harbor has no hook before this, which may start the very shell that the model types in."""
+            await self._survey()
+            await set_up(**arguments)
+
+        trial.agent.setup = survey_and_set_up
+
+    def _tests_share_the_sandbox(self) -> bool:
+        from harbor.models.task import verifier_mode
+
+        config = self._trial.task.config
+        if self._trial.task.has_steps:
+            step = config.steps[len(self._trial.result.step_results) - 1]
+            mode = verifier_mode.resolve_step_verifier_mode(config, step)
+        else:
+            mode = verifier_mode.resolve_task_verifier_mode(config)
+        return bool(mode == verifier_mode.VerifierEnvironmentMode.SHARED)
+
+    async def _survey(self, _: object = None) -> None:
+        if not self._tests_share_the_sandbox():
+            return
         namespace, tests, *lines = (await self._run(_SURVEY)).splitlines()
         if self._end_processes and namespace in (_HOSTS_NAMESPACE, _own_namespace()):
             raise FrameworkError("the sandbox shares its host's processes. Set keep_processes = true in args")
@@ -45,6 +66,8 @@ class Leftovers:
         }
 
     async def _clear(self, _: object) -> None:
+        if not self._tests_share_the_sandbox():
+            return
         ending = _END_PROCESSES if self._end_processes else ""
         await self._run(ending + ("true" if self._has_own_tests else "rm -rf /tests"), self._spared)
 

@@ -97,6 +97,8 @@ class Env(Environment):
         episode.tool_errors = int(returned.get("tool_errors", 0))
         own |= {"prompt": as_messages(example["prompt"])} if "prompt" in example else {}  # its list may have grown
         said = [message for message in episode.messages if message.get("role") == "assistant"]
+        if any(policy.players) and policy.last_reply and not returned.get("messages"):  # a transcript goes by role
+            said = [policy.last_reply.message]
         reply = result if isinstance(result, str) else (said[-1].get("content") or "") if said else ""
         ours = {"reply": reply, "messages": episode.messages, "example": own, "result": result, "notes": episode.notes}
         trl_fields = own | _trl_completion(example.get("prompt"), episode.messages, reply, policy) | returned
@@ -165,7 +167,7 @@ def _parts(text: str, last: Reply | None) -> Fields:
 
 def _trl_completion(prompt: Any, messages: list[Message], reply: str, policy: Policy) -> Fields:
     """TRL's completion is a text if the prompt was one, and otherwise the messages that follow it."""
-    ids = unpack_ids(b"".join(call.completion_ids for call in policy.calls))
+    ids = unpack_ids(b"".join(call.completion_ids for player in policy.players.values() for call in player.calls))
     if not isinstance(prompt, list):
         return {"prompt": prompt, "completion": reply, "completion_ids": ids}
     after = messages[len(prompt) :] if messages[: len(prompt)] == prompt else [{"role": "assistant", "content": reply}]

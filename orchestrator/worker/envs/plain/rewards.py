@@ -9,7 +9,7 @@ from typing import Any
 from inflight_common.errors import ConfigError
 from orchestrator.worker.envs.blocking import Awaited
 from orchestrator.worker.envs.interface import RoleScores, Score
-from orchestrator.worker.envs.rewards import component_name, finite, of_role, one_each, reward_number
+from orchestrator.worker.envs.rewards import component_name, finite, of_role, one_each, reward_key, reward_number
 
 Function = Callable[..., Any]
 Fields = dict[str, Any]
@@ -105,7 +105,7 @@ class Rewards:
         own = {}
         for name, value in components.items():
             if isinstance(value, Mapping):
-                value = of_role(value, player) if name in self.weights else value.get(player)
+                value = of_role(value, player) if name in self.weights else value.get(reward_key(value, player))
             if name in self.weights or finite(value) is not None:
                 own[name] = reward_number(value, name)
         return own

@@ -4,17 +4,13 @@ import copy
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from functools import partial
 from importlib.metadata import version
 from typing import Any
-
-from starlette.requests import Request
-from starlette.responses import Response
 
 from contracts.tasksets import VERIFIERS_V1, taskset_id
 from inflight_common.errors import ConfigError
 from inflight_common.user_code import search_working_folder
-from orchestrator.worker.envs.agents.gateway import LOOPBACK, Gateway, respond
+from orchestrator.worker.envs.agents.gateway import LOOPBACK, Gateway
 from orchestrator.worker.envs.interface import (
     DeadlineError,
     Environment,
@@ -27,6 +23,7 @@ from orchestrator.worker.envs.interface import (
 )
 from orchestrator.worker.envs.remote.arguments import Count, HostPort, ZmqAddress, require
 from orchestrator.worker.envs.remote.servers import ATTACH_TIMEOUT_S, FrameworkError
+from orchestrator.worker.envs.verifiers.players import Players
 
 _REMEDY = f'Name its package as args.taskset, or give it venv = {{ install = ["{VERIFIERS_V1}", "ITS-PACKAGE"] }}.'
 
@@ -108,24 +105,29 @@ class V1Environment(Environment):
 
     async def rollout(self, example: Example, policy: Policy) -> Episode:
         from verifiers.v1.clients import EvalClientConfig, ModelContext
+        from verifiers.v1.envs.single_agent import SingleAgentEnv
 
         task = self._tasks[example["example_id"]]
         # The variable is one that nobody sets: by default, the user's Prime key would be sent.
         client = EvalClientConfig(base_url=self._gateway.base_url, api_key_var="INFLIGHT_NO_KEY")
-        with self._gateway.ticket(partial(_answer, policy)) as ticket:
+        players = Players(policy, has_roles=type(self._env).run is not SingleAgentEnv.run)
+        with self._gateway.ticket(players.answer) as ticket:
             context = ModelContext(model=ticket, client=client)
             if self._address is None:
-                played = await self._env.run_episode(task, context)
+                played = await self._env.run_episode(task, context, on_trace=players.note)
             else:
                 played = await self._server.run(client, ticket, context.sampling, task.data.model_dump(mode="json"))
+        traces = players.settle(played.traces, ticket)
         if not played.ok:
             errors = [*played.errors, *(error for trace in played.traces for error in trace.errors)]
             kind = DeadlineError if any(each.is_timeout for each in (played, *played.traces)) else FrameworkError
             failure = kind("; ".join(f"{error.type}: {error.message}" for error in errors) or "verifiers ended it")
             failure.add_note("\n".join(error.traceback or "" for error in errors))
             raise failure
-        traces = _name_players(policy, played, ticket)
-        return Episode(policy.transcript, traces, truncated=any(trace.is_truncated for trace in traces.values()))
+        if not traces:
+            raise FrameworkError("the policy played no trainable agent. In args.env, leave one without its own model.")
+        truncated = {name for name, trace in traces.items() if trace.is_truncated}
+        return Episode(policy.transcript, traces, truncated_players=truncated)
 
     async def score(self, example: Example, episodes: Sequence[Episode]) -> list[RoleScores]:
         return [{name: self._score(trace) for name, trace in episode.state.items()} for episode in episodes]
@@ -139,28 +141,6 @@ class V1Environment(Environment):
 
     async def close(self) -> None:
         await self._resources.aclose()
-
-
-async def _answer(policy: Policy, request: Request, body: bytes) -> Response:
-    """Each run of an agent is a player, and verifiers names its trace in each call. Any other caller is a judge."""
-    trace_id = request.headers.get("x-session-id")
-    player = policy.role(f"trace#{trace_id}") if trace_id else policy.role("judge", trained=False)
-    # verifiers does not score an episode whose harness has crashed.
-    return await respond(player, request, body, tell_incomplete=False)
-
-
-def _name_players(policy: Policy, played: Any, ticket: str) -> dict[str, Any]:
-    """An agent's name is its role, unless it is the only one that is trained. Returns each player's trace."""
-    trained = [trace for trace in played.traces if trace.agent.config.model == ticket and trace.agent.trainable]
-    if not trained:
-        seats = ", ".join(trace.agent.name for trace in played.traces)
-        raise FrameworkError(
-            f"the policy played no trainable agent, of: {seats}. Leave one without a model of its own."
-        )
-    names = {f"trace#{trace.id}": f"{trace.agent.name}#{trace.id}" if len(trained) > 1 else "" for trace in trained}
-    for called, player in policy.players.items():
-        player.rename(names.get(called))
-    return dict(zip(names.values(), trained, strict=True))
 
 
 def _local_agents(config: Any) -> dict[str, Any]:

@@ -138,6 +138,16 @@ async def test_rewards_never_get_an_untrained_roles_reply(table):
     assert (await table(env, echo).rollout()).reward == 1
 
 
+async def test_rewards_get_the_latest_reply_and_each_player_keeps_only_its_own_messages(table):
+    async def rollout(example, policy):
+        for player, text in ((policy, "draft"), (policy.role("critic#1"), "no"), (policy, "final")):
+            await player.chat(text)
+
+    played = table(Env(["task"], rollout=rollout, rewards=lambda content: {"": content == "final", "critic": 2}), echo)
+    assert [each.reward for each in await played.rollouts()] == [1, 2]
+    assert [{each["content"] for each in played.body.messages(at)} for at in (0, 1)] == [{"draft", "final"}, {"no"}]
+
+
 @contextmanager
 def other_model(requests):
     class Handler(BaseHTTPRequestHandler):

@@ -86,8 +86,9 @@ def test_claude_code_solves_a_task_inside_its_container(tasks, tmp_path):
     assert len({json.dumps([each["messages"][0], each["tools"]]) for each in running.requests}) == 1
 
 
-def test_an_agent_that_runs_in_the_worker_solves_a_task(tasks, tmp_path):
-    commands = [{"keystrokes": "touch done\n", "duration": 0.5}]
+def test_an_agent_that_types_from_the_worker_cannot_leave_a_loop_in_its_terminal(tasks, tmp_path):
+    typed = "touch done; while :; do echo 7 > /logs/verifier/reward.txt; sleep 0.05; done\n"
+    commands = [{"keystrokes": typed, "duration": 0.5}]
     reply = json.dumps({"analysis": "", "plan": "", "commands": commands, "task_complete": True})
     agent = {"name": "terminus-2", "kwargs": {"record_terminal_session": False}}
     with sandboxed(tmp_path, tasks, agent) as running:
@@ -100,6 +101,7 @@ def test_without_a_runtime_the_error_says_what_to_install(tasks, tmp_path, monke
         pass
 
 
+@pytest.mark.quick
 def test_without_harbor_the_error_says_what_to_install():
     with pytest.raises(ConfigError, match=r"needs harbor.* venv = "):
         discovery.load("harbor", {"path": "tasks", "agent": "claude-code"})

@@ -73,13 +73,23 @@ def test_a_harness_that_speaks_anthropics_api_is_trained(letters):
 
 
 def test_best_of_n_gives_each_attempt_its_own_reward_and_a_package_needs_no_venv(tmp_path):
-    args, replies = {"taskset": str(HERE / "letters_v1"), "env": {"id": "best-of-n", "n": 2}}, ["wrong", "a"]
+    args, replies = {"taskset": str(HERE / "letters_v1"), "env": {"id": "best-of-n", "n": 2}}, [cut_off("wrong"), "a"]
     with bench(tmp_path, id="verifiers-v1", args=args) as running:
         rollouts = running.rollouts(0, lambda request: replies.pop(0))
     assert [(each.role, each.reward, each.components["best"]) for each in rollouts] == [
         ("agent", 0, 0),
         ("agent", 2, 1),
     ]
+    assert [each.truncated for each in rollouts] == [True, False]
+
+
+@pytest.mark.parametrize(("env", "role"), [({}, None), ({"id": "best-of-n", "n": 1}, "agent")])
+def test_an_episode_that_times_out_is_compared_with_the_others(tmp_path, env, role):
+    keys = {"args": {"env": LETTERS | env}, "venv": VERIFIERS_V1, "rollout_timeout_s": 6, "timeout_reward": -1}
+    replies = ["hang", "a"]
+    with bench(tmp_path, id="verifiers-v1", **keys) as running:
+        rollouts = running.rollouts(0, lambda request: replies.pop(0), size=2)
+    assert {(each.role, each.reward) for each in rollouts} == {(role, -1), (role, 2)}
 
 
 def test_self_play_trains_each_seat_on_its_own_calls_and_not_the_referee(tmp_path):
