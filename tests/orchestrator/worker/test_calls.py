@@ -90,4 +90,5 @@ async def test_a_call_stops_on_the_server_when_its_agent_hangs_up(tool_server, t
 async def test_tokens_are_counted_as_the_call_then_has_them(tool_server, tmp_path):
     policy, tools = policy_on(tool_server, tmp_path), [{"function": {"name": "look"}}]
     counted = await policy.count_tokens(messages := [{"role": "user", "content": "hello"}], tools=tools)
-    assert (counted, len(policy.calls)) == ((await policy.chat(messages, tools=tools)).prompt_tokens, 1)
+    assert not policy.calls
+    assert counted == (await policy.chat(messages, tools=tools)).prompt_tokens

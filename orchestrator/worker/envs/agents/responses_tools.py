@@ -48,10 +48,9 @@ class Tools:
 
 
 def chat_call(item: Json) -> Json:
-    is_custom = item["type"] == "custom_tool_call"
+    name, is_custom = _full_name(item.get("namespace"), item["name"]), item["type"] == "custom_tool_call"
     arguments = json.dumps({"input": item["input"]}, ensure_ascii=False) if is_custom else item["arguments"]
-    function = {"name": _full_name(item.get("namespace"), item["name"]), "arguments": arguments}
-    return {"id": item["call_id"], "type": "function", "function": function}
+    return {"id": item["call_id"], "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _flattened(tools: Sequence[Tool]) -> Iterator[tuple[str | None, Tool]]:
