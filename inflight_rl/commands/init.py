@@ -27,10 +27,10 @@ def main(argv: list[str]) -> None:
     from inflight_rl.scaffold import questions, verl
     from inflight_rl.scaffold.config import write_config
 
-    if source and not any(columns) and verl.is_verls(source):
+    if source and not any(columns) and (arguments.compute_score or verl.is_verls(source)):
         data = verl.choose_settings(source, arguments.compute_score)
     elif arguments.compute_score:
-        raise ConfigError("--compute-score belongs to a Parquet file with the columns prompt and reward_model.")
+        raise ConfigError("--compute-score belongs to a file in verl's layout. Name one, and no columns.")
     else:
         data = source and questions.choose_settings(source, *columns)
     if data:

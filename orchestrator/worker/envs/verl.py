@@ -150,6 +150,8 @@ def _with_images(messages: list[Message], images: list[Any]) -> list[Message]:
 def _load_function(name: str, keywords: Mapping[str, Any]) -> Any:
     """`name` is a file or a module, and then ":FUNCTION" unless that is compute_score."""
     place, _, attribute = name.partition(":")
+    if place.endswith(".py") and not Path(place).is_file():
+        raise ConfigError(f"there is no file {Path(place).absolute()}. Correct compute_score.")
     module = locate(place).module if place.endswith(".py") else place
     function = named_function("args.compute_score", f"{module}:{attribute or 'compute_score'}")
     try:

@@ -93,6 +93,7 @@ async def test_images_take_the_places_of_their_marks(table):
         ({}, {"held_out_path": "test.parquet"}, "no such file"),
         ({}, {"compute_score": "verls_rewards.py:of_a_batch"}, "solution_str, "),
         ({}, {"compute_score": "verls_rewards.py:missing"}, "missing"),
+        ({}, {"compute_score": "missing.py"}, "Correct compute_score"),
         ({}, {"reward_kwargs": {"bonus": 1}}, "no effect"),
         ({"prompt": "1 + 1?"}, {}, "list of messages"),
         ({"reward_model": {"style": "model"}}, {}, "no reward_model.ground_truth"),
