@@ -99,14 +99,16 @@ async def test_a_sleeper_is_ended(sandbox, monkeypatch):
 async def test_a_cancelled_call_leaves_no_process(sandbox, monkeypatch):
     monkeypatch.setattr("tested_code.sandbox._WALL_PER_CPU", 600)
 
+    running = []  # found once, since a second look could meet another child that is just ending
+
     def solutions():
         with suppress(psutil.NoSuchProcess):
             children = psutil.Process().children(recursive=True)
-            return [child for child in children if child.cmdline()[1:] == ["-I", "-S", "/runner.py"]]
+            running.extend([child for child in children if child.cmdline()[1:] == ["-I", "-S", "/runner.py"]])
+        return running
 
     call = asyncio.create_task(sandbox.call("import time\ntime.sleep(600)", "solve", [[]]))
     await Wait("the sandbox", 60, "").until(solutions)
-    running = solutions()
     call.cancel()
     await asyncio.wait([call])
     wait_until_gone(running)
