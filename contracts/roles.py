@@ -27,8 +27,12 @@ def comparable_rewards(rollouts: Sequence[Rollout]) -> tuple[float, ...]:
     if len(roles := by_role(rollouts)) == 1:
         return tuple(each.reward for each in rollouts)
     mean = fmean(each.reward for each in rollouts)
-    rewards = ([each.reward for each in own] for own in roles.values())
-    return tuple(mean + (each - fmean(own) if len(set(own)) > 1 else 0) for own in rewards for each in own)
+    moved: list[float] = []
+    for own in roles.values():
+        rewards = [each.reward for each in own]
+        own_mean = fmean(rewards) if len(set(rewards)) > 1 else rewards[0]  # rounding must not make them differ
+        moved += [mean + (reward - own_mean) for reward in rewards]
+    return tuple(moved)
 
 
 def episodes(rollouts: Sequence[Rollout]) -> list[Rollout]:

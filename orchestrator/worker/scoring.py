@@ -133,8 +133,9 @@ def encode_group(
     calls = link_calls([call for position, each in enumerate(players) for call in _stored_calls(each, position)])
     penalised = any(each.timed_out for each in played)
     images = {url: image for each in players for url, image in each.policy.images.by_url.items()}
-    transcripts = stored_json([each.messages for each in players], images)
-    conversations, options = encode_conversations([(each.policy.chats, each.messages) for each in players], images)
+    said = [(each.policy.chats, each.messages) for each in players]
+    transcripts = stored_json([messages for _, messages in said], images)
+    conversations, options = encode_conversations(said, images)
     return ScoredGroup(
         group_id=group_id,
         example_id=example_id,

@@ -13,7 +13,7 @@ from orchestrator.scheduling.workers.venvs import interpreter
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 OPENENV = {"install": ["openenv==0.10.0"]}
-VERIFIERS_V1 = {"install": ["verifiers>=0.4,<0.5", str(HERE / "letters_v1")]}
+VERIFIERS_V1 = {"install": ["verifiers==0.4.0", str(HERE / "letters_v1")]}
 _GYM_PYTHON = ">=3.13.14,<3.14"
 
 

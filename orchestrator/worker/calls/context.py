@@ -65,7 +65,7 @@ class Context:
 
     async def explain(self, url: str, request: dict[str, Any], refusal: str) -> PromptTooLongError:
         """A refusal may give only a lower bound of the prompt's length, or its characters."""
-        tokens = await self._count(url, request) if await self._size(url) else None
+        tokens = await self.count(url, request)
         if tokens is not None and tokens >= self._max_seq_len:
             return self._too_long(tokens)
         return PromptTooLongError(f"the prompt does not fit (model.max_seq_len = {self._max_seq_len}): {refusal}")
@@ -88,9 +88,7 @@ class Context:
         return self._sizes[url]
 
     async def count(self, url: str, request: dict[str, Any]) -> int | None:
-        with suppress(TransportError):
-            return await self._count(url, request) if await self._size(url) else None
-        return None
+        return await self._count(url, request) if await self._size(url) else None
 
     async def _count(self, url: str, request: dict[str, Any]) -> int | None:
         prompt = request.get("prompt", "")

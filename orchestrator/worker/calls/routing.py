@@ -116,7 +116,10 @@ class Router:
 
     async def count(self, request: dict[str, Any], failover: Failover) -> int | None:
         route = await self._choose(failover)
-        return await self._context.count(route.url, {**request, "model": route.model})
+        try:
+            return await self._context.count(route.url, {**request, "model": route.model})
+        except TransportError:
+            return None
 
     def _seeded(self, request: dict[str, Any], failover: Failover) -> dict[str, Any]:
         """An evaluation draws the same numbers in any order of arrival. Training doesn't: seeds slow vLLM down."""
