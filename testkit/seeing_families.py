@@ -124,6 +124,8 @@ def build_seeing(name, folder, **changes):
     for key, weight in model.named_parameters():  # some start at 0, or too small for an image to matter
         if weight.ndim > 1 and not any(part in key for part in ("language_model", "text_model", "lm_head")):
             torch.nn.init.normal_(weight, std=0.2)
+        elif name == "gemma4" and "q_norm" in key:  # nothing else scales its attention, which then magnifies rounding
+            torch.nn.init.constant_(weight, 0.25)
     model.save_pretrained(folder)
     if name == "gemma3":  # under the names that its checkpoints on the hub have, which vLLM expects
         weights = load_file(path := folder / "model.safetensors")

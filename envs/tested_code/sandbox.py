@@ -68,7 +68,9 @@ class Sandbox:
         assert process.stdout is not None
         process.stdin.write(job)
         process.stdin.close()
-        if (first := await asyncio.wait_for(process.stdout.readline(), _START_TIMEOUT_S)) != _STARTED:
+        async with asyncio.timeout(_START_TIMEOUT_S):  # `wait_for` swallows a cancel that comes as the line does
+            first = await process.stdout.readline()
+        if first != _STARTED:
             raise SandboxError(f"the sandbox did not start: {first.decode(errors='replace').strip()!r}")
         results: list[str] = []
         with suppress(TimeoutError, ValueError):  # the second is a line of over 64 KiB
