@@ -18,6 +18,8 @@ _GAIN = 8
 _NEXT_LEVEL = 0.3
 _MASTERED = 0.2  # for all of those levels together
 _GUESS_GROUPS = 2  # what the level below counts for, in judging one that has hardly been seen
+_HELD_BACK = 0.85
+_TRIAL_GROUPS = 128  # after which a level has to show a rise, or it holds the harder ones back no more
 
 
 def progress(histories: dict[str, History], step: int) -> dict[str, float]:
@@ -32,20 +34,32 @@ def progress(histories: dict[str, History], step: int) -> dict[str, float]:
 
 
 def frontier(histories: dict[float, History], step: int) -> dict[float, float]:
-    """A level weighs as much as its rewards spread, and gets a part of what the level below it promises."""
-    weights: dict[float, float] = {}
+    """The easiest level that is being learned comes first: it holds the harder ones back, as far as it has promise."""
+    promise = _promise(histories)
+    most = max(promise.values())
+    weights, left = {}, 1.0
+    for level, each in histories.items():
+        relative = promise[level] / most if most else 1
+        weights[level] = left * relative
+        learning = each.groups < _TRIAL_GROUPS or each.significance > _STANDARD_ERRORS
+        if learning and (most or not each.groups):
+            left *= 1 - _HELD_BACK * relative**2
+    peak = max(weights, key=weights.__getitem__)
+    easier = [level for level in weights if level < peak]
+    return weights | {level: max(weights[level], _MASTERED * weights[peak] / len(easier)) for level in easier}
+
+
+def _promise(histories: dict[float, History]) -> dict[float, float]:
+    """How far a level's rewards spread, and at least a part of what the level below it suggests."""
+    promise: dict[float, float] = {}
     spread_below, reward_below = 0.0, None
     for level, each in histories.items():
         guess = _GUESS_GROUPS * (reward_below is not None)
         spread = (each.groups * each.spread + guess * spread_below) / max(each.groups + guess, 1)
         fall = reward_below - each.reward if each.groups and reward_below is not None else 0
-        weights[level] = max(spread, _NEXT_LEVEL * max(spread_below, fall))
+        promise[level] = max(spread, _NEXT_LEVEL * max(spread_below, fall))
         spread_below, reward_below = spread, each.reward if each.groups else reward_below
-    peak = max(weights, key=weights.__getitem__)
-    if not weights[peak] or not next(iter(histories.values())).groups:
-        return dict.fromkeys(histories, 1)
-    easier = [level for level in weights if level < peak]
-    return weights | {level: max(weights[level], _MASTERED * weights[peak] / len(easier)) for level in easier}
+    return promise
 
 
 def rule_for(config: CurriculumConfig | None, key: str) -> Rule[Any] | None:

@@ -144,6 +144,13 @@ def test_at_a_cliff_the_first_unsolved_level_is_drawn_most():
     assert shares(bench, range(11, 31), lambda ticket: ticket.level)[4] > 0.7
 
 
+def test_the_easiest_level_comes_first_but_one_that_never_improves_holds_no_other_back():
+    bench = adapting(levelled(), steps=200).run(rewards=passing(lambda ticket: 0.5))
+    assert shares(bench, range(1, 6), lambda ticket: ticket.level)[1] > 0.6
+    late = shares(bench, range(161, 201), lambda ticket: ticket.level)
+    assert max(late.values()) < 0.25
+
+
 def test_without_levels_each_constant_group_halves_an_examples_chance():
     bench = adapting(lane(examples=400), steps=100, groups=20, max_epochs=3)
     bench.run(rewards=lambda ticket: (1, 0, 0, 0) if ticket.example < 100 else (0, 0, 0, 0))
