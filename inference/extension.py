@@ -6,8 +6,10 @@ for its `--middleware`, and `Worker` for its `--worker-extension-cls`.
 
 import asyncio
 import hashlib
+import json
 import os
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 BUSY_FOLDER_VARIABLE = "INFLIGHT_BUSY_FOLDER"  # holds a file for each update under way
+STAGING_VARIABLE = "INFLIGHT_STAGING"  # as JSON, the command that rebuilds patched weights
 _UPDATE_ROUTES = {"/pause", "/collective_rpc", "/v1/load_lora_adapter", "/weight_checker", "/adapter_checksums"}
 _READERS = 8
 
@@ -83,9 +86,11 @@ class Routes:
 async def _answer(request: Request) -> Response | None:
     """None leaves the request to vLLM."""
     path, engine = request.scope["path"], request.app.state.engine_client
-    if path == "/prefetch_weights":
+    if path in ("/prefetch_weights", "/stage_weights"):
         if not isinstance(folder := await _field(request, "weights_path"), str):
             return _refusal("`weights_path` must name a folder.")
+        if path == "/stage_weights":
+            return await _stage(folder)
         await prefetch_weights(folder)
         return JSONResponse({"status": "prefetched"})
     if path == "/adapter_checksums":
@@ -95,6 +100,16 @@ async def _answer(request: Request) -> Response | None:
             return _refusal('Before vLLM 0.35, `action` must be "checksum".')
         return await _ask_workers(engine, "inflight_weight_checksums")
     return None
+
+
+async def _stage(folder: str) -> Response:
+    if STAGING_VARIABLE not in os.environ:
+        return _refusal("vLLM was not started by `inference`.", 404)
+    command = [*json.loads(os.environ[STAGING_VARIABLE]), folder]
+    done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        return _refusal(done.stderr.strip().rpartition("error: ")[2], 500)
+    return JSONResponse({"weights_path": done.stdout.strip()})
 
 
 async def _ask_workers(engine: Any, method: str) -> Response:

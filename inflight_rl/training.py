@@ -42,7 +42,7 @@ def train(config: Config, in_job: bool = False) -> None:
             step >= (config.max_steps or math.inf) or not _has_data_left(config, folder)
         ):
             ProgressPrinter(folder, config).show_problems()
-            print(f"This run finished at step {step}. The model is in {folder.weights.folder(step)}")
+            print(f"This run finished at step {step}. The model is {folder.weights.whereabouts(step)}")
             return
         roles = {"orchestrator", "trainer", *(["inference"] if config.starts_server else [])}
         folder.processes.wait_until_gone(lambda process: process.role in roles)

@@ -3,12 +3,14 @@
 import json
 import os
 import sys
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
-from contracts.store import checksums, files
+from contracts.store import checksums, files, replica
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError
 from inflight_common.runtime.process import run_main
@@ -31,7 +33,10 @@ def export(run: Path, out: Path, step: int | None = None, dtype: str | None = No
     from trainer.saving import conversion, generation  # torch takes seconds to import, so the refusals come first
 
     try:
-        with files.staged_folder(out.resolve()) as staged:
+        with files.staged_folder(out.resolve()) as staged, ExitStack() as scratch:
+            if not manifest.whole:
+                place = scratch.enter_context(tempfile.TemporaryDirectory(dir=staged))
+                source = replica.rebuild(folder.weights, step, Path(place))
             if manifest.adapter and not adapter:
                 dtype = conversion.merge(source, staged, config, dtype, manifest.dtype)
             elif dtype is None or dtype == manifest.dtype:

@@ -76,11 +76,10 @@ class _Loop:
             step += 1
             # Weights go first: a checkpoint must never be ahead of them, or its version would not be published.
             config = self._config
-            saves = (
-                self._is_last(step, ends_epochs) or step == config.sft_steps or not step % config.checkpoint.interval
-            )
+            ends_phase = self._is_last(step, ends_epochs) or step == config.sft_steps
+            saves = ends_phase or not step % config.checkpoint.interval
             if saves or step > config.sft_steps or config.keep.weights == "all":  # no server waits for the others
-                self._publish(step)
+                self._publish(step, whole=ends_phase)
             if saves:
                 self._checkpoints.save(step, ends_epochs)
         doing("saving")
@@ -88,9 +87,9 @@ class _Loop:
         logger.log(self._level, "finished at step {}", step)
         return True
 
-    def _publish(self, step: int) -> None:
+    def _publish(self, step: int, whole: bool = False) -> None:
         if self._replay.publishes(step):
-            self._publisher.publish(step)
+            self._publisher.publish(step, whole=whole)
             self._replay.published(step)
 
     def _checkpoint_for_stop(self, step: int, ends_epochs: int | None) -> None:

@@ -17,6 +17,7 @@ from contracts.config.orchestrator import OrchestratorConfig
 from contracts.config.section import Section
 from contracts.config.sft import TRAINER_OVERRIDES, SftConfig
 from contracts.config.trainer import CheckpointConfig, TrainerConfig
+from contracts.config.weights import WeightsConfig
 
 
 def _usable_folder(path: Path) -> Path:
@@ -40,6 +41,7 @@ class Config(Section):
     orchestrator: OrchestratorConfig = OrchestratorConfig()
     inference: InferenceConfig = InferenceConfig()
     trainer: TrainerConfig = TrainerConfig()
+    weights: WeightsConfig = WeightsConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     keep: KeepConfig = KeepConfig()
     limits: LimitsConfig = LimitsConfig()

@@ -27,7 +27,7 @@ def settle(path: Path) -> Checksum:
     """Sync a file that was just written, and hash it from the page cache while the disk is busy."""
     with ThreadPoolExecutor(1, "sync") as thread:
         synced = thread.submit(files.sync, path)
-        checksum = _of(path)
+        checksum = of_file(path)
         synced.result()
     return checksum
 
@@ -37,7 +37,7 @@ def record(staged: Path, known: Mapping[str, Checksum] | None = None) -> None:
     found = dict(known or {})
     for path in staged.rglob("*"):
         if (name := path.relative_to(staged).as_posix()) not in found and path.is_file():
-            found[name] = _of(path)
+            found[name] = of_file(path)
     (staged / NAME).write_bytes(checked_json.document(_Record(dict(sorted(found.items())))))
 
 
@@ -48,14 +48,18 @@ def recorded(folder: Path) -> dict[str, Checksum]:
 def verify(folder: Path, part: int = 0, parts: int = 1) -> None:
     """Raise `DamagedFileError` unless the files are as they were written. Ranks may take a part each."""
     for name, expected in list(recorded(folder).items())[part::parts]:
-        with files.expected(path := folder / name):
-            if (size := path.stat().st_size) != expected.bytes:
-                raise DamagedFileError(f"{path} is damaged: it has {size} bytes, not {expected.bytes}")
-            if _of(path) != expected:
-                raise DamagedFileError(f"{path} is damaged: it fails its checksum")
+        verify_file(folder / name, expected)
 
 
-def is_whole(folder: Path) -> bool:
+def verify_file(path: Path, expected: Checksum) -> None:
+    with files.expected(path):
+        if (size := path.stat().st_size) != expected.bytes:
+            raise DamagedFileError(f"{path} is damaged: it has {size} bytes, not {expected.bytes}")
+        if of_file(path) != expected:
+            raise DamagedFileError(f"{path} is damaged: it fails its checksum")
+
+
+def is_intact(folder: Path) -> bool:
     try:
         verify(folder)
     except DamagedFileError:
@@ -63,7 +67,11 @@ def is_whole(folder: Path) -> bool:
     return True
 
 
-def _of(path: Path) -> Checksum:
+def of_bytes(content: memoryview) -> Checksum:
+    return Checksum(content.nbytes, xxhash.xxh3_64_hexdigest(content))
+
+
+def of_file(path: Path) -> Checksum:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, xxhash.xxh3_64)
         return Checksum(file.tell(), digest.hexdigest())

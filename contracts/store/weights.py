@@ -1,5 +1,11 @@
-"""`weights/step_N/`: a folder that `from_pretrained` loads, with a manifest. Only the orchestrator deletes these."""
+"""`weights/step_N/`: a folder that `from_pretrained` loads or patches to an earlier one, with a manifest.
 
+Only the orchestrator deletes these.
+"""
+
+import shlex
+import shutil
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +16,7 @@ from contracts.store.quarantine import quarantine
 from inflight_common.errors import CrashError, DamagedFileError
 
 MANIFEST = "inflight.json"
+PATCH_SUFFIX = ".patch"
 
 
 class Probe(msgspec.Struct):
@@ -19,6 +26,11 @@ class Probe(msgspec.Struct):
     logprobs: list[float]  # of `ids[1:]`, at temperature 1
 
 
+class Patch(msgspec.Struct):
+    parent: int  # the version that the folder's patches apply to
+    files: dict[str, checksums.Checksum]  # of the files of tensors that they give
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     version: int
     lineage: str
@@ -26,9 +38,38 @@ class Manifest(msgspec.Struct, kw_only=True):
     compute_dtype: str = "float32"  # of the pass that made the probe
     adapter: bool = False  # a LoRA adapter, not a whole model
     probe: Probe | None = None
+    patch: Patch | None = None
+    whole: bool = True  # the folder holds the model, and not patches alone
 
 
-class Weights:
+class Published(ABC):
+    """A run's weights, on this disk or another host's. What is missing raises `DamagedFileError`."""
+
+    @abstractmethod
+    def manifest(self, version: int) -> Manifest: ...
+
+    @abstractmethod
+    def listing(self, version: int) -> dict[str, checksums.Checksum]: ...
+
+    @abstractmethod
+    def copy(self, version: int, name: str, path: Path) -> None:
+        """`path` may hold the start of the file already."""
+
+    def chain(self, version: int) -> list[int]:
+        """The whole version that this one rests on, and then the patches that lead to it."""
+        chain = [version]
+        while not (manifest := self.manifest(chain[0])).whole and manifest.patch:
+            chain.insert(0, manifest.patch.parent)
+        return chain
+
+    def tensor_files(self, version: int) -> dict[str, checksums.Checksum]:
+        """As they are, or would be, in a whole folder."""
+        if patch := self.manifest(version).patch:
+            return patch.files
+        return {name: each for name, each in self.listing(version).items() if name.endswith(".safetensors")}
+
+
+class Weights(Published):
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -45,21 +86,40 @@ class Weights:
     def manifest(self, version: int) -> Manifest:
         return files.read_record(self.folder(version) / MANIFEST, Manifest)
 
-    def tensor_checksums(self, version: int) -> dict[str, str]:
-        """Of each file of tensors, as recorded when it was published."""
-        recorded = checksums.recorded(self.folder(version))
-        return {name: checksum.xxh3 for name, checksum in recorded.items() if name.endswith(".safetensors")}
+    def listing(self, version: int) -> dict[str, checksums.Checksum]:
+        return checksums.recorded(self.folder(version))
+
+    def copy(self, version: int, name: str, path: Path) -> None:
+        with files.expected(source := self.folder(version) / name):
+            shutil.copyfile(source, path)
+
+    def parent(self, version: int) -> int | None:
+        """The version that this one is of no use without, as far as its manifest can be read."""
+        with suppress(DamagedFileError):
+            if not (manifest := self.manifest(version)).whole and manifest.patch:
+                return manifest.patch.parent
+        return None
+
+    def whereabouts(self, version: int) -> str:
+        """For a message, after "The model is"."""
+        if self.parent(version) is None:
+            return f"in {self.folder(version)}"
+        return f"kept as patches. To get it: rl export {shlex.quote(str(self.path.parent))} OUT --step {version}"
 
     def check(self, version: int) -> None:
         """For a part that needs these weights. If they are damaged it has to start again, without them."""
+        chain = [self.folder(version)]
         try:
-            checksums.verify(self.folder(version))
+            checksums.verify(chain[-1])
+            while parent := self.parent(version):
+                chain.append(self.folder(version := parent))
+                checksums.verify(chain[-1])
         except DamagedFileError as error:
-            if self.folder(version).exists():
-                quarantine(self.path.parent, [self.folder(version)], f"{error}. These weights are withdrawn.")
+            if withdrawn := list(filter(Path.exists, chain)):
+                quarantine(self.path.parent, withdrawn, f"{error}. These weights are withdrawn.")
             raise CrashError(f"{error}. Started again, the run goes on without these files.") from None
 
-    def newest_whole(self) -> int:
+    def newest_intact(self) -> int:
         """As `newest`, once damaged ones are quarantined. The trainer then publishes them again."""
         while version := self.newest():
             with suppress(CrashError):

@@ -1,5 +1,6 @@
 """Runs vLLM so that it never outlives this process, and says why if it dies."""
 
+import json
 import os
 import shlex
 import shutil
@@ -14,7 +15,7 @@ from loguru import logger
 
 from contracts.config import Config
 from inference import guard
-from inference.extension import BUSY_FOLDER_VARIABLE
+from inference.extension import BUSY_FOLDER_VARIABLE, STAGING_VARIABLE
 from inference.vllm.command import EXTENSIONS, Command
 from inference.vllm.failure import explain_exit
 from inference.vllm.model_files import generation_config
@@ -23,6 +24,7 @@ from inflight_common.runtime import clock
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.logs import output_to
 from inflight_common.runtime.managed import ManagedProcess
+from inflight_common.runtime.process import python_command
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
 
@@ -44,6 +46,7 @@ def serve(command: Command, config: Config, key: str, log: Path) -> NoReturn:
             "PYTHONUNBUFFERED": "1",
             "VLLM_RPC_BASE_PATH": str(scratch),
             BUSY_FOLDER_VARIABLE: str(busy),
+            STAGING_VARIABLE: json.dumps(python_command("inference.staging", str(scratch / "weights"))),
             **guard.Rules(key, config.inference.host, config.limits.request_mib, config.limits.nesting).as_variables(),
         }
         logger.debug("running {}", shlex.join(words))

@@ -28,6 +28,8 @@ class Run:
         """The newest weights, for `from_pretrained`."""
         if not (step := self.step):
             raise RunError(f"{self.path} has no weights yet. Train it for a step or more.")
+        if self._folder.weights.parent(step) is not None:
+            raise RunError(f"the model of step {step} is {self._folder.weights.whereabouts(step)}")
         return self._folder.weights.folder(step)
 
     @property

@@ -16,7 +16,7 @@ def is_finished(config: Config, folder: RunFolder) -> bool:
     if config.orchestrator.eval and (evaluated.get("step") != step or failed_envs(evaluated)):
         return False
     saved = (folder.weights.folder(step), folder.checkpoint(step))
-    return is_last_step(step, config, folder) and all(map(checksums.is_whole, saved))
+    return is_last_step(step, config, folder) and all(map(checksums.is_intact, saved))
 
 
 def trainer_has_work(config: Config, folder: RunFolder) -> bool:

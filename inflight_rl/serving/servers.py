@@ -14,11 +14,13 @@ import anyio
 from contracts.config import Config
 from contracts.config.model import check_model
 from contracts.store.folder import RunFolder
+from inference.staging import stage
 from inflight_common.errors import ConfigError, RunError
 from inflight_common.host.network import free_port
 from inflight_common.runtime.logs import output_to_terminal, plain
 from inflight_common.runtime.managed import ManagedProcess
 from inflight_common.runtime.process import python_command
+from inflight_common.runtime.scratch import scratch_folder
 from inflight_common.secrets import remember
 from inflight_rl.launch.download import download_model
 
@@ -47,7 +49,17 @@ def choose_servers(
     if version not in folder.weights.versions():
         kept = ", ".join(map(str, [0, *folder.weights.versions()]))
         raise ConfigError(f"{folder.path} has no weights of step {version}. Choose from {kept}.")
-    return _own_server(config, folder.weights.folder(version), folder.weights.manifest(version).adapter)
+    if (manifest := folder.weights.manifest(version)).whole:
+        return _own_server(config, folder.weights.folder(version), manifest.adapter)
+    return _on_rebuilt_weights(config, folder.weights.folder(version))
+
+
+@asynccontextmanager
+async def _on_rebuilt_weights(config: Config, published: Path) -> AsyncIterator[ChosenServers]:
+    with scratch_folder() as scratch:
+        weights = await anyio.to_thread.run_sync(stage, published, scratch, abandon_on_cancel=True)
+        async with _own_server(config, weights, adapter=False) as servers:
+            yield servers
 
 
 def _running_servers(config: Config, urls: Sequence[str], model: str | None) -> ChosenServers:

@@ -157,7 +157,8 @@ def _bound(config: Config, rows: Sequence[Row], waits: str, step_s: float) -> Li
     higher = f"Raise orchestrator.max_staleness, now {bound}."
     if (moving_s := _moving_s(rows)) > _LARGE_SHARE * step_s * (bound + 1):
         cause = f"moving new weights to the servers, which takes {moving_s:.2g} s. {waits}"
-        return Limit("weights", cause, f"Put output_dir on a faster disk, or train a [trainer.lora]. {higher}")
+        patches = 'set weights.transfer = "patches", ' * (config.weights.transfer == "whole")
+        return Limit("weights", cause, f"Put output_dir on a faster disk, {patches}or train a [trainer.lora]. {higher}")
     if _waits_for_servers(rows):
         higher += f" {_if_saturated(config, rows)}"
     if bound == 0:

@@ -49,12 +49,14 @@ def estimate(config: Config, shapes: Shapes) -> DiskEstimate:
     parameters = lora.parameters(shapes) if lora else sum(map(math.prod, shapes.values()))
     weights_each, checkpoint_each = parameters * _weight_bytes(config), parameters * _CHECKPOINT_BYTES
     evaluated = 2 * bool(orchestrator.eval and orchestrator.eval.hold_version)  # this evaluation's, and the next's
+    # Patches keep the whole copy that they rest on, and never add up to more than another.
+    chains = 2 * (config.weights.transfer == "patches" and not lora) * (1 + keep.best_weights)
     milestones = steps / keep.checkpoint_every if keep.checkpoint_every else 0
     replayed = _count(keep.checkpoints) * interval + orchestrator.max_staleness + 1
     tokens = orchestrator.batch_tokens or orchestrator.batch_size * config.model.max_seq_len
     return DiskEstimate(
         weights_each=weights_each,
-        weights=min(steps, _count(keep.weights) + 1 + keep.best_weights + evaluated),
+        weights=min(steps, _count(keep.weights) + 1 + keep.best_weights + evaluated + chains),
         checkpoint_each=checkpoint_each,
         checkpoints=min(saves, _count(keep.checkpoints) + 1 + milestones),
         batch_each=tokens * _TOKEN_BYTES,

@@ -74,8 +74,12 @@ def expired_weights(folder: RunFolder, keep: KeepConfig, needed: Callable[[int],
 
 def prune(folder: RunFolder, keep: KeepConfig, weights: Sequence[int], best: Collection[int]) -> None:
     """`weights` are the versions that may go, and `best` those whose evaluation must stay."""
-    for version in weights:
-        files.remove_folder(folder.weights.folder(version))
+    expired = set(weights)
+    for version in reversed(folder.weights.versions()) if expired else ():  # so no crash leaves a patch with no parent
+        if version in expired:
+            files.remove_folder(folder.weights.folder(version))
+        else:
+            expired.discard(folder.weights.parent(version))
     if keep.batches != "all":
         _prune_batches(folder, keep)
     if keep.evals != "all":

@@ -104,7 +104,7 @@ def has_data_left(config: Config, folder: RunFolder, *, dry_run: bool = False) -
 async def newest_weights(config: Config, folder: RunFolder, served: int) -> int:
     """The version to serve. If those `served` before were pruned or damaged, they come from the trainer again."""
     weights, needed = folder.weights, min(served, config.max_steps or served)
-    await anyio.to_thread.run_sync(weights.newest_whole, abandon_on_cancel=True)
+    await anyio.to_thread.run_sync(weights.newest_intact, abandon_on_cancel=True)
     trained = folder.trained_step()
     if weights.newest() < trained and not rewinding.is_in_use(folder, ("supervisor", "trainer", "rank")):
         logger.warning("only the trainer can publish step {} again, and none is running. Start `trainer`.", trained)

@@ -89,12 +89,13 @@ class Orchestrator:
         if fleet.published > config.sft_steps:
             logger.info("resuming after step {}", fleet.published)
         evals, key = self._schedule_evaluations(), folder.key(config)
-        pruner, transfer = Pruner(config, folder, fleet, evals), SharedFolder(folder.weights, config.model.name)
+        pruner = Pruner(config, folder, fleet, evals)
         outages = driver.failures.outages.values()
         async with Connections() as client, anyio.create_task_group() as background:
             start = background.start_soon
             for url, server in fleet.servers.items():
                 backend = VllmClient(client, url, key, config.inference)
+                transfer = SharedFolder(folder.weights, config.model.name, backend.rebuild)
                 start(ServerSync(server, backend, transfer, fleet, config, folder.lineage).run)
             start(watch_for_outage, fleet, config.inference, lambda: folder.processes.is_restarting("inference"))
             start(publish_live_status, self._scheduler, fleet, driver.metrics, outages, lambda: evals and evals.running)

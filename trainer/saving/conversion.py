@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from contracts.config import Config
 from contracts.config.vllm_args import apply_overrides
 from contracts.store import checksums
-from contracts.store.weights import MANIFEST
+from contracts.store.weights import MANIFEST, PATCH_SUFFIX
 from inflight_common.errors import ConfigError
 from inflight_models.families import model_class, text_name
 from trainer.saving.processor import copy_processor
@@ -25,7 +25,8 @@ _ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def copy(source: Path, out: Path) -> None:
-    shutil.copytree(source, out, ignore=shutil.ignore_patterns(MANIFEST, checksums.NAME), dirs_exist_ok=True)
+    ours = shutil.ignore_patterns(MANIFEST, checksums.NAME, f"*{PATCH_SUFFIX}")
+    shutil.copytree(source, out, ignore=ours, dirs_exist_ok=True)
 
 
 def merge(source: Path, out: Path, config: Config, dtype: str | None, published: str) -> str:

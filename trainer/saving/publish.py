@@ -6,10 +6,12 @@ import math
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, cast
 
+import msgspec
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -25,6 +27,7 @@ from trainer.layout.paths import TokenPath
 from trainer.layout.tree import Tree
 from trainer.model.policy import PolicyModel
 from trainer.saving.generation import save_generation_config
+from trainer.saving.patching import Patcher
 from trainer.saving.processor import copy_processor
 from trainer.saving.writer import BackgroundWriter
 
@@ -49,21 +52,30 @@ class Publisher:
         self._tensors = self._published_tensors()
         self._files = [list(self._tensors)] if self._adapter else _divide(self._tensors, self._dtype, self._world.size)
         self._small_files = self._render_small_files(tokenizer) if self._world.is_main else {}
+        patches = config.weights.transfer == "patches" and not self._adapter
+        self._patcher = Patcher(config.weights.whole_interval, writer) if patches else None
+        self._sizes: dict[str, tuple[str, int]] = {}  # of this rank's tensors: the file of each, and its bytes
         self.seconds: float | None = None  # that the latest finished version took
 
-    def publish(self, version: int) -> None:
-        """Do what needs the device and all ranks, and leave the rest to the writer."""
+    def publish(self, version: int, *, whole: bool = False) -> None:
+        """Do what needs the device and all ranks, and leave the rest to the writer. `whole`: patches won't do."""
         self._writer.finish()
         started, own, manifest = time.monotonic(), self._own_files(), Future[Manifest]()
 
         def write() -> None:
             with self._writer.shared_folder(self._folder.weights.folder(version)) as staged:
-                self._write_tensors(own, staged)
-                for name, content in self._small_files.items():
-                    files.make_folder((staged / name).parent)
-                    (staged / name).write_bytes(content)
+                patch, is_whole = None, True
+                if self._patcher:
+                    patch, is_whole = self._patcher.write(self._as_stored(own), staged, version, whole)
+                else:
+                    for name, tensors in self._as_stored(own):
+                        save_file(tensors, staged / name, {"format": "pt"})
+                        self._writer.settle(staged / name)
+                if is_whole:
+                    self._write_small_files(staged)
                 if self._world.is_main:
-                    (staged / MANIFEST).write_bytes(checked_json.document(manifest.result()))
+                    described = msgspec.structs.replace(manifest.result(), patch=patch, whole=is_whole)
+                    (staged / MANIFEST).write_bytes(checked_json.document(described))
             own.clear()
             self.seconds = time.monotonic() - started
 
@@ -119,22 +131,26 @@ class Publisher:
         # `named_parameters` lists tied weights once, as their files should.
         return {name: each for name, each in [*model.named_parameters(), *model.named_buffers()] if name in stored}
 
-    def _write_tensors(self, own: dict[int, dict[str, Tensor]], staged: Path) -> None:
-        count, places, size = len(self._files), dict[str, str](), 0
+    def _as_stored(self, own: dict[int, dict[str, Tensor]]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Each file's name and tensors."""
+        count = len(self._files)
         for number, tensors in own.items():
             name = "adapter_model" if self._adapter else "model"
             name += ".safetensors" if count == 1 else f"-{number + 1:05}-of-{count:05}.safetensors"
             if not self._adapter:  # back to the layout of the model's own files, which vLLM expects
                 tensors = revert_weight_conversion(self._policy.model, tensors)
-            save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, staged / name, {"format": "pt"})
-            self._writer.settle(staged / name)
-            places |= dict.fromkeys(tensors, name)
-            size += sum(each.nbytes for each in tensors.values())
-        if count > 1:
-            parts = self._world.all_gather((places, size))
+            self._sizes |= {key: (name, tensor.nbytes) for key, tensor in tensors.items()}
+            yield name, {key: tensor.contiguous() for key, tensor in tensors.items()}
+
+    def _write_small_files(self, staged: Path) -> None:
+        for name, content in self._small_files.items():
+            files.make_folder((staged / name).parent)
+            (staged / name).write_bytes(content)
+        if len(self._files) > 1:
+            sizes = {key: each for part in self._world.all_gather(self._sizes) for key, each in part.items()}
             index = {
-                "metadata": {"total_size": sum(size for _, size in parts)},
-                "weight_map": {key: file for names, _ in parts for key, file in names.items()},
+                "metadata": {"total_size": sum(size for _, size in sizes.values())},
+                "weight_map": {key: file for key, (file, _) in sizes.items()},
             }
             if self._world.is_main:
                 (staged / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

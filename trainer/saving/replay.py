@@ -29,7 +29,7 @@ class Replay:
             files.clear_staging(folder.weights.path)
             files.clear_staging(folder.checkpoints)
             starts = [start for start in folder.starts.all() if start.role == "trainer"]
-            found = folder.trained_step(), folder.weights.newest_whole(), folder.lineages.newest().step, starts
+            found = folder.trained_step(), folder.weights.newest_intact(), folder.lineages.newest().step, starts
         found = world.broadcast(found)
         assert found is not None
         self.trained, self._published, self._first_version, self._starts = found

@@ -34,6 +34,7 @@ def build_app(service: Service) -> Starlette:
         ("POST", "/weight_checker", control.weight_checker),
         ("POST", "/adapter_checksums", control.adapter_checksums),
         ("POST", "/prefetch_weights", control.prefetch),
+        ("POST", "/stage_weights", control.stage_weights),
         ("POST", "/v1/load_lora_adapter", control.load_adapter),
         ("POST", "/v1/unload_lora_adapter", control.unload_adapter),
     ]

@@ -1,6 +1,8 @@
 """The routes that pause the engine and change its weights."""
 
+import asyncio
 import os
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -12,6 +14,7 @@ from inference.embedded.api.service import Service
 from inference.embedded.model.lora import read_adapter
 from inference.embedded.model.weights import reload_weights
 from inference.extension import checksums, prefetch_weights
+from inference.staging import stage
 from inflight_common.errors import RunError
 from inflight_common.runtime.waiting import Wait
 
@@ -109,6 +112,14 @@ async def weight_info(service: Service, http: Request) -> Response:
 async def prefetch(service: Service, http: Request) -> Response:
     await prefetch_weights(parse(await read_fields(http), _ReloadArguments).weights_path)
     return json_response({"status": "prefetched"})
+
+
+async def stage_weights(service: Service, http: Request) -> Response:
+    published = Path(parse(await read_fields(http), _ReloadArguments).weights_path)
+    try:
+        return json_response({"weights_path": str(await asyncio.to_thread(stage, published, service.scratch))})
+    except RunError as error:
+        raise ApiError(str(error), 500) from None
 
 
 async def weight_checker(service: Service, http: Request) -> Response:

@@ -4,7 +4,9 @@ import asyncio
 import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -20,6 +22,7 @@ from inference.embedded.model.lora import Adapter
 from inference.seed import server_seed
 from inflight_common.errors import ConfigError
 from inflight_common.runtime import clock
+from inflight_common.runtime.scratch import scratch_folder
 from inflight_common.runtime.vitals import vitals
 
 T = TypeVar("T")
@@ -77,9 +80,15 @@ class Service:
         self._command_timeout_s = config.inference.reload_timeout_s
         self._ping: Future[None] | None = None
         self._pinged_at = 0.0
+        self._until_closed = ExitStack()
         eos = engine.runner.model.generation_config.eos_token_id
         eos_ids = [prompter.pretrained.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
         self.eos_ids = frozenset(id for id in eos_ids if id is not None and id < engine.runner.vocabulary_size)
+
+    @cached_property
+    def scratch(self) -> Path:
+        """For weights that are rebuilt from patches."""
+        return self._until_closed.enter_context(scratch_folder())
 
     def adapter_for(self, model: str | None) -> Adapter | None:
         if model and model != self.model_name and model not in self.adapters:

@@ -58,9 +58,9 @@ class ProgressPrinter:
         rewards = {version: ranked_rewards(row) for version, row in evaluations.items()}
         for best in best_versions(self._config.keep.best_weights, rewards)[:1]:
             if best != step and self._folder.weights.folder(best).exists():
-                say(f"The best evaluated weights are in {self._folder.weights.folder(best)}")
+                say(f"The best evaluated weights are {self._folder.weights.whereabouts(best)}")
         say(f"For curves and transcripts: rl report {shlex.quote(str(self._folder.path))}")
-        say(f"The model is in {self._folder.weights.folder(step)}")
+        say(f"The model is {self._folder.weights.whereabouts(step)}")
 
     def show_problems(self) -> None:
         """Those that the run ends with."""

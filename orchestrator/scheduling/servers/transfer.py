@@ -1,6 +1,6 @@
 """How published weights reach one server."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -23,18 +23,26 @@ class WeightTransfer(Protocol):
         """After a load has failed: raises `CrashError` if the published files are at fault, and not the server."""
 
 
-class SharedFolder:
-    """The server sees the run folder under the same path, so nothing has to move."""
+def described(weights: Weights, version: int, path: str) -> StagedWeights:
+    if not version:
+        return StagedWeights(path, None, {})
+    published = {name: checksum.xxh3 for name, checksum in weights.tensor_files(version).items()}
+    return StagedWeights(path, weights.manifest(version), published)
 
-    def __init__(self, weights: Weights, base_model: str) -> None:
-        self._weights = weights
+
+class SharedFolder:
+    """The server sees the run folder under the same path, so only patches need any work."""
+
+    def __init__(self, weights: Weights, base_model: str, rebuild: Callable[[str], Awaitable[str]]) -> None:
+        """`rebuild` has the server make a whole folder of its own from a published one."""
+        self._weights, self._rebuild = weights, rebuild
         self._base = str(Path(base_model).absolute()) if Path(base_model).is_dir() else base_model
 
     async def stage(self, version: int) -> StagedWeights:
-        if not version:
-            return StagedWeights(self._base, None, {})
-        weights = self._weights
-        return StagedWeights(str(weights.folder(version)), weights.manifest(version), weights.tensor_checksums(version))
+        staged = described(self._weights, version, str(self._weights.folder(version)) if version else self._base)
+        if staged.manifest and staged.manifest.patch:
+            return staged._replace(path=await self._rebuild(staged.path))
+        return staged
 
     async def check(self, version: int) -> None:
         if version:

@@ -74,6 +74,17 @@ class VllmClient:
             return _field(content, "checksums", dict[str, str])
         return None
 
+    async def rebuild(self, published: str) -> str:
+        """Has it apply patches on its own disk, while it serves. Returns the folder that this gives."""
+        try:
+            request = {"weights_path": published}
+            content = await self._request("POST", "/stage_weights", request, self._config.reload_timeout_s)
+        except _NoRouteError:
+            raise ConfigError(
+                f'{self.url} can\'t apply patches. Start it with `inference CONFIG`, or set weights.transfer = "whole".'
+            ) from None
+        return _field(content, "weights_path", str)
+
     async def load(
         self,
         label: str,

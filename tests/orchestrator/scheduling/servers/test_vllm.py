@@ -69,11 +69,12 @@ async def test_after_a_failed_update_no_call_is_routed_while_the_files_are_check
     [known] = fleet.servers.values()
     known.version = 1
     weights = Mock()
+    weights.tensor_files.return_value, weights.manifest.return_value.patch = {}, None
     weights.check = lambda version: routes.append(known.route)
     config = Config.model_validate({"output_dir": "run", "model": {"name": "any"}})
     server.state(faults={"/collective_rpc": 500})
     with pytest.RaisesGroup(ServerError):
-        await ServerSync(known, control, SharedFolder(weights, "any"), fleet, config, "a")._load(2)
+        await ServerSync(known, control, SharedFolder(weights, "any", control.rebuild), fleet, config, "a")._load(2)
     assert routes == [None]
 
 
