@@ -3,19 +3,30 @@
 import argparse
 import re
 import socket
+from pathlib import Path
 
 from loguru import logger
 
 from contracts.config import parse_config_arguments
 from contracts.config.model import check_model
+from contracts.config.reading.command_line import command_line_layers
+from contracts.config.section import server_url
 from contracts.store.folder import RunFolder
 from inference.backend import make_backend
 from inference.choice import choose_backend
 from inference.lifetime import end_after_run
+from inflight_common.errors import ConfigError
 from inflight_common.host.network import check_port
 from inflight_common.runtime.doing import doing
 from inflight_common.runtime.logs import log_to_file
 from inflight_common.runtime.process import run_main
+
+_JOINING = argparse.ArgumentParser(prog="inference", add_help=False, allow_abbrev=False)
+_JOINING.add_argument(
+    "--join", metavar="URL", help="in place of CONFIG: a run's orchestrator.listen, as http://host:port"
+)
+_JOINING.add_argument("--advertise", type=server_url, metavar="URL", help="where that run reaches this server")
+_JOINING.add_argument("--certificate", type=Path, metavar="FILE", help="to trust for an https address")
 
 
 def main() -> None:
@@ -23,7 +34,12 @@ def main() -> None:
 
 
 def _serve() -> None:
-    parser = argparse.ArgumentParser(prog="inference", description="Serve a run's model.")
+    parser = argparse.ArgumentParser(prog="inference", description="Serve a run's model.", parents=[_JOINING])
+    joining, words = _JOINING.parse_known_args()
+    if joining.join:
+        return _join(joining, words)
+    if joining.advertise or joining.certificate:
+        raise ConfigError("--advertise and --certificate are for --join. Add that in place of the config.")
     config, _ = parse_config_arguments(parser)
     host, port = config.inference.host, config.inference.port
     check_port(host, port)
@@ -41,6 +57,20 @@ def _serve() -> None:
         for warning in choice.warnings:
             logger.warning("{}", warning)
         backend.serve(folder.key(config), log)
+    return None
+
+
+def _join(arguments: argparse.Namespace, words: list[str]) -> None:
+    from contracts.joining.address import RunAddress
+    from inference.joined import JoinedServer
+    from inflight_common.runtime.scratch import scratch_folder
+
+    for layer in command_line_layers(words):
+        if layer.key[:1] != ("inference",):
+            raise ConfigError("--join takes the run's own config. Only keys of [inference] can be set beside it.")
+    address = RunAddress(arguments.join, arguments.certificate)
+    with scratch_folder() as scratch:
+        JoinedServer(address, scratch, words, arguments.advertise).run()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Rebuilds patched weights on a server's own disk. vLLM, whose Python may lack us, runs it as `staging PLACE FOLDER`."""
+"""Rebuilds patched weights on a server's own disk. vLLM runs it in our Python, as `staging PLACE FOLDER`."""
 
 import sys
 from pathlib import Path

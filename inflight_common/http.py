@@ -23,6 +23,7 @@ from inflight_common.errors import ConfigError
 KEEP_ALIVE_S = 4  # uvicorn, under both servers, closes an idle connection after 5
 MAX_REPLY_BYTES = 2**30  # a million tokens with their log-probabilities take a tenth of it
 _CONNECT_TIMEOUT_S = 30
+_LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
 _MAX_REDIRECTS = 20
 _REDIRECTS = (301, 302, 303, 307, 308)
 # A call may be silent for minutes. Probes keep a NAT from forgetting it, and find a vanished host within 90 s.
@@ -59,8 +60,9 @@ class _Response(NamedTuple):
 class Connections:
     """A request has no deadline of its own for the reply: its caller's deadline ends it."""
 
-    def __init__(self, key: str = "") -> None:
-        self._key = key
+    def __init__(self, key: str = "", loopback: str | None = None) -> None:
+        """`loopback` is the host to connect to in place of this one, for addresses that another host has given."""
+        self._key, self._loopback = key, loopback
         self._idle: dict[_Origin, deque[tuple[float, _Connection]]] = defaultdict(deque)  # the latest last
 
     async def __aenter__(self) -> Self:
@@ -93,14 +95,14 @@ class Connections:
         raise TransportError(f"the server redirected more than {_MAX_REDIRECTS} times")
 
     async def _send(self, origin: _Origin, request: bytes) -> _Response:
-        connection = (reused := self._reuse(origin)) or await _connect(origin)
+        connection = (reused := self._reuse(origin)) or await _connect(origin, self._loopback)
         try:
             response = await connection.exchange(request)
         except TransportError as error:
             if not reused or reused.received:
                 raise
             try:  # the server may have closed it as idle, just as we wrote
-                connection = await _connect(origin)
+                connection = await _connect(origin, self._loopback)
             except ConnectError:
                 raise error from None  # the request may have reached the server, and even have ended it
             response = await connection.exchange(request)
@@ -152,11 +154,12 @@ def _decompressed(response: _Response) -> bytes:
     raise TransportError(f"the reply's gzip is damaged, or holds more than {MAX_REPLY_BYTES} bytes")
 
 
-async def _connect(origin: _Origin) -> "_Connection":
+async def _connect(origin: _Origin, loopback: str | None) -> "_Connection":
     loop, tls = asyncio.get_running_loop(), _tls() if origin.secure else None
+    host = loopback if loopback and origin.host in _LOOPBACK_HOSTS else origin.host
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-            _, connection = await loop.create_connection(partial(_Connection, loop), origin.host, origin.port, ssl=tls)
+            _, connection = await loop.create_connection(partial(_Connection, loop), host, origin.port, ssl=tls)
     except OSError as error:
         raise ConnectError(f"could not connect: {str(error) or 'timed out'}") from None
     return connection

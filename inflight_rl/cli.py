@@ -12,6 +12,7 @@ COMMANDS = {
     "init": "write a commented config to start from",
     "train": "start and supervise a run; run again, it resumes",
     "sft": "train on demonstrations, with no server",
+    "worker": "run environments on this host, for a run elsewhere",
     "status": "show a run's progress and processes; --watch follows it",
     "report": "write one HTML page of curves and transcripts",
     "track": "send a run's curves to its trackers",

@@ -68,6 +68,8 @@ def warm_up(config: Config) -> None:
     values.get("keep", {}).pop("best_weights", None)
     values.get("cluster", {}).pop("inference_gpus", None)
     (values.get("cluster", {}).get("slurm") or {}).pop("inference_nodes", None)
+    for key in ("worker_nodes", "worker_partition"):
+        (values.get("cluster", {}).get("slurm") or {}).pop(key, None)
     for key in ("env", "eval"):
         values.get("orchestrator", {}).pop(key, None)
     train(load_config({**values, "max_steps": config.sft_steps}))
@@ -108,6 +110,8 @@ def _supervise(config: Config, folder: RunFolder, listing: Listing, arguments: S
         parts = _parts_here(config, arguments)
         if config.starts_server:
             check_port(config.inference.host, config.inference.port)
+    if slurm and slurm.worker_nodes:
+        parts += allocation.worker_parts(config, folder.key(config))
     log_to_file(folder.logs / "supervisor.log", config.log.json_lines)
     logger.info("starting {}, in {}", ", ".join(map(_placed, parts)), folder.path)
     with live_view(config, folder):

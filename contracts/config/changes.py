@@ -40,7 +40,14 @@ _CURVE_KEYS = [
     "trainer.algorithm.*",
 ]
 _ADVANTAGE_KEYS = ["*.advantage", "*.advantage_args.*", "*.length_penalty", "*.overlong_*", "*.mask_truncated"]
-_SPEED_KEYS = ["*.workers", "*.threads", "*.max_inflight_rollouts", "*.max_rollouts_per_s", "*.max_concurrent_*"]
+_SPEED_KEYS = [
+    "*.workers",
+    "*.joined_only",
+    "*.threads",
+    "*.max_inflight_rollouts",
+    "*.max_rollouts_per_s",
+    "*.max_concurrent_*",
+]
 _ENVS = "orchestrator.env"
 
 

@@ -25,6 +25,10 @@ Line = Annotated[str, AfterValidator(_one_line)]
 class SlurmConfig(Section):
     inference_nodes: NonNegativeInt = 0
     """Nodes that each run one server, beside the `trainer.nodes`. A job of one node divides that node's GPUs."""
+    worker_nodes: NonNegativeInt = 0
+    """More nodes, with no GPUs, that each run `rl worker`. They need `orchestrator.listen`."""
+    worker_partition: Line | None = None
+    """Of those nodes. By default, `partition`."""
     gpus_per_node: NonNegativeInt = 8
     """GPUs to ask for on each node. 0 asks for none."""
     cpus_per_node: PositiveInt | None = None
@@ -56,6 +60,8 @@ class ClusterConfig(Section):
     """The pause before a restart. It doubles with each one in a row, up to a minute."""
     heartbeat_timeout_s: PositiveFloat = 300
     """A process that gives no heartbeat for this long is killed. One that the system shows as stopped gets a tenth."""
+    link_timeout_s: float = Field(default=10, ge=1)
+    """A server or a host of workers that joined, and is silent for this long, is lost. Others take over its work."""
     server_linger_s: PositiveFloat | None = 300
     """How long a server that was started by hand serves on after its run has finished. "None": for good."""
     slurm: SlurmConfig | None = None

@@ -66,6 +66,8 @@ class EnvConfig(LaneConfig):
     """The most calls in a rollout; one that asks for more ends as truncated, and is scored. Default: `limits.turns`."""
     workers: PositiveInt = 1
     """Worker processes."""
+    joined_only: bool = False
+    """Run its rollouts only on [hosts that join](joining.md). The orchestrator's host still loads it."""
     threads: bool = True
     """Run synchronous reward functions and tools on threads. Turn it off for code that is not thread-safe."""
     rollout_timeout_s: PositiveFloat | None = None
@@ -89,6 +91,13 @@ class EnvConfig(LaneConfig):
         return self.name or self.id
 
     @property
+    def stays_local(self) -> str | None:
+        """Why no host that joins can run it."""
+        if self.id == "python":
+            return "it was handed over as a Python object"
+        return "its max_concurrent_scoring can't be shared among hosts" if self.max_concurrent_scoring else None
+
+    @property
     def own_venv(self) -> VenvConfig | None:
         """A verifiers v1 taskset always has one, since it can't be installed beside our verifiers."""
         if self.id != "verifiers-v1" or not (isinstance(package := self.args.get("taskset"), str) and package):
@@ -100,6 +109,12 @@ class EnvConfig(LaneConfig):
     def _each_worker_may_score(self) -> Self:
         if self.max_concurrent_scoring and self.max_concurrent_scoring < self.workers:
             raise ValueError(f"max_concurrent_scoring is shared among workers. Raise it to {self.workers} or more.")
+        return self
+
+    @model_validator(mode="after")
+    def _some_host_can_run_it(self) -> Self:
+        if self.joined_only and self.stays_local:
+            raise ValueError(f"joined_only leaves no host to run it, since {self.stays_local}. Remove it.")
         return self
 
     @model_validator(mode="after")

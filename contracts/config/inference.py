@@ -40,10 +40,12 @@ class VllmConfig(Section):
 class InferenceConfig(Section):
     urls: list[ServerUrl] = []
     """Running servers, as http://host:port/v1. Empty: we start one."""
+    joined_only: bool = False
+    """Start no server, and wait for some to [join](joining.md)."""
     backend: Literal["auto", "vllm", "embedded"] = "auto"
     """The server that we start. "auto" is vLLM where a GPU is visible, else the embedded one."""
     host: str = "127.0.0.1"
-    """The address that a server we start listens on."""
+    """The address that a server we start listens on. With `orchestrator.listen`, by default that one's."""
     port: int = Field(default=8000, ge=1, le=65535)
     """The port of a server that we start."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -86,4 +88,4 @@ class InferenceConfig(Section):
     @property
     def server_urls(self) -> list[str]:
         """Where the orchestrator finds its servers."""
-        return self.urls or [self.own_url]
+        return self.urls or [self.own_url] * (not self.joined_only)

@@ -1,9 +1,11 @@
 """`[orchestrator]`."""
 
 from collections import Counter
+from contextlib import suppress
 from typing import Self
+from urllib.parse import urlsplit
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
 from contracts.config.curriculum import SHARE_LIMITS
 from contracts.config.env import EnvConfig, SamplingConfig
@@ -32,6 +34,21 @@ class EvalConfig(Section):
     """Hold servers at the version under evaluation. If false, no update waits, and the range of versions is shown."""
 
 
+class TlsConfig(Section):
+    certificate_file: str
+    """A PEM file with the port's certificate, and any that lead to its authority."""
+    key_file: str
+    """A PEM file with its private key."""
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and not parts.username:
+            return parts.hostname, parts.port
+    raise ValueError(f'{address!r:.80} is no address to listen on. Write it as host:port, such as "0.0.0.0:7000".')
+
+
 class OrchestratorConfig(SchedulingConfig):
     rollout_timeout_s: PositiveFloat = 600
     """A rollout that takes longer is cancelled. Its environment's `on_timeout` says what follows."""
@@ -43,6 +60,17 @@ class OrchestratorConfig(SchedulingConfig):
     """With this table, the run is evaluated on each environment's held-out examples."""
     env: list[EnvConfig] = []
     """One such table for each environment to train on."""
+    listen: str | None = None
+    """As "host:port": where [servers and workers on other hosts join](joining.md). By default, none can."""
+    tls: TlsConfig | None = None
+    """With this table, that port speaks TLS, and is joined with https."""
+
+    @field_validator("listen")
+    @classmethod
+    def _is_an_address(cls, listen: str | None) -> str | None:
+        if listen is not None:
+            host_and_port(listen)
+        return listen
 
     @property
     def evaluated_envs(self) -> list[EnvConfig]:

@@ -13,7 +13,7 @@ from contracts.config.keep import KeepConfig
 from contracts.config.limits import LimitsConfig
 from contracts.config.model import ModelConfig
 from contracts.config.monitoring import LogConfig, TrackersConfig
-from contracts.config.orchestrator import OrchestratorConfig
+from contracts.config.orchestrator import OrchestratorConfig, host_and_port
 from contracts.config.section import Section
 from contracts.config.sft import TRAINER_OVERRIDES, SftConfig
 from contracts.config.trainer import CheckpointConfig, TrainerConfig
@@ -96,6 +96,29 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _joining_has_a_port(self) -> Self:
+        orchestrator, inference, slurm = self.orchestrator, self.inference, self.cluster.slurm
+        needs_port = {
+            "orchestrator.tls": orchestrator.tls,
+            "inference.joined_only": inference.joined_only,
+            "cluster.slurm.worker_nodes": slurm and slurm.worker_nodes,
+            "an environment's joined_only": any(
+                env.joined_only for env in orchestrator.env + orchestrator.evaluated_envs
+            ),
+        }
+        if not orchestrator.listen and (key := next(filter(needs_port.get, needs_port), None)):
+            raise ValueError(f'{key} needs a port to join. Set orchestrator.listen = "0.0.0.0:7000", or remove it.')
+        if inference.joined_only and inference.urls:
+            raise ValueError("inference.urls names servers, and inference.joined_only says there are none. Remove one.")
+        if slurm and slurm.worker_partition and not slurm.worker_nodes:
+            raise ValueError("cluster.slurm.worker_partition is for worker_nodes. Set those, or remove it.")
+        if orchestrator.listen and not inference.urls and "host" not in inference.model_fields_set:
+            # Workers that join have to reach the run's own server. Past `model_fields_set`, as it was not written.
+            self.__dict__["inference"] = reachable = inference.model_copy()
+            reachable.__dict__["host"] = host_and_port(orchestrator.listen)[0]
+        return self
+
+    @model_validator(mode="after")
     def _what_is_kept_is_made(self) -> Self:
         keep, interval, evaluation = self.keep, self.checkpoint.interval, self.orchestrator.eval
         if keep.checkpoint_every and keep.checkpoint_every % interval:
@@ -114,7 +137,7 @@ class Config(Section):
     @property
     def starts_server(self) -> bool:
         """Supervised steps alone need none."""
-        return not (self.inference.urls or (self.sft and not self.orchestrator.env))
+        return not (self.inference.urls or self.inference.joined_only or (self.sft and not self.orchestrator.env))
 
     @property
     def sft_steps(self) -> int:

@@ -1,10 +1,11 @@
 """`NAME.patch`: the 16-bit words in which a file of tensors differs from its last version, with their new values.
 
-It is a safetensors file. `counts` has the number of changes in each block of 65,536 words, `offsets` their places within
+It is a safetensors file. `counts` has the number of changes in each block of 65,536 words, `offsets` their places in
 their blocks, and `values` the words. `tail` is the last byte of a file of odd length.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +34,12 @@ def difference(old: Content, new: Content) -> bytes | None:
         counts.append(np.bincount(changed // _BLOCK, minlength=-(-len(stretch) // _BLOCK)).astype(np.uint32))
         offsets.append((changed % _BLOCK).astype(np.uint16))
         values.append(stretch[changed])
-    parts = {"counts": counts, "offsets": offsets, "values": values, "tail": [new[after.nbytes :]]}
+    parts: dict[str, list[Any]] = {
+        "counts": counts,
+        "offsets": offsets,
+        "values": values,
+        "tail": [new[after.nbytes :]],
+    }
     return save({name: np.concatenate(each) for name, each in parts.items()}, {"format": str(FORMAT)})
 
 

@@ -48,9 +48,10 @@ def _copy_whole(source: Published, version: int, place: Path) -> None:
     incoming = place / f"incoming_{version}"  # a copy that was cut short goes on
     for other in set(place.glob("incoming_*")) - {incoming}:
         shutil.rmtree(other)
+    incoming.mkdir(exist_ok=True)
     for name, checksum in source.listing(version).items():
         if name != MANIFEST and not name.endswith(PATCH_SUFFIX):
-            _copy(source, version, name, checksum, incoming / name)
+            source.copy_checked(version, name, checksum, incoming / name)
     incoming.rename(place / f"step_{version}")
 
 
@@ -60,20 +61,10 @@ def _follow(source: Published, chain: Sequence[int], place: Path) -> Path:
         for name, checksum in source.listing(version).items():
             if name.endswith(PATCH_SUFFIX):
                 patch.unlink(missing_ok=True)
-                _copy(source, version, name, checksum, patch)
+                source.copy_checked(version, name, checksum, patch)
                 with files.expected(target := folder / name.removesuffix(PATCH_SUFFIX)):
                     patches.apply(patch, target)
         folder = folder.rename(place / f"step_{version}")
     for name, checksum in source.tensor_files(chain[-1]).items():
         checksums.verify_file(folder / name, checksum)
     return folder
-
-
-def _copy(source: Published, version: int, name: str, checksum: checksums.Checksum, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    source.copy(version, name, path)
-    try:
-        checksums.verify_file(path, checksum)
-    except DamagedFileError:
-        path.unlink()
-        raise DamagedFileError(f"{name} of step {version} is damaged: it fails its checksum") from None

@@ -8,6 +8,7 @@ import shutil
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -54,6 +55,13 @@ class Published(ABC):
     @abstractmethod
     def copy(self, version: int, name: str, path: Path) -> None:
         """`path` may hold the start of the file already."""
+
+    def copy_checked(self, version: Any, name: str, checksum: checksums.Checksum, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.copy(version, name, path)
+        if checksums.of_file(path) != checksum:
+            path.unlink()
+            raise DamagedFileError(f"the copy of {name} ({version}) fails its checksum")
 
     def chain(self, version: int) -> list[int]:
         """The whole version that this one rests on, and then the patches that lead to it."""

@@ -12,7 +12,7 @@ from contracts.config.env import EnvConfig
 from contracts.records import Body, Message, Rollout
 from inflight_common.runtime.wakeup import Wakeup
 from orchestrator.protocol import messages
-from orchestrator.scheduling.workers.handle import Death, WorkerHandle
+from orchestrator.scheduling.workers.handle import Death, Worker
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 
@@ -37,7 +37,7 @@ class Trial:
 
 @dataclass
 class _RunningGroup:
-    worker: WorkerHandle
+    worker: Worker
     ended: int = 0
     outcome: messages.ScoredGroup | str | None = None
 
@@ -77,7 +77,7 @@ class TrialRunner:
                 self._fail(list(self._open.values()), f"the server {report.url} failed: {report.reason}")
         self._wakeup.notify()
 
-    def on_restart(self, worker: WorkerHandle, death: Death) -> None:
+    def on_restart(self, worker: Worker, death: Death) -> None:
         lost = [group for group in self._open.values() if group.worker is worker]
         self._fail(lost, f"its worker had to be restarted, since {death.cause}.\n{death.output}".rstrip())
 

@@ -31,8 +31,9 @@ def local_parts(config: Config, arguments: Sequence[str], gpus: Sequence[str], e
             "[cluster.slurm], start `inference`, `trainer` and `orchestrator` by hand, or set trainer.nodes to 1."
         )
     roles = ["inference", "trainer", "orchestrator"] if config.starts_server else ["trainer", "orchestrator"]
-    if config.cluster.inference_gpus and (config.inference.urls or not gpus):
+    if config.cluster.inference_gpus and (config.inference.urls or config.inference.joined_only or not gpus):
         cause = "inference.urls names the servers, so none is started" if config.inference.urls else "no GPU is visible"
+        cause = "inference.joined_only starts no server" if config.inference.joined_only else cause
         raise ConfigError(f"cluster.inference_gpus is set, but {cause}. Remove it.")
     if gpus:
         _check_fit("trainer.ranks", config.trainer.ranks, gpus)

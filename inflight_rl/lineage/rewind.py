@@ -18,7 +18,9 @@ def rewind(run: Path, step: int) -> int:
     if not folder.origin <= step <= trained:
         raise ConfigError(f"{run} has no step {step}. Choose from {folder.origin} to {trained}.")
     checkpoints = files.numbered(folder.checkpoints)
-    base = next((each for each in checkpoints[::-1] if each <= step and checksums.is_intact(folder.checkpoint(each))), 0)
+    base = next(
+        (each for each in checkpoints[::-1] if each <= step and checksums.is_intact(folder.checkpoint(each))), 0
+    )
     try:
         folder.position(step)
         for replayed in range(base + 1, step + 1):

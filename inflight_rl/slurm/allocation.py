@@ -5,12 +5,14 @@ import os
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loguru import logger
 
 from contracts.config import Config
 from contracts.config.cluster import SlurmConfig
+from contracts.config.orchestrator import host_and_port
+from contracts.joining.address import KEY_VARIABLE
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, ExitCode, RunError
@@ -21,6 +23,7 @@ from inflight_rl.supervisor.part import Part
 from inflight_rl.supervisor.supervisor import Supervisor
 
 _TIME_IS_UP = signal.SIGUSR1  # the job's script asks Slurm for it
+_WITHOUT_GPUS = ("env", "-u", "SLURM_GPUS_PER_NODE")  # srun would ask for those of the first component
 _LOCK_LEASE_S = 300  # NFS keeps a dead host's locks for about 90 s
 
 
@@ -35,8 +38,8 @@ def check_in_job(config: Config) -> None:
         raise ConfigError("--in-job is for a config with [cluster.slurm], inside a Slurm job. Leave it out.")
 
 
-def allocated_nodes() -> list[Node]:
-    listed = os.environ["SLURM_JOB_NODELIST"]
+def allocated_nodes(variable: str = "SLURM_JOB_NODELIST") -> list[Node]:
+    listed = os.environ[variable]
     # A node's name in Slurm need not be one that resolves.
     described = ask_slurm("sinfo", "--all", "--Node", "--noheader", "--format=%N %o", f"--nodes={listed}")
     addresses = dict(line.split() for line in described.splitlines())
@@ -64,6 +67,18 @@ def node_parts(config: Config, slurm: SlurmConfig, arguments: Sequence[str], nod
         *(_on_node(node, "inference", arguments) for node in serving),
         *(_on_node(node, "trainer", arguments) for node in training),
         Part("orchestrator", [*arguments, f"--inference.urls={json.dumps(urls)}"] if urls else arguments),
+    ]
+
+
+def worker_parts(config: Config, key: str) -> list[Part]:
+    """On the nodes of the job's second component. They join the orchestrator, which is on the job's first node."""
+    tls, port = config.orchestrator.tls, host_and_port(config.orchestrator.listen or "")[1]
+    arguments = [f"--join=http{'s' * bool(tls)}://{allocated_nodes()[0].address}:{port}"]
+    arguments += [f"--certificate={tls.certificate_file}"] if tls else []
+    parts = [_on_node(node, "worker", arguments) for node in allocated_nodes("SLURM_JOB_NODELIST_HET_GROUP_1")]
+    return [
+        replace(part, variables={KEY_VARIABLE: key}, launcher=[*_WITHOUT_GPUS, *part.launcher, "--het-group=1"])
+        for part in parts
     ]
 
 

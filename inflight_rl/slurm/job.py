@@ -93,7 +93,8 @@ def _options(config: Config, slurm: SlurmConfig) -> Iterator[str]:
     yield "--ntasks-per-node=1"
     if slurm.gpus_per_node:
         yield f"--gpus-per-node={slurm.gpus_per_node}"
-    yield from [f"--cpus-per-task={slurm.cpus_per_node}"] if slurm.cpus_per_node else ["--exclusive", "--mem=0"]
+    cpus = [f"--cpus-per-task={slurm.cpus_per_node}"] if slurm.cpus_per_node else ["--exclusive", "--mem=0"]
+    yield from cpus
     for name in ("partition", "account", "time"):
         if value := getattr(slurm, name):
             yield f"--{name}={value}"
@@ -102,6 +103,10 @@ def _options(config: Config, slurm: SlurmConfig) -> Iterator[str]:
     yield f"--output={output.replace('%', '%%')}"
     yield "--open-mode=append"
     yield from slurm.options
+    if slurm.worker_nodes:  # a component of their own, which takes the name, the account and the time from the first
+        yield from ("hetjob", f"--nodes={slurm.worker_nodes}", "--ntasks-per-node=1", *cpus)
+        if partition := slurm.worker_partition or slurm.partition:
+            yield f"--partition={partition}"
 
 
 def _directive(option: str) -> str:
@@ -113,6 +118,8 @@ def _directive(option: str) -> str:
 
 
 def _layout_in_words(config: Config, slurm: SlurmConfig) -> Iterator[str]:
+    if slurm.worker_nodes:
+        yield f"A second component of {slurm.worker_nodes} nodes runs `rl worker`, which joins the orchestrator."
     if node_count(config, slurm) == 1:
         yield "This starts and supervises every part on the one node. After a requeue it resumes the run."
         return
@@ -125,6 +132,8 @@ def _layout_in_words(config: Config, slurm: SlurmConfig) -> Iterator[str]:
 
 def _check_layout(config: Config, slurm: SlurmConfig) -> None:
     """Refuse now what would otherwise fail after hours in the queue."""
+    if slurm.worker_nodes and not (config.orchestrator.listen or "").startswith(("0.0.0.0:", "[::]:")):
+        raise ConfigError('orchestrator.listen names a host, but Slurm chooses the hosts. Write it as "0.0.0.0:7000".')
     if node_count(config, slurm) == 1:
         local_parts(config, [], [str(index) for index in range(slurm.gpus_per_node)])
         return

@@ -19,7 +19,7 @@ from inflight_rl.supervisor.part import Child, Part
 
 class RestartGroup:
     def __init__(self, parts: Sequence[Part], config: Config, folder: RunFolder, may_restart: Callable[[], bool]):
-        self.role = parts[0].role
+        self.role, self.only_serves = parts[0].role, parts[0].only_serves
         self.children: list[Child] = []
         self._parts, self._config, self._folder, self._may_restart = parts, config.cluster, folder, may_restart
         self._policy = RestartPolicy(config.cluster.max_restarts, config.cluster.restart_backoff_s)
@@ -30,9 +30,8 @@ class RestartGroup:
 
     @property
     def finished(self) -> bool:
-        """A server has no work of its own to finish."""
         ended_well = bool(self.children) and all(child.finished for child in self.children)
-        return self.role != "inference" and self._restart_at is None and ended_well
+        return not self.only_serves and self._restart_at is None and ended_well
 
     def start(self, preloader: Preloader | None = None) -> None:
         self.children, self._restart_at = [], None

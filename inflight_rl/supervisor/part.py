@@ -17,7 +17,7 @@ from inflight_common.runtime.watchdog import Watchdog, is_stopped
 
 @dataclass(frozen=True)
 class Part:
-    role: str  # "orchestrator", "trainer" or "inference"
+    role: str  # "orchestrator", "trainer", "inference" or "worker"
     arguments: Sequence[str]
     variables: Mapping[str, str] = field(default_factory=dict)
     host: str | None = None
@@ -30,7 +30,14 @@ class Part:
         return f"{name} on {self.host}" if self.host else name
 
     @property
+    def only_serves(self) -> bool:
+        """It has no work of its own to finish."""
+        return self.role in ("inference", "worker")
+
+    @property
     def command(self) -> list[str]:
+        if self.role == "worker":
+            return python_command("inflight_rl", "worker", *self.arguments)
         return python_command(self.role, *self.arguments)
 
 
@@ -54,10 +61,12 @@ class Child(ManagedProcess):
         if self.finished:
             return "finished"
         if self._listed is None:
-            return "starting"
+            return "running" if self.part.role == "worker" else "starting"
         return "silent" if self.watchdog.doubtful else self._listed.state
 
     def look(self, listed: Sequence[Process]) -> None:
+        if self.part.role == "worker":  # its heartbeat goes to the orchestrator
+            return
         own = (each for each in listed if each.life == self.life and each.role == self.part.role)
         self._listed = next(own, self._listed)
         self.watchdog.look(self._listed and self._listed.beat)

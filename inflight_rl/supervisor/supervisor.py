@@ -83,7 +83,7 @@ class Supervisor:
                 group.tend(listed)
             if (parts := [part for group in self._groups for part in group.as_listed()]) != shown:
                 self._listing.update(parts=(shown := parts))
-            working = [group for group in self._groups if not group.finished and group.role != "inference"]
+            working = [group for group in self._groups if not (group.finished or group.only_serves)]
             if not working:
                 return True
             if not last_wait and any(group.finished for group in self._groups):

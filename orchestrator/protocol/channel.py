@@ -5,14 +5,14 @@ Every rollout crosses it twice, so it uses asyncio's streams: anyio's take two t
 
 import asyncio
 import socket
-import struct
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-_LENGTH = struct.Struct("<I")
+from inflight_common.framing import append_frame, take_frames
+
 _READ_BYTES = 1 << 18  # at a time, so that a flood of long rollouts can't hold the loop
 
 T = TypeVar("T")
@@ -40,15 +40,12 @@ class Outbox(Generic[T]):
 
     def __init__(self) -> None:
         self._pending = bytearray()
-        self._encoder = msgspec.msgpack.Encoder()
         self._stream: Stream | None = None
 
     def put(self, message: T) -> None:
         if self._stream and not self._pending:
             asyncio.get_running_loop().call_soon(self._send, self._stream)
-        payload = self._encoder.encode(message)
-        self._pending += _LENGTH.pack(len(payload))
-        self._pending += payload
+        append_frame(self._pending, message)
 
     async def flush(self, stream: Stream) -> None:
         """Returns once all that was put has left this process."""
@@ -78,11 +75,5 @@ async def receive(stream: Stream, kind: Any) -> AsyncIterator[Any]:
     with suppress(OSError):
         while data := await stream.reader.read(_READ_BYTES):
             buffer += data
-            start = 0
-            while len(buffer) - start >= _LENGTH.size:
-                end = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
-                if end > len(buffer):
-                    break
-                yield decoder.decode(buffer[start + _LENGTH.size : end])
-                start = end
-            del buffer[:start]
+            for frame in take_frames(buffer):
+                yield decoder.decode(frame)

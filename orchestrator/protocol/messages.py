@@ -68,6 +68,7 @@ class Load(Struct, kw_only=True):
     routed_experts: bool = False  # record them too
     log: str = ""  # its own file
     json_logs: bool = False
+    loopback: str | None = None  # on a host that joined: the orchestrator's, which a server's loopback address means
 
     @property
     def patience_s(self) -> float:

@@ -24,7 +24,7 @@ from orchestrator.scheduling.failures import FailurePolicy
 from orchestrator.scheduling.log.write_ahead import Chunk, StepEnd, Transaction
 from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 from orchestrator.scheduling.servers.fleet import Fleet, Server
-from orchestrator.scheduling.workers.handle import Death, WorkerHandle
+from orchestrator.scheduling.workers.handle import Death, Worker
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 _COUNTED_AS = {"failed": "replaced", "unusable": "skipped", "constant": "filtered", "evicted": "evictions"}
@@ -36,7 +36,7 @@ class _Open:
     """Where an open group runs. Its state is the scheduler's."""
 
     ticket: events.Ticket
-    worker: WorkerHandle
+    worker: Worker
     usual_server: str | None = None
     running: dict[int, Server | None] = field(default_factory=dict)
     started: set[int] = field(default_factory=set)
@@ -112,8 +112,8 @@ class Driver:
             case messages.ScoredGroup() if group := self._open.get(report.group_id):
                 self._on_scored(group, report)
 
-    def on_restart(self, worker: WorkerHandle, death: Death) -> None:
-        self.metrics.count(worker.label, "worker_restarts")
+    def on_restart(self, worker: Worker, death: Death) -> None:
+        self.metrics.count(worker.label, "worker_restarts", death.counts)
         groups = [group for group in self._open.values() if group.worker is worker]
         lost = {group.ticket: group.started for group in groups}
         charged = self.failures.blame(death, lost)
@@ -217,7 +217,7 @@ class Driver:
             raise ConfigError(f"environment {ticket.env}: {failure.summary}")
         verdict = self.failures.decide(ticket, failure)
         if failure.kind == "too_long":
-            least = min(server.max_model_len or math.inf for server in self._fleet.servers.values())
+            least = min((server.max_model_len or math.inf for server in self._fleet.servers.values()), default=0)
             self.handle(events.ExampleUnusable(failure.group_id, lasting=least >= self._config.model.max_seq_len))
         elif verdict == "set_aside":
             self.handle(events.LaneSetAside(ticket.env))

@@ -51,9 +51,12 @@ class Pruner:
         folder, fleet, evals, keep = self._folder, self._fleet, self._evals, self._config.keep
         best = evals.best(keep.best_weights) if evals else []
         held = {*best, *fleet.needed_versions(), self._config.sft_steps}  # the last is the KL penalty's reference
+        followed = fleet.published
+        if self._config.weights.transfer == "patches":  # a server that is behind would have to fetch a whole copy
+            followed = min([followed, *(s.version for s in fleet.servers.values() if s.joined and s.version)])
 
         def needed(version: int) -> bool:
-            return version >= fleet.published or version in held or bool(evals and evals.needs(version))
+            return version >= followed or version in held or bool(evals and evals.needs(version))
 
         await anyio.to_thread.run_sync(prune, folder, keep, expired_weights(folder, keep, needed), best)
 

@@ -75,7 +75,8 @@ class LoadedEnvs:
         code = _digest([loaded.code, without_references(own)])
         sections = config.model, config.limits, config.orchestrator.sampling_of(env), config.inference
         # The servers' addresses may be new at each start, as under Slurm.
-        settings = [section.model_dump(mode="json", exclude={"urls", "host", "port"}) for section in sections]
+        placing = {"urls", "host", "port", "joined_only"}
+        settings = [section.model_dump(mode="json", exclude=placing) for section in sections]
         conditions = _digest([code, *settings])
         return LaneSpec(
             env.label, loaded.rows.count, env, code=code, conditions=conditions, levels=self._levels[env.label]

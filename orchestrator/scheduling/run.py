@@ -1,6 +1,7 @@
 """A training run's orchestrator: its parts, wired together."""
 
 import gc
+from contextlib import nullcontext
 from functools import partial
 from typing import Self
 
@@ -20,6 +21,9 @@ from orchestrator.scheduling.core import events
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.driver import Driver
 from orchestrator.scheduling.evaluation.schedule import EvalSchedule
+from orchestrator.scheduling.joining.port import Attendants, Port
+from orchestrator.scheduling.joining.servers import JoinedServer
+from orchestrator.scheduling.joining.workers import JoinedWorkers
 from orchestrator.scheduling.log.writer import LogWriter
 from orchestrator.scheduling.pruning import Pruner
 from orchestrator.scheduling.reporting.live_status import publish_live_status
@@ -37,13 +41,14 @@ from orchestrator.scheduling.workers.pool import WorkerPool
 
 async def orchestrate(config: Config, folder: RunFolder) -> None:
     pool = pool_for(config, folder)
-    async with tracking(config, folder), pool.running():
+    opening = Port(config, folder).open() if config.orchestrator.listen and config.orchestrator.env else nullcontext()
+    async with tracking(config, folder), opening as port, pool.running():
         gc.freeze()  # what is loaded by now lives for good, and scanning it would stall the loop
         if config.sft:
             await follow_supervised_steps(config, folder)
         if config.orchestrator.env:
             run = await Orchestrator.restored(config, folder, pool)
-            await run.run()
+            await run.run(port)
 
 
 def pool_for(config: Config, folder: RunFolder) -> WorkerPool:
@@ -55,6 +60,7 @@ def pool_for(config: Config, folder: RunFolder) -> WorkerPool:
         lineage=folder.lineage,
         logs=folder.logs,
         registry=folder.processes,
+        takes_joiners=True,
     )
 
 
@@ -83,7 +89,7 @@ class Orchestrator:
 
         return cls(config, folder, pool, writer, await anyio.to_thread.run_sync(restore))
 
-    async def run(self) -> None:
+    async def run(self, port: Port | None = None) -> None:
         config, folder, fleet, driver = self._config, self._folder, self._fleet, self._driver
         fleet.publish(await newest_weights(config, folder, self._scheduler.served_version))
         if fleet.published > config.sft_steps:
@@ -97,6 +103,8 @@ class Orchestrator:
                 backend = VllmClient(client, url, key, config.inference)
                 transfer = SharedFolder(folder.weights, config.model.name, backend.rebuild)
                 start(ServerSync(server, backend, transfer, fleet, config, folder.lineage).run)
+            if port:
+                port.admit(self._attendants())
             start(watch_for_outage, fleet, config.inference, lambda: folder.processes.is_restarting("inference"))
             start(publish_live_status, self._scheduler, fleet, driver.metrics, outages, lambda: evals and evals.running)
             start(self._printer.monitor.watch, driver.metrics.collecting)
@@ -111,6 +119,12 @@ class Orchestrator:
         await pruner.prune_all()
         if not supervision()[0]:  # a supervisor shows it, once every part has ended
             self._printer.show_summary(fleet.published)
+
+    def _attendants(self) -> Attendants:
+        return {
+            "server": lambda visit: JoinedServer(self._config, self._folder, self._fleet, visit).attend(),
+            "worker": lambda visit: JoinedWorkers(self._pool, visit).attend(),
+        }
 
     def _schedule_evaluations(self) -> EvalSchedule | None:
         orchestrator = self._config.orchestrator

@@ -47,7 +47,8 @@ def _sample(examples: Examples) -> bytes:
 def _hashes(examples: Examples, count: int) -> tuple[bytes, bytes]:
     """Of the first `count` rows. Both are empty if that would take too long, as with rows made on demand."""
     source = source_of(examples)
-    limit_s = _STORED_S if is_table(source) or isinstance(source, list | tuple) else _ON_DEMAND_S
+    is_stored = is_table(source) or isinstance(source, list | tuple) or getattr(source, "is_stored", False)
+    limit_s = _STORED_S if is_stored else _ON_DEMAND_S
     contents, ids, start, size, started = bytearray(), bytearray(), 0, _SAMPLED_ROWS, time.monotonic()
     while start < count:
         if would_overrun(started, start, count, limit_s):

@@ -68,7 +68,8 @@ class Groups:
         self._open: dict[int, _Group] = {}
         self._user_tasks = Tasks(activity)
         self._scorer = Scorer(env, settings, self._user_tasks)
-        self._teacher = TeacherClient(settings.teacher, settings.scoring_timeout_s) if settings.teacher else None
+        teacher = settings.teacher
+        self._teacher = TeacherClient(teacher, settings.scoring_timeout_s, settings.loopback) if teacher else None
 
     def run(self, job: RunRollout) -> None:
         if job.group_id not in self._open:

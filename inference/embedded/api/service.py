@@ -164,3 +164,4 @@ class Service:
         self.refusal = _CLOSING
         for job in self.jobs.copy():
             job.interrupt(ApiError(self.refusal, 503))
+        self._until_closed.close()

@@ -88,6 +88,7 @@ class StepMetrics:
         shares = {reason: seconds / (step_s * self._slots) for reason, seconds in self._slot_s.items()}
         lags = sorted(self._lags_s) or [0.0]
         servers = self._fleet.servers.values()
+        late = [server for server in servers if server.lagging and self._fleet.ahead_of(server)]
         row = {
             **{key: sum(env[key] for env in envs.values()) for key in (*_COUNTED, *_GAUGES, "tokens_per_s")},
             "step_s": step_s,
@@ -97,7 +98,7 @@ class StepMetrics:
             "loop_lag_p99_s": lags[len(lags) * 99 // 100],
             "loop_lag_max_s": lags[-1],
             "servers": len(self._fleet.routes),
-            "reload_s": max((s.reload_s for s in servers if s.reload_s is not None), default=None),
+            "reload_s": max((s.reload_s for s in servers if s.reload_s is not None and s not in late), default=None),
             "probe_gap": max((s.probe_gap for s in servers if s.probe_gap is not None), default=None),
             "env": envs,
         }

@@ -23,11 +23,14 @@ class Server:
     reload_s: float | None = None
     probe_gap: float | None = None
     rollouts: int = 0  # in flight, that were sent its way
+    joined: bool = False
+    lagging: bool = False  # new groups don't wait for it to reach a version
+    draining: bool = False
     wakeup: Wakeup = field(default_factory=Wakeup)
 
     @property
     def route(self) -> Route | None:
-        if self.version is None or self.complaint:
+        if self.version is None or self.complaint or self.draining:
             return None
         return Route(self.url, self.model, self.version, max(self.version, self.loading or 0), self.copies)
 
@@ -41,6 +44,14 @@ class Fleet:
         self._send_routes = send_routes
         self._held: int | None = None
         self._ceiling: int | None = None
+
+    def add(self, url: str) -> Server:
+        self.servers[url] = Server(url, joined=True, lagging=True)
+        return self.servers[url]
+
+    def remove(self, server: Server) -> None:
+        del self.servers[server.url]
+        self.announce(lost=server)
 
     def publish(self, version: int) -> None:
         self.published = version
@@ -59,14 +70,21 @@ class Fleet:
     @property
     def held_back(self) -> bool:
         """Whether an evaluation keeps every server from the newest weights."""
-        return all(self.target(server) < self.published for server in self.servers.values())
+        return max(map(self.target, self.servers.values()), default=self.published) < self.published
 
     def served(self) -> int | None:
-        """The version that new groups open at: the newest that every server which is not held back has reached."""
-        working = [server for server in self.servers.values() if server.version is not None]
+        """The version that new groups open at: the newest that every server has reached which is neither held back nor
+        lagging. If all are lagging, the newest that any has."""
+        working = self._working()
         newest = max((self.target(server) for server in working), default=0)
-        versions = [server.version or 0 for server in working if self.target(server) == newest]
-        return min(versions, default=None)
+        current = [server for server in working if self.target(server) == newest]
+        leading = max((server.version or 0 for server in current), default=None)
+        return min((server.version or 0 for server in current if not server.lagging), default=leading)
+
+    def ahead_of(self, server: Server) -> list[Server]:
+        """Those that have reached a version which it is yet to."""
+        target = self.target(server)
+        return [each for each in self._working() if (server.version or 0) < (each.version or 0) <= target]
 
     def needed_versions(self) -> set[int]:
         servers = self.servers.values()
@@ -76,15 +94,14 @@ class Fleet:
         """The least loaded server, or the group's `usual` one, for its prefix cache, unless that is overfull."""
         fitting = [self.servers[route.url] for route in self.routes if route.serves(min_version, max_version)]
         least = min(fitting, key=lambda server: server.rollouts, default=None)
-        if least and usual and self.servers[usual] in fitting:
-            excess = self.servers[usual].rollouts - least.rollouts
+        if least and (known := self.servers.get(usual or "")) and known in fitting:
+            excess = known.rollouts - least.rollouts
             if excess < max(slack, least.rollouts // 4):
-                return self.servers[usual]
+                return known
         return least
 
     def complain(self, complaint: ServerFailed) -> None:
-        server = self.servers[complaint.url]
-        if server.route:
+        if (server := self.servers.get(complaint.url)) and server.route:
             server.complaint = complaint
             self.announce()
 
@@ -94,13 +111,18 @@ class Fleet:
         self._send_routes(SetRoutes(self.routes, [lost.url] if lost else []))
         self._retarget()
 
+    def _working(self, also: Server | None = None) -> list[Server]:
+        return [
+            each for each in self.servers.values() if (each.version is not None or each is also) and not each.draining
+        ]
+
     def _holders(self, joining: Server) -> list[Server]:
         if self._held is None:
             return []
         held = self._held
-        working = [server for server in self.servers.values() if server.version is not None or server is joining]
+        working = self._working(also=joining)
         # Those still at or below the version come first: any other would have to go back.
-        working.sort(key=lambda server: max(server.version or 0, server.loading or 0) > held)
+        working.sort(key=lambda server: (max(server.version or 0, server.loading or 0) > held, server.lagging))
         return working[: max(1, len(working) // _HELD_SHARE)]
 
     def _retarget(self) -> None:

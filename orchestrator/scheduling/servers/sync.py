@@ -177,6 +177,6 @@ async def watch_for_outage(fleet: Fleet, config: InferenceConfig, is_restarting:
             if not await _comes_back_by_loading(fleet, config):
                 servers = fleet.servers.values()
                 causes = [f"{s.url}: {s.complaint.reason if s.complaint else s.trouble}" for s in servers]
-                raise RunError(f"{error} ({'; '.join(causes)})") from None
+                raise RunError(f"{error} ({'; '.join(causes) or 'none has joined'})") from None
         starting = not fleet.routes
         await fleet.changed.until(lambda: not fleet.routes)

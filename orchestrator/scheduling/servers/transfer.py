@@ -30,6 +30,11 @@ def described(weights: Weights, version: int, path: str) -> StagedWeights:
     return StagedWeights(path, weights.manifest(version), published)
 
 
+async def check_published(weights: Weights, version: int) -> None:
+    if version:
+        await anyio.to_thread.run_sync(weights.check, version, abandon_on_cancel=True)
+
+
 class SharedFolder:
     """The server sees the run folder under the same path, so only patches need any work."""
 
@@ -45,5 +50,4 @@ class SharedFolder:
         return staged
 
     async def check(self, version: int) -> None:
-        if version:
-            await anyio.to_thread.run_sync(self._weights.check, version, abandon_on_cancel=True)
+        await check_published(self._weights, version)

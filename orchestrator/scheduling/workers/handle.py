@@ -51,12 +51,21 @@ class Death:
     cause: str
     suspects: set[activity.Owner] = field(default_factory=set)  # whose code was running
     output: str = ""  # the end of its log
+    counts: bool = True  # as a restart; not if its groups only waited there for a worker to join
+
+
+class Worker(Protocol):
+    label: str
+    open_groups: int
+    ready: bool
+
+    def send(self, command: Command) -> None: ...
 
 
 class Listener(Protocol):
     def on_report(self, report: Report) -> None: ...
 
-    def on_restart(self, worker: "WorkerHandle", death: Death) -> None:
+    def on_restart(self, worker: Worker, death: Death) -> None:
         """All that the worker held is gone."""
 
 
@@ -182,6 +191,8 @@ class WorkerHandle:
                 self.ready = True
                 self._policy.progressed()
                 self._accept(report)
+                if self.listener:
+                    self.listener.on_report(report)
             case LoadFailed():
                 raise ConfigError(f'the environment "{self.label}" did not load: {report.message}')
             case Notice(message) if message not in self._notices:  # a restarted worker repeats them

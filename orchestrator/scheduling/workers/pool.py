@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,8 @@ from inflight_common.runtime.preloading import CAN_FORK, Preloader
 from inflight_common.runtime.vitals import vitals
 from inflight_common.runtime.waiting import Wait
 from orchestrator.protocol.messages import Load, Loaded, Sampling, SetRoutes, Teacher
-from orchestrator.scheduling.workers.handle import WORKER_VARIABLES, Listener, WorkerHandle
+from orchestrator.scheduling.workers.handle import WORKER_VARIABLES, Death, Listener, Worker, WorkerHandle
+from orchestrator.scheduling.workers.remote import Vacancy
 from orchestrator.scheduling.workers.sharing import SHARED_MODULES, shares_imports
 
 
@@ -35,12 +36,17 @@ class WorkerPool:
         registry: Processes | None,
         seeded: bool = True,
         eval_on_training: bool = False,
+        takes_joiners: bool = False,
+        joined_to: str | None = None,
     ) -> None:
-        """Someone else's API may refuse calls that are `seeded`."""
+        """Someone else's API may refuse calls that are `seeded`. `joined_to` is the host of a run that we joined."""
+        self.listener: Listener | None = None
         self.logs = logs.absolute()
         self._routes = SetRoutes([], [])
+        self._route_takers: list[Callable[[SetRoutes], None]] = []  # the hosts that joined
         self._workers: dict[tuple[str, bool], list[WorkerHandle]] = {}  # by label, and whether for evaluation
-        self._all: list[WorkerHandle] = []
+        self._takers: dict[tuple[str, bool], list[Worker]] = {}  # of new groups, here or on those hosts
+        self.own: list[WorkerHandle] = []
         self._sharing: list[WorkerHandle] = []  # those that can be forked from one import
         heartbeat_s = config.cluster.heartbeat_timeout_s
         seed = config.seed if seeded else None
@@ -49,22 +55,26 @@ class WorkerPool:
         for env in [*trained, *(env for env in evaluated if env not in trained)]:
             workers = []
             for index in range(env.workers):
-                name = f"env-{len(self._all) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
+                name = f"env-{len(self.own) + index}-{re.sub(r'[^A-Za-z0-9_.-]', '_', env.label)[:64]}"
                 settings = worker_settings(config, env, index, env in evaluated, key, lineage, self.logs, seed)
                 settings.eval_on_training = eval_on_training
                 settings.read_levels = adapts_difficulty and env in trained and index == 0
+                if joined_to:  # the run checks each by itself, and has the levels
+                    settings.loopback, settings.fingerprint_rows, settings.read_levels = joined_to, True, False
                 workers.append(WorkerHandle(name, settings, env.own_venv, registry, lambda: self._routes, heartbeat_s))
-            self._all += workers
+            self.own += workers
             self._sharing += workers if CAN_FORK and shares_imports(env) else []
+            takers: list[Worker] = [Vacancy(env.label)] if takes_joiners and env.joined_only else [*workers]
             for evaluation, envs in ((False, trained), (True, evaluated)):
                 if env in envs:
                     self._workers[env.label, evaluation] = workers
+                    self._takers[env.label, evaluation] = takers.copy()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enters once every environment has loaded."""
         async with self._preloading() as preloader, anyio.create_task_group() as tasks:
-            for worker in self._all:
+            for worker in self.own:
                 tasks.start_soon(worker.run, preloader if worker in self._sharing else None)
             # Each worker has a deadline of its own.
             await Wait("the workers to load their environments", math.inf, "").until(self._all_loaded, poll_s=0.01)
@@ -87,27 +97,65 @@ class WorkerPool:
             await preloader.aclose(0)
 
     def _all_loaded(self) -> bool:
-        count = sum(worker.loaded is not None for worker in self._all)
-        doing("loading environments", count, len(self._all))
-        return count == len(self._all)
+        count = sum(worker.loaded is not None for worker in self.own)
+        doing("loading environments", count, len(self.own))
+        return count == len(self.own)
 
     def report_to(self, listener: Listener) -> None:
-        for worker in self._all:
+        self.listener = listener
+        for worker in self.own:
             worker.listener = listener
+
+    def has(self, env: str, evaluation: bool) -> bool:
+        return (env, evaluation) in self._workers
+
+    def uses_of(self, worker: WorkerHandle) -> list[bool]:
+        return [evaluation for (_, evaluation), workers in self._workers.items() if worker in workers]
 
     def loaded(self, env: str, evaluation: bool) -> Loaded:
         loaded = self._workers[env, evaluation][0].loaded
         assert loaded is not None
         return loaded
 
-    def least_busy(self, env: str, evaluation: bool) -> WorkerHandle:
+    def least_busy(self, env: str, evaluation: bool) -> Worker:
         """One that is loading is the last resort: it holds no group, and may need minutes."""
-        return min(self._workers[env, evaluation], key=lambda worker: (not worker.ready, worker.open_groups))
+        return min(self._takers[env, evaluation], key=lambda worker: (not worker.ready, worker.open_groups))
 
     def set_routes(self, routes: SetRoutes) -> None:
         self._routes = routes
-        for worker in self._all:
+        for worker in self.own:
             worker.send(routes)
+        for send in self._route_takers:
+            send(routes)
+
+    @contextmanager
+    def routes_sent_to(self, send: Callable[[SetRoutes], None]) -> Iterator[None]:
+        send(self._routes)
+        self._route_takers.append(send)
+        try:
+            yield
+        finally:
+            self._route_takers.remove(send)
+
+    def add(self, worker: Worker, uses: Sequence[bool]) -> None:
+        lists = [self._takers[worker.label, evaluation] for evaluation in uses]
+        for takers in lists:
+            takers.append(worker)
+        for first, *_ in lists:
+            if isinstance(first, Vacancy) and first.open_groups and self.listener:
+                first.has_told = False
+                self.listener.on_restart(first, Death("blameless", "a worker has joined", counts=False))
+
+    def retire(self, workers: Sequence[Worker]) -> None:
+        """They get no new groups."""
+        for takers in self._takers.values():
+            takers[:] = [each for each in takers if each not in workers]
+
+    def lose(self, workers: Sequence[Worker], death: Death) -> None:
+        self.retire(workers)
+        for worker in workers:
+            if self.listener:
+                self.listener.on_restart(worker, death)
 
 
 def worker_settings(

@@ -68,7 +68,7 @@ class Failover:
 
 class Router:
     def __init__(self, settings: Load, report: Callable[[ServerFailed], None]) -> None:
-        self._connections = Connections(settings.key)
+        self._connections = Connections(settings.key, settings.loopback)
         self._context = Context(self._connections, settings.max_seq_len)
         self._lineage = settings.lineage
         self._seed = None if settings.seed is None else f"{settings.seed} {settings.label}"

@@ -16,9 +16,9 @@ _FIRST_BACKOFF_S = 0.25
 
 
 class TeacherClient:
-    def __init__(self, teacher: Teacher, timeout_s: float) -> None:
+    def __init__(self, teacher: Teacher, timeout_s: float, loopback: str | None = None) -> None:
         self._url = teacher.url
-        self._connections = Connections(teacher.key)
+        self._connections = Connections(teacher.key, loopback)
         self._timeout_s = timeout_s
 
     async def grade(self, calls: Sequence[Call]) -> None:

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 from string import ascii_uppercase
@@ -38,13 +37,12 @@ class Choice(Grader):
     choices_column: str | list[str] | None = None
     first_choice: Literal[0, 1] | None = None  # where answers are positions
 
-    def prepare(self, questions: Sequence[Question]) -> None:
-        for question in questions:
-            choices = self._choices(question.row)
-            question.answers = [self._letter(answer, choices, question.row) for answer in question.answers]
-            if choices:
-                listed = "\n".join(f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False))
-                question.messages[-1]["content"] += f"\n\n{listed}\n\n{_INSTRUCTION}"
+    def complete(self, question: Question) -> None:
+        choices = self._choices(question.row)
+        question.answers = [self._letter(answer, choices, question.row) for answer in question.answers]
+        if choices:
+            listed = "\n".join(f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False))
+            question.messages[-1]["content"] += f"\n\n{listed}\n\n{_INSTRUCTION}"
 
     async def matches(self, reply: str, answer: str, question: Question) -> bool:
         marked = marked_text(reply)

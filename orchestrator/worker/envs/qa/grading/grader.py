@@ -10,8 +10,11 @@ from orchestrator.worker.envs.qa.question import Question
 class Grader(Struct, kw_only=True, dict=True):
     """Its fields are its keys in `args`."""
 
+    def complete(self, question: Question) -> None:
+        """May change a question as it is read."""
+
     def prepare(self, questions: Sequence[Question]) -> None:
-        """Refuse, by its row, any answer that can't be graded. May complete the questions."""
+        """Refuse, by its row, any answer that can't be graded."""
 
     async def matches(self, reply: str, answer: str, question: Question) -> bool:
         raise NotImplementedError

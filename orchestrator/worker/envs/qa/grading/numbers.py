@@ -13,6 +13,7 @@ from inflight_grading.notation import plain_number, read_terms
 from inflight_grading.values import states_value
 from orchestrator.worker.envs.qa.grading.grader import Grader
 from orchestrator.worker.envs.qa.question import Question
+from orchestrator.worker.envs.qa.reading.rows import Row
 
 Tolerance = Annotated[float, Meta(ge=0, lt=1)]  # relative
 
@@ -22,27 +23,26 @@ class Number(Grader):
     decimal_mark: Literal[".", ","] | None = None
 
     def prepare(self, questions: Sequence[Question]) -> None:
-        answers = [(question.row, answer) for question in questions for answer in question.answers]
-        readings = [{mark: _answer_value(answer, mark) for mark in ".,"} for _, answer in answers]
+        unreadable: dict[str, tuple[Row, str]] = {}  # by decimal mark, the first answer that is no number with it
+        telling, unsure = set[str](), None
+        for row, answer in ((question.row, answer) for question in questions for answer in question.answers):
+            values = {mark: _answer_value(answer, mark) for mark in ".,"}
+            readable = [mark for mark in values if values[mark] is not None]
+            unreadable = dict.fromkeys(values.keys() - readable, (row, answer)) | unreadable
+            telling.update(readable if len(readable) == 1 else ())
+            if not unsure and values["."] != values[","] and "," in answer:
+                unsure = row.place, answer
         if self.decimal_mark is None:
-            telling = {
-                "." if each[","] is None else "," for each in readings if (each["."] is None) != (each[","] is None)
-            }
             self.decimal_mark = "," if telling == {","} else "."
-            unsure = [
-                pair for pair, each in zip(answers, readings, strict=True) if each["."] != each[","] and "," in pair[1]
-            ]
             if unsure and not telling:
                 advice = 'Set decimal_mark in args to "," if that is wrong, or to "." to confirm it.'
-                logger.warning(
-                    "{}: the comma in {!r:.40} marks thousands. {}", unsure[0][0].place, unsure[0][1], advice
-                )
-        for (row, answer), reading in zip(answers, readings, strict=True):
-            if reading[self.decimal_mark] is None:
-                raise row.error(
-                    f'the answer {answer!r:.80} is not a number with the decimal mark "{self.decimal_mark}". '
-                    "Correct it, or set decimal_mark or another grader in args"
-                )
+                logger.warning("{}: the comma in {!r:.40} marks thousands. {}", *unsure, advice)
+        if self.decimal_mark in unreadable:
+            row, answer = unreadable[self.decimal_mark]
+            raise row.error(
+                f'the answer {answer!r:.80} is not a number with the decimal mark "{self.decimal_mark}". '
+                "Correct it, or set decimal_mark or another grader in args"
+            )
 
     async def matches(self, reply: str, answer: str, question: Question) -> bool:
         mark = self.decimal_mark or "."

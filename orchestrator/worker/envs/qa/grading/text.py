@@ -33,7 +33,7 @@ class Regex(Grader):
     case_sensitive: bool = False
 
     def prepare(self, questions: Sequence[Question]) -> None:
-        patterns = [(question.row.place, answer) for question in questions for answer in question.answers]
+        patterns = ((question.row.place, answer) for question in questions for answer in question.answers)
         for place, pattern in [("args", self.pattern)] if self.pattern else patterns:
             try:
                 re.compile(pattern)

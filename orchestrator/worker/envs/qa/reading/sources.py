@@ -3,6 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from inflight_common.text import decode, without_fence
 from orchestrator.worker.envs.qa.reading import delimited, objects
 from orchestrator.worker.envs.qa.reading.rows import Row
 
+_BATCH_ROWS = 1024
 _SPREADSHEET_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -68,5 +70,6 @@ def _arrow_rows(table: Any, source: str) -> Iterator[Row]:
         return [None if text == "nan" else text for text in column.cast(pyarrow.string()).to_pylist()]
 
     names = table.column_names
-    for number, cells in enumerate(zip(*map(values, table.columns), strict=True), 1):
+    batches = (zip(*map(values, batch.columns), strict=True) for batch in table.to_batches(_BATCH_ROWS))
+    for number, cells in enumerate(chain.from_iterable(batches), 1):
         yield Row(f"{source}, row {number}", list(zip(names, cells, strict=True)))
