@@ -1,6 +1,7 @@
 """A server that only sleeps, for timing and for injecting faults: `python -m testkit.sleeping_server PORT`.
 
 A prompt that is a number is the seconds to sleep. The reply's text is the label of the weights at that moment.
+A second argument is the most calls that it runs at once.
 """
 
 import asyncio
@@ -19,7 +20,8 @@ from testkit.processes import ending_with_us
 
 
 class App:
-    def __init__(self):
+    def __init__(self, at_once=2**30):
+        self._places, self._running = asyncio.Semaphore(at_once), 0
         self.state = {"label": "default", "statuses": [], "sleep_s": 0.0, "calls": 0, "loaded": [], "salts": {}}
         # A route may fail with a status, or "hang". `routes` are the latest that were asked for.
         self.state |= {"faults": {}, "paused": False, "routes": [], "metrics": ""}
@@ -51,7 +53,7 @@ class App:
             scores = [None, *({str(token): {"logprob": -1.0}} for token in request["prompt"][1:])]
             return 200, {"choices": [{"prompt_logprobs": scores}]}
         if path == "/metrics":
-            return 200, state["metrics"]
+            return 200, state["metrics"] or f'vllm:num_requests_running{{engine="0"}} {float(self._running)}'
         if path == "/weight_checker":
             return 200, {"checksums": {"dp0:weight": "".join(state["loaded"][-1:])}}
         if path in ("/pause", "/resume"):
@@ -72,7 +74,10 @@ class App:
             sleep_s = float(request["messages"][-1]["content"])
         except ValueError:
             sleep_s = state["sleep_s"]
-        await asyncio.sleep(sleep_s)
+        self._running += 1
+        async with self._places:
+            await asyncio.sleep(sleep_s)
+        self._running -= 1
         state["salts"][request.get("cache_salt", "")] = first
         choice = {
             "message": {"role": "assistant", "content": state["label"]},
@@ -122,4 +127,5 @@ def sleeping_servers(count=1, **state):
 
 
 if __name__ == "__main__":
-    uvicorn.run(App(), port=int(sys.argv[1]), lifespan="off", log_level="error", backlog=8192, interface="asgi3")
+    app = App(*map(int, sys.argv[2:]))
+    uvicorn.run(app, port=int(sys.argv[1]), lifespan="off", log_level="error", backlog=8192, interface="asgi3")

@@ -1,6 +1,7 @@
 """A trainer that only sleeps and then publishes empty weights, for timing and for injecting faults."""
 
 import math
+import random
 import threading
 import time
 from contextlib import contextmanager
@@ -12,7 +13,9 @@ from contracts.store.weights import MANIFEST, Manifest
 
 
 @contextmanager
-def sleeping_trainer(config_path, train_s=0.0, probe=lambda step: None, last_step=math.inf, poll_s=0.002):
+def sleeping_trainer(
+    config_path, train_s=0.0, probe=lambda step: None, last_step=math.inf, poll_s=0.002, weight_bytes=0
+):
     folder, stopped = RunFolder.claim(load_config(config_path)), threading.Event()
 
     def train():
@@ -27,6 +30,8 @@ def sleeping_trainer(config_path, train_s=0.0, probe=lambda step: None, last_ste
                 with files.staged_folder(folder.weights.folder(step)) as staged:
                     manifest = Manifest(version=step, lineage=folder.lineage, dtype="float32", probe=probe(step))
                     files.commit_record(staged / MANIFEST, manifest)
+                    if weight_bytes:
+                        (staged / "model.safetensors").write_bytes(random.randbytes(weight_bytes))
                     checksums.record(staged)
                 idle_since = time.monotonic()
 

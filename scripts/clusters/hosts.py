@@ -37,6 +37,16 @@ class Host:
                 [*enter, self.name, *command], stdout=file, stderr=file, env={**os.environ, **(variables or {})}
             )
 
+    def slow_down(self, mbit_per_s: float) -> None:
+        """Both ways."""
+        shaping = ["root", "tbf", "rate", f"{mbit_per_s}mbit", "burst", "16kb", "latency", "200ms"]
+        run("tc", "qdisc", "add", "dev", f"to-{self.name}", *shaping)
+        run("tc", "-netns", self.name, "qdisc", "add", "dev", "eth0", *shaping)
+
+    def connect(self, connected: bool) -> None:
+        """At the switch, so that the host itself sees nothing but silence."""
+        run("ip", "link", "set", f"to-{self.name}", *(["master", _BRIDGE] if connected else ["nomaster"]))
+
     def bytes_sent(self) -> int:
         """Over its link to the other hosts."""
         counter = "/sys/class/net/eth0/statistics/tx_bytes"

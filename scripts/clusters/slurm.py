@@ -31,7 +31,7 @@ class Job:
         self.folder = folder
 
     def field(self, name: str) -> str:
-        return str(re.findall(rf"\b{name}=(\S*)", run("scontrol", "show", "job", self.id))[0])
+        return str(re.findall(rf"\b{name}=(\S*)", run("scontrol", "show", "job", self.id))[0])  # of its first component
 
     def wait_for(self, what: str, done: Callable[[], object]) -> None:
         def done_unless_failed() -> object:
@@ -43,11 +43,16 @@ class Job:
         Wait(what, _DEADLINE_S, "").block_until(done_unless_failed, poll_s=0.5)
 
 
-def main(scratch: Path, stop: str) -> None:
-    start_slurm(make_hosts(["node1", "node2", "node3"], scratch), scratch / "slurm", _GRACE_S * (stop == "grace-time"))
+def main(scratch: Path, stop: str, workers: bool) -> None:
+    start_slurm(
+        make_hosts(["node1", "node2", "node3", "cpu1"], scratch), scratch / "slurm", _GRACE_S * (stop == "grace-time")
+    )
     folder = RunFolder(scratch / _FOLDER)
     slurm = {"inference_nodes": 1, "gpus_per_node": 1, "time": "30:00"}
+    slurm |= {"worker_nodes": 1, "worker_partition": "cpu"} if workers else {}
     slow = {"env": [{"id": "testkit.envs.echo", "args": {"delay_s": 0.5}}]}  # or it might end before it is stopped
+    if workers:
+        slow = {"listen": "0.0.0.0:7000", "env": [slow["env"][0] | {"joined_only": True}]}
     cluster = {"slurm": slurm, "heartbeat_timeout_s": 3600}  # or the part that `_stop` freezes would be restarted
     config_file = prepare(scratch, output_dir=str(folder.path), orchestrator=slow, cluster=cluster)
     train = python_command("inflight_rl", "train", str(config_file))
@@ -68,6 +73,8 @@ def main(scratch: Path, stop: str) -> None:
     print(output)
     wanted = {("node1", "orchestrator"), ("node1", "trainer"), ("node2", "trainer"), ("node3", "inference")}
     require(placed >= wanted, "two nodes trained, and the third served")
+    if workers:
+        require(output.count("has joined, for") == 2, "a node with no GPU ran the environment, before and after")
     require(0 < reached < STEPS, f"the job was stopped by {stop} at step {reached}, and requeued")
     require(f"resuming after step {reached}\n" in output, "it resumed there")
     check_result(config_file)
@@ -93,5 +100,6 @@ def _pythons() -> list[psutil.Process]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stop", choices=["pre-emption", "grace-time", "time-limit"], default="pre-emption")
+    parser.add_argument("--workers", action="store_true", help="run the environment on a node with no GPU")
     arguments = parser.parse_args()
-    run_isolated(lambda scratch: main(scratch, arguments.stop), PROGRAMS)
+    run_isolated(lambda scratch: main(scratch, arguments.stop, arguments.workers), PROGRAMS)

@@ -29,22 +29,24 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 # A requeued job waits for its old credentials to expire, by default for two minutes.
 AuthInfo=cred_expire=10
-SchedulerParameters=sched_interval=2
+SchedulerParameters=sched_interval=2,bf_interval=2
 NodeName={nodes} CPUs=2 RealMemory=1000 Gres=gpu:1
-PartitionName=spot Nodes=ALL PriorityTier=1 GraceTime={grace_s} Default=YES
-PartitionName=urgent Nodes=ALL PriorityTier=2
+NodeName={cpu_node} CPUs=2 RealMemory=1000
+PartitionName=cpu Nodes={cpu_node}
+PartitionName=spot Nodes={nodes} PriorityTier=1 GraceTime={grace_s} Default=YES
+PartitionName=urgent Nodes={nodes} PriorityTier=2
 """
 
 
 def start_slurm(hosts: Sequence[Host], folder: Path, grace_s: int) -> None:
     """Jobs in the partition `urgent` pre-empt those in `spot`, after a warning of `grace_s` unless that is 0."""
     (folder / "state").mkdir(parents=True)
-    nodes = ",".join(host.name for host in hosts)
-    (folder / "slurm.conf").write_text(_CONFIG.format(head=HEAD, folder=folder, nodes=nodes, grace_s=grace_s))
+    nodes = {"nodes": ",".join(host.name for host in hosts[:-1]), "cpu_node": hosts[-1].name}  # the last has no GPU
+    (folder / "slurm.conf").write_text(_CONFIG.format(head=HEAD, folder=folder, grace_s=grace_s, **nodes))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but version 2 would ask for systemd
     # Slurm hands out any device file as a GPU. That tests the job's requests; the training runs on the CPU.
     os.mknod("/run/gpu0", stat.S_IFCHR | 0o666, Path(os.devnull).stat().st_rdev)
-    (folder / "gres.conf").write_text("Name=gpu File=/run/gpu0\n")
+    (folder / "gres.conf").write_text(f"NodeName={nodes['nodes']} Name=gpu File=/run/gpu0\n")
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
     _start_munge(folder)
     with (folder / "controller.log").open("ab") as log:
@@ -53,7 +55,7 @@ def start_slurm(hosts: Sequence[Host], folder: Path, grace_s: int) -> None:
         (folder / host.name).mkdir()
         host.start(["slurmd", "-D"], folder / f"{host.name}.log")
     wait = Wait("Slurm's nodes to come up", 90, f"See the logs in {folder}.")
-    wait.block_until(lambda: run("sinfo", "--noheader", "--format=%T").split() == ["idle"], poll_s=1)
+    wait.block_until(lambda: set(run("sinfo", "--noheader", "--format=%T").split()) == {"idle"}, poll_s=1)
 
 
 def _start_munge(folder: Path) -> None:

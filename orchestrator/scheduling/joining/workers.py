@@ -6,7 +6,7 @@ from loguru import logger
 from contracts.joining.link import DismissalError
 from contracts.joining.messages import Dismissed, Leaving
 from orchestrator.protocol.fingerprints import what_changed
-from orchestrator.protocol.messages import Loaded
+from orchestrator.protocol.messages import Loaded, ScoredGroup
 from orchestrator.scheduling.joining.visit import Visit, refusal
 from orchestrator.scheduling.workers.handle import Death
 from orchestrator.scheduling.workers.pool import WorkerPool
@@ -23,6 +23,7 @@ class JoinedWorkers:
         self._workers: dict[int, RemoteWorker] = {}
         self._labels: set[str] = set()
         self._leaving = anyio.Event()
+        self._scored = 0
 
     async def attend(self) -> None:
         try:
@@ -33,10 +34,13 @@ class JoinedWorkers:
         except Exception:  # but not as the orchestrator itself stops
             self._pool.lose(list(self._workers.values()), Death("blameless", "its host is lost"))
             raise
+        finally:
+            logger.debug("{} has scored {} groups", self._visit.name, self._scored)
 
     def _hear(self, message: _Heard) -> None:
         match message:
             case FromWorker() if message.number in self._workers and self._pool.listener:
+                self._scored += isinstance(message.report, ScoredGroup)
                 self._pool.listener.on_report(message.report)
             case WorkerLoaded() if not self._visit.is_leaving:
                 self._admit(message)
