@@ -19,6 +19,7 @@ from contracts.joining.link import Link, LinkError
 from contracts.joining.member import Member
 from contracts.joining.messages import Serving, Stage, Staged, Welcome
 from contracts.store import replica
+from inference.guard import is_loopback
 from inflight_common.errors import DamagedFileError, error_of
 from inflight_common.http import Connections, TransportError
 from inflight_common.runtime.logs import output_to_terminal
@@ -70,8 +71,10 @@ class JoinedServer(Member):
     async def _work(self, link: Link, welcome: Welcome, requests: MemoryObjectReceiveStream[Stage]) -> None:
         values = await fetching(self.address, lambda files: local_values(files, welcome, self.scratch, tensors=True))
         values["seed"] = self._seed
-        own = {"host": link.connection.local_address[0], "urls": [], "joined_only": False}
-        values["inference"] = values.get("inference", {}) | own
+        settings = values["inference"] = values.get("inference", {}) | {"urls": [], "joined_only": False}
+        settings["host"] = link.connection.local_address[0]
+        if is_loopback(settings["host"]):  # on the orchestrator's host, it listens where the port does
+            del settings["host"]
         config = load_config(values, self._overrides)
         process = await self._started(config)
         async with anyio.create_task_group() as tasks:
@@ -110,7 +113,7 @@ class JoinedServer(Member):
             folder = await fetching(self.address, rebuild)
         except (LinkError, DamagedFileError) as error:
             logger.info("version {} did not arrive: {}", request.version, error)
-            return Staged(request.request, failure=str(error))
+            return Staged(request.request, failure=str(error), damaged=isinstance(error, DamagedFileError))
         self._restarts.progressed()
         return Staged(request.request, str(folder))
 

@@ -79,7 +79,7 @@ class _Loop:
             ends_phase = self._is_last(step, ends_epochs) or step == config.sft_steps
             saves = ends_phase or not step % config.checkpoint.interval
             if saves or step > config.sft_steps or config.keep.weights == "all":  # no server waits for the others
-                self._publish(step, whole=ends_phase)
+                self._publish(step, whole=ends_phase or step < config.sft_steps)  # any may become the last
             if saves:
                 self._checkpoints.save(step, ends_epochs)
         doing("saving")
@@ -95,7 +95,7 @@ class _Loop:
     def _checkpoint_for_stop(self, step: int, ends_epochs: int | None) -> None:
         if step:
             doing("saving")
-            self._publish(step)
+            self._publish(step, whole=True)
             self._checkpoints.save(step, ends_epochs)
             self._writer.finish()
             logger.info("stopped, with a checkpoint of step {}", step)

@@ -91,19 +91,17 @@ class Link:
 
     async def _keep_sending(self) -> None:
         """An empty piece is the heartbeat. A closed connection is for `receive` to find, after the last message."""
-        with suppress(ConnectionClosed):
+        with suppress(ConnectionClosed, TimeoutError):
             while True:
                 if not self._outgoing:
                     self._has_news.clear()
                     with suppress(TimeoutError):
                         async with asyncio.timeout(min(1, self.timeout_s / _BEATS_IN_TIMEOUT)):
                             await self._has_news.wait()
-                try:
-                    # The kernel makes room only once much of its buffer has left, which a slow link is slow to do.
-                    async with asyncio.timeout(self.timeout_s * _BEATS_IN_TIMEOUT):
-                        await self._send_piece()
-                except TimeoutError:
-                    raise LinkError("the other end reads nothing") from None
+                # The kernel makes room only once much of its buffer has left, which a slow link is slow to do.
+                async with asyncio.timeout(self.timeout_s * _BEATS_IN_TIMEOUT):
+                    await self._send_piece()
+        self.connection.transport.abort()
 
     async def _send_piece(self) -> None:
         piece = bytes(self._outgoing[:_PIECE_BYTES])

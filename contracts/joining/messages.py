@@ -12,14 +12,14 @@ Shelf = int | Literal["model", "template"]  # a version of the weights, the base
 
 FILES_PATH = "/files"
 RELEASE_HEADER = "X-Inflight-Release"
-_PACKAGES = ("contracts", "inference", "inflight_common", "inflight_grading", "orchestrator")
+PACKAGES = ("contracts", "inference", "inflight_common", "inflight_grading", "orchestrator")
 
 
 @cache
 def release() -> str:
     """A digest of our code, since a version number does not tell two checkouts apart."""
     root, digest = Path(__file__).parents[2], blake2b(digest_size=6)
-    for path in sorted(path for package in _PACKAGES for path in (root / package).rglob("*.py")):
+    for path in sorted(path for package in PACKAGES for path in (root / package).rglob("*.py")):
         digest.update(path.read_text(encoding="utf-8").encode())
     return digest.hexdigest()
 
@@ -55,6 +55,7 @@ class Staged(Struct, tag=True):
     request: int
     path: str = ""
     failure: str = ""
+    damaged: bool = False  # the run's own files may be at fault
 
 
 class Leaving(Struct, tag=True):

@@ -25,6 +25,7 @@ def rebuild(source: Published, version: int, place: Path) -> Path:
         with suppress(DamagedFileError):  # what is held may be of another lineage, or its patches pruned
             if chain := _chain_from(held, source, version):
                 return _follow(source, chain, place)
+        held = files.numbered(place)
         # vLLM may read the adapter that it serves from disk again.
         for old in held[:-1] if source.manifest(version).adapter and version not in held else held:
             shutil.rmtree(place / f"step_{old}")

@@ -9,6 +9,7 @@ from loguru import logger
 from inflight_common.errors import RunError
 from inflight_common.runtime import clock
 from inflight_common.runtime.vitals import vitals
+from inflight_common.runtime.wakeup import Wakeup
 
 _FIRST_NOTICE_S = 60.0
 _ASK_EVERY_S = 1.0
@@ -52,8 +53,12 @@ class Wait:
             time.sleep(poll_s)
         vitals.end_wait(self.what)
 
-    async def until(self, done: Callable[[], object], poll_s: float = POLL_S) -> None:
+    async def until(self, done: Callable[[], object], poll_s: float = POLL_S, woken_by: Wakeup | None = None) -> None:
         while not done():
             self.check()
-            await anyio.sleep(poll_s)
+            if woken_by:
+                with anyio.move_on_after(poll_s):
+                    await woken_by.wait()
+            else:
+                await anyio.sleep(poll_s)
         vitals.end_wait(self.what)

@@ -120,7 +120,7 @@ def _evaluate(
 ) -> Evaluation:
     if step is not None and url:
         raise ConfigError("step names weights of the run, and url an endpoint. Give one of them.")
-    keys = {**keys, "inference.urls": [url]} if url else keys
+    keys = {**keys, "inference.urls": [url], "inference.joined_only": False} if url else keys
     with tempfile.TemporaryDirectory(prefix="inflight-") as scratch:
         config = build_config(layers, envs, keys, Path(scratch), trains=wanted is not None)
         transcripts = RunFolder(config.output_dir).evals / f"eval_{uuid.uuid4().hex[:8]}.jsonl"

@@ -65,7 +65,7 @@ class TrialRunner:
                 transcripts = [body.messages(index) for index in range(len(outcome.rollouts))]
                 trial.groups.append(TrialGroup(outcome.example_id, outcome.rollouts, transcripts, outcome.answer))
 
-    def on_report(self, report: messages.Report) -> None:
+    def on_report(self, worker: Worker, report: messages.Report) -> None:
         match report:
             case messages.Ended() if group := self._open.get(report.group_id):
                 group.ended += 1

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
 
     from contracts.joining.address import RunAddress
     from inflight_common.runtime.scratch import scratch_folder
-    from inflight_rl.hosting import WorkerHost
+    from inflight_rl.hosting.host import WorkerHost
 
     address = RunAddress(arguments.join, arguments.certificate)
     with scratch_folder() as scratch:

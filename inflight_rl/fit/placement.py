@@ -35,7 +35,10 @@ def place(config: Config, host_gpus: int | None) -> Placement:
         serving = (slurm.inference_nodes if slurm else 0) * (host_gpus or 0)
         placement, ranks = Placement(config, serving), ranks or (host_gpus if slurm else None)
     elif not config.starts_server:
-        placement, ranks = Placement(config, 0), ranks or (None if config.inference.urls else host_gpus)
+        placement, ranks = (
+            Placement(config, 0),
+            ranks or (None if config.inference.urls or config.inference.joined_only else host_gpus),
+        )
     else:
         embedded = config.inference.backend == "embedded"
         names = [str(index) for index in range(host_gpus or _implied_gpus(config, ranks, embedded))]

@@ -72,9 +72,7 @@ def node_parts(config: Config, slurm: SlurmConfig, arguments: Sequence[str], nod
 
 def worker_parts(config: Config, key: str) -> list[Part]:
     """On the nodes of the job's second component. They join the orchestrator, which is on the job's first node."""
-    tls, port = config.orchestrator.tls, host_and_port(config.orchestrator.listen or "")[1]
-    arguments = [f"--join=http{'s' * bool(tls)}://{allocated_nodes()[0].address}:{port}"]
-    arguments += [f"--certificate={tls.certificate_file}"] if tls else []
+    arguments = [f"--join=http://{allocated_nodes()[0].address}:{host_and_port(config.orchestrator.listen or '')[1]}"]
     parts = [_on_node(node, "worker", arguments) for node in allocated_nodes("SLURM_JOB_NODELIST_HET_GROUP_1")]
     return [
         replace(part, variables={KEY_VARIABLE: key}, launcher=[*_WITHOUT_GPUS, *part.launcher, "--het-group=1"])

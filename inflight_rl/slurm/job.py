@@ -9,6 +9,7 @@ from pathlib import Path
 
 from contracts.config import Config
 from contracts.config.cluster import SlurmConfig
+from contracts.config.orchestrator import OrchestratorConfig
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, RunError
@@ -132,8 +133,8 @@ def _layout_in_words(config: Config, slurm: SlurmConfig) -> Iterator[str]:
 
 def _check_layout(config: Config, slurm: SlurmConfig) -> None:
     """Refuse now what would otherwise fail after hours in the queue."""
-    if slurm.worker_nodes and not (config.orchestrator.listen or "").startswith(("0.0.0.0:", "[::]:")):
-        raise ConfigError('orchestrator.listen names a host, but Slurm chooses the hosts. Write it as "0.0.0.0:7000".')
+    if slurm.worker_nodes:
+        _check_workers(config.orchestrator)
     if node_count(config, slurm) == 1:
         local_parts(config, [], [str(index) for index in range(slurm.gpus_per_node)])
         return
@@ -156,3 +157,15 @@ def _check_layout(config: Config, slurm: SlurmConfig) -> None:
     for key, count in needs.items():
         if 0 < slurm.gpus_per_node < count:
             raise ConfigError(f"{key} is {count}, but cluster.slurm.gpus_per_node is {slurm.gpus_per_node}. Lower it.")
+
+
+def _check_workers(orchestrator: OrchestratorConfig) -> None:
+    if not (orchestrator.listen or "").startswith("0.0.0.0:"):
+        raise ConfigError('orchestrator.listen names a host, but Slurm chooses the hosts. Write it as "0.0.0.0:7000".')
+    if orchestrator.tls:
+        raise ConfigError(
+            "cluster.slurm.worker_nodes join a node that Slurm chooses, whose name is in no certificate. "
+            "Remove them, or orchestrator.tls."
+        )
+    if all(env.stays_local for env in orchestrator.env):
+        raise ConfigError("no environment can run on cluster.slurm.worker_nodes. Remove them.")

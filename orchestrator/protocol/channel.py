@@ -39,12 +39,14 @@ class Outbox(Generic[T]):
     """
 
     def __init__(self) -> None:
+        self.count = 0  # of messages so far
         self._pending = bytearray()
         self._stream: Stream | None = None
 
     def put(self, message: T) -> None:
         if self._stream and not self._pending:
             asyncio.get_running_loop().call_soon(self._send, self._stream)
+        self.count += 1
         append_frame(self._pending, message)
 
     async def flush(self, stream: Stream) -> None:

@@ -91,6 +91,15 @@ class RunRollout(Struct, tag=True, kw_only=True):
     server: str | None  # the one to prefer
     min_version: int
     max_version: int | None
+    standby: bool = False  # it comes with no slot, and waits for one of the worker's
+
+
+class LendSlot(Struct, tag=True):
+    """For a rollout on standby."""
+
+
+class SlotsSpare(Struct, tag=True):
+    spare: bool  # no rollout waits for a slot, so only a whole group is news
 
 
 class ScoreAll(Struct, tag=True):
@@ -101,7 +110,7 @@ class Drop(Struct, tag=True):
     group_id: int
 
 
-Command = SetRoutes | RunRollout | ScoreAll | Drop
+Command = SetRoutes | RunRollout | LendSlot | SlotsSpare | ScoreAll | Drop
 
 
 # From the worker
@@ -122,6 +131,11 @@ class LoadFailed(Struct, tag=True):
 class Ended(Struct, tag=True):
     group_id: int
     index: int
+
+
+class SlotsReport(Struct, tag=True):
+    freed: int  # slots that the worker gives back
+    taken: int  # rollouts that are no longer on standby, less the slots that were lent for them
 
 
 # After a "scoring_retry" the worker goes on by itself. After "config", no rollout can work until the config changes.
@@ -167,4 +181,4 @@ class Heartbeat(Struct, tag=True):
     stuck: bool = False  # code that outlived its deadline is still running, and only a restart ends it
 
 
-Report = Loaded | LoadFailed | Ended | Failed | ScoredGroup | ServerFailed | Notice | Heartbeat
+Report = Loaded | LoadFailed | Ended | SlotsReport | Failed | ScoredGroup | ServerFailed | Notice | Heartbeat

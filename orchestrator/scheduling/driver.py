@@ -15,6 +15,7 @@ from contracts.records import EncodedGroup, Group
 from contracts.roles import comparable_rewards, episodes
 from inflight_common.errors import ConfigError
 from inflight_common.runtime import clock
+from inflight_common.runtime.wakeup import Wakeup
 from orchestrator.protocol import messages
 from orchestrator.scheduling.advantages import teaches_despite_equal_rewards
 from orchestrator.scheduling.core import events
@@ -24,11 +25,13 @@ from orchestrator.scheduling.failures import FailurePolicy
 from orchestrator.scheduling.log.write_ahead import Chunk, StepEnd, Transaction
 from orchestrator.scheduling.reporting.step_metrics import StepMetrics
 from orchestrator.scheduling.servers.fleet import Fleet, Server
+from orchestrator.scheduling.workers.dispatch import Dispatcher
 from orchestrator.scheduling.workers.handle import Death, Worker
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 _COUNTED_AS = {"failed": "replaced", "unusable": "skipped", "constant": "filtered", "evicted": "evictions"}
 _OUTAGE_POLL_S = 0.1
+_CALM_POLL_S = 0.5
 
 
 @dataclass(slots=True)
@@ -59,6 +62,9 @@ class Driver:
         self._pool = pool
         self._fleet = fleet
         self._write = write
+        self._dispatcher = Dispatcher(config.orchestrator.slots)
+        self._spare_version: int | None = None
+        self.sealed = Wakeup()
         self._open: dict[int, _Open] = {}
         self._evaluation: EvalRound | None = None
         self.failures = FailurePolicy(config, self.metrics, pool.logs)
@@ -70,10 +76,15 @@ class Driver:
         now_s = clock.now()
         self.metrics.advance(now_s)
         transaction = Transaction(group=scored)
+        if (spare := self._fleet.spare_version()) != self._spare_version:
+            self._spare_version = spare
+            self._scheduler.handle(events.OlderVersionSpare(spare), now_s)
         for decision in self._scheduler.handle(event, now_s):
             self._carry_out(decision, transaction, now_s)
         if transaction.entries or transaction.chunks or transaction.closings:
             self._write(transaction, self._scheduler)
+        if self._dispatcher.has_told_spare and not self._scheduler.has_spare_slots:
+            self._dispatcher.want_slots()
         if self._to_set_aside:
             self.handle(events.LaneSetAside(self._to_set_aside.pop()))
 
@@ -88,7 +99,8 @@ class Driver:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._wake_scheduler)
             while True:
-                await anyio.sleep(_OUTAGE_POLL_S)
+                waits = any(outage.is_waited_for for outage in self.failures.outages.values())
+                await anyio.sleep(_OUTAGE_POLL_S if waits else _CALM_POLL_S)
                 for failure in self.failures.due_again():
                     if group := self._open.get(failure.group_id):
                         self._try_again(group, failure)
@@ -100,10 +112,8 @@ class Driver:
             self._alarm = anyio.CancelScope()
             self.handle(events.Tick())
 
-    def on_report(self, report: messages.Report) -> None:
+    def on_report(self, worker: Worker, report: messages.Report) -> None:
         match report:
-            case messages.ServerFailed():
-                self._fleet.complain(report)
             case messages.Ended() if group := self._open.get(report.group_id):
                 self._leave_server(group, report.index)
                 self.handle(events.RolloutEnded(report.group_id, report.index))
@@ -111,9 +121,14 @@ class Driver:
                 self._on_failure(group, report)
             case messages.ScoredGroup() if group := self._open.get(report.group_id):
                 self._on_scored(group, report)
+            case messages.SlotsReport():
+                self._dispatcher.hear(worker, report, self._scheduler.has_spare_slots)
+            case messages.ServerFailed():
+                self._fleet.complain(report)
 
     def on_restart(self, worker: Worker, death: Death) -> None:
         self.metrics.count(worker.label, "worker_restarts", death.counts)
+        self._dispatcher.forget(worker)
         groups = [group for group in self._open.values() if group.worker is worker]
         lost = {group.ticket: group.started for group in groups}
         charged = self.failures.blame(death, lost)
@@ -145,6 +160,7 @@ class Driver:
             case events.SealStep(step, chunks, ends_data, position):
                 ends_epochs = self._config.orchestrator.max_epochs if ends_data else None
                 transaction.closings.append(StepEnd(step, chunks, ends_epochs, self.metrics.close_step(), position))
+                self.sealed.notify()
             case events.WakeAt(time_s):
                 self._alarm.deadline = anyio.current_time() + time_s - now_s
             case events.Warn(message):
@@ -163,7 +179,8 @@ class Driver:
             server.rollouts += 1
             group.usual_server = server.url
         group.started.add(index)
-        group.worker.send(
+        self._dispatcher.start(
+            group.worker,
             messages.RunRollout(
                 group_id=ticket.group_id,
                 group_size=ticket.size,
@@ -174,7 +191,7 @@ class Driver:
                 server=server.url if server else None,
                 min_version=least,
                 max_version=most,
-            )
+            ),
         )
 
     def _assign(self, group: _Open) -> None:
@@ -184,6 +201,7 @@ class Driver:
     def _on_scored(self, group: _Open, report: messages.ScoredGroup) -> None:
         ticket = group.ticket
         self._close(group)
+        self._pool.scored[ticket.env] += 1
         self.failures.closed(ticket, scored=True)
         summary = Group(
             group_id=ticket.group_id,
@@ -249,6 +267,7 @@ class Driver:
     def _discard(self, ticket: events.Ticket, reason: str) -> None:
         if group := self._open.get(ticket.group_id):
             self._close(group)
+            self._dispatcher.drop(ticket.group_id)
             group.worker.send(messages.Drop(ticket.group_id))
         if reason == "failed" and ticket.evaluation is None and self.failures.gives_up(ticket):
             self._to_set_aside.append(ticket.env)  # once the scheduler's present decisions are carried out

@@ -84,6 +84,10 @@ class Outage:
             self._announce(failure, timeout_s, now_s)
         return "wait"
 
+    @property
+    def is_waited_for(self) -> bool:
+        return bool(self._waiting)
+
     def holds(self, group_id: int) -> bool:
         return group_id in self._waiting and bool(self._waiting[group_id].failures)
 

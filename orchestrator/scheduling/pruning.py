@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from contracts.limits import MIB
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from contracts.store.retention import beyond, first_replayed
+from contracts.store.weights import Weights
+from inflight_common.errors import DamagedFileError
 from orchestrator.scheduling.disk_space import check_disk_space
 from orchestrator.scheduling.evaluation.schedule import EvalSchedule
 from orchestrator.scheduling.servers.fleet import Fleet
@@ -51,14 +53,12 @@ class Pruner:
         folder, fleet, evals, keep = self._folder, self._fleet, self._evals, self._config.keep
         best = evals.best(keep.best_weights) if evals else []
         held = {*best, *fleet.needed_versions(), self._config.sft_steps}  # the last is the KL penalty's reference
-        followed = fleet.published
-        if self._config.weights.transfer == "patches":  # a server that is behind would have to fetch a whole copy
-            followed = min([followed, *(s.version for s in fleet.servers.values() if s.joined and s.version)])
+        followed = min((s.version for s in fleet.servers.values() if s.joined and s.version), default=None)
 
         def needed(version: int) -> bool:
-            return version >= followed or version in held or bool(evals and evals.needs(version))
+            return version >= fleet.published or version in held or bool(evals and evals.needs(version))
 
-        await anyio.to_thread.run_sync(prune, folder, keep, expired_weights(folder, keep, needed), best)
+        await anyio.to_thread.run_sync(prune, folder, keep, expired_weights(folder, keep, needed), best, followed)
 
     async def _check_disk_space(self) -> None:
         await anyio.to_thread.run_sync(check_disk_space, self._config, self._folder, abandon_on_cancel=True)
@@ -75,9 +75,12 @@ def expired_weights(folder: RunFolder, keep: KeepConfig, needed: Callable[[int],
     return [version for version in beyond(keep.weights, folder.weights.versions()) if not needed(version)]
 
 
-def prune(folder: RunFolder, keep: KeepConfig, weights: Sequence[int], best: Collection[int]) -> None:
-    """`weights` are the versions that may go, and `best` those whose evaluation must stay."""
-    expired = set(weights)
+def prune(
+    folder: RunFolder, keep: KeepConfig, weights: Sequence[int], best: Collection[int], followed: int | None = None
+) -> None:
+    """`weights` are the versions that may go, and `best` those whose evaluation must stay. `followed` is the oldest
+    that a joined server has."""
+    expired = set(weights).difference(_patches_after(followed, folder.weights) if weights and followed else ())
     for version in reversed(folder.weights.versions()) if expired else ():  # so no crash leaves a patch with no parent
         if version in expired:
             files.remove_folder(folder.weights.folder(version))
@@ -94,6 +97,15 @@ def prune(folder: RunFolder, keep: KeepConfig, weights: Sequence[int], best: Col
     }
     for number in beyond(keep.set_aside, sorted(occasions)):
         files.remove_folder(occasions[number])
+
+
+def _patches_after(followed: int, weights: Weights) -> Iterator[int]:
+    """They spare a server that is behind a whole copy."""
+    version, whole_copies = weights.newest(), 0
+    with suppress(DamagedFileError):
+        while version > followed and whole_copies < 2 and (patch := (manifest := weights.manifest(version)).patch):
+            yield version
+            version, whole_copies = patch.parent, whole_copies + manifest.whole
 
 
 def _is_ours(path: Path) -> bool:

@@ -27,6 +27,7 @@ from orchestrator.scheduling.log.recovery import last_state
 from orchestrator.scheduling.log.rows import follow_edits
 from orchestrator.scheduling.loop import run_interruptibly
 from orchestrator.scheduling.policies import scheduling_policy
+from orchestrator.scheduling.workers.dispatch import standby_slots
 from orchestrator.scheduling.workers.pool import WorkerPool
 
 
@@ -44,7 +45,8 @@ class LoadedEnvs:
         lanes = [self._lane(env) for env in config.orchestrator.env]
         lanes = follow_edits(self._folder, config, stored, lanes, rows, held_out, dry_run=dry_run)
         policy = scheduling_policy(config.orchestrator)
-        return Scheduler(policy, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored)
+        standby = standby_slots(config.orchestrator.slots)
+        return Scheduler(policy, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored, standby=standby)
 
     def record(self, first_batch: int) -> None:
         """Once the config has worked, and before any rollout."""

@@ -170,7 +170,7 @@ class Orchestrator:
         advice = "For slower ones, raise stall_timeout_s."
         wait = Wait(f"the rollouts of step {step} from the workers", self._config.stall_timeout_s, advice)
         try:
-            await wait.until(lambda: self._scheduler.sealed_step >= step)
+            await wait.until(lambda: self._scheduler.sealed_step >= step, poll_s=1, woken_by=self._driver.sealed)
         except RunError as error:
             owing = [
                 f"{name}: {counts['rollouts_inflight']} rollouts running, {counts['groups_scoring']} groups scoring"

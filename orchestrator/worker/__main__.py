@@ -31,6 +31,7 @@ from orchestrator.protocol.messages import (
     Command,
     Drop,
     Heartbeat,
+    LendSlot,
     Load,
     Loaded,
     LoadFailed,
@@ -39,6 +40,7 @@ from orchestrator.protocol.messages import (
     RunRollout,
     ScoreAll,
     SetRoutes,
+    SlotsSpare,
 )
 from orchestrator.worker.activity import Activity
 from orchestrator.worker.calls.routing import Router
@@ -47,6 +49,7 @@ from orchestrator.worker.envs.interface import Environment, Examples, RunFacts
 from orchestrator.worker.fingerprinting import fingerprint, overlap
 from orchestrator.worker.groups import Groups
 from orchestrator.worker.levels import read_levels
+from orchestrator.worker.standby import Standby
 
 _HEARTBEAT_S = 0.5
 _CLOSE_TIMEOUT_S = 2.0
@@ -131,12 +134,15 @@ async def _serve(
         stream = await channel.connect(socket.socket(fileno=connection))
         if ready and await _start(ready, outbox):
             router = Router(settings, outbox.put)
-            groups = Groups(ready.env, ready.examples, settings, router, activity, outbox.put)
+            standby = Standby(outbox.put)
+            groups = Groups(ready.env, ready.examples, settings, router, activity, standby.report, standby.free)
+            standby.run = groups.run
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(outbox.pump, stream)
                 tasks.start_soon(_beat, settings, outbox)
-                await _obey(channel.receive(stream, Command), groups, router)
+                await _obey(channel.receive(stream, Command), groups, standby, router)
                 tasks.cancel_scope.cancel()
+            standby.run = lambda job: None
             await groups.close(_CLOSE_TIMEOUT_S)
             await asyncio.wait_for(ready.env.close(), _CLOSE_TIMEOUT_S)
         else:
@@ -157,23 +163,31 @@ async def _start(ready: _Ready, outbox: channel.Outbox[Report]) -> bool:
     return True
 
 
-async def _obey(commands: AsyncIterator[Command], groups: Groups, router: Router) -> None:
+async def _obey(commands: AsyncIterator[Command], groups: Groups, standby: Standby, router: Router) -> None:
     async for command in commands:
         match command:
             case RunRollout():
-                groups.run(command)
+                standby.offer(command)
+            case LendSlot():
+                standby.lend()
+            case SlotsSpare():
+                standby.note_spare(command.spare)
             case ScoreAll():
                 groups.score(command.group_id)
             case Drop():
+                standby.drop(command.group_id)
                 groups.drop(command.group_id)
             case SetRoutes():
                 router.set_routes(command)
 
 
 async def _beat(settings: Load, outbox: channel.Outbox[Report]) -> None:
+    """Any other report is a sign of life too."""
     while True:
+        sent = outbox.count
         await anyio.sleep(_HEARTBEAT_S)
-        outbox.put(Heartbeat(stuck=blocking.threads.interrupt_abandoned() > settings.patience_s))
+        if (stuck := blocking.threads.interrupt_abandoned() > settings.patience_s) or outbox.count == sent:
+            outbox.put(Heartbeat(stuck))
 
 
 if __name__ == "__main__":

@@ -58,13 +58,14 @@ class Groups:
         router: Router,
         activity: Activity,
         report: Callable[[Report], None],
+        free_slot: Callable[[], None] = lambda: None,
     ) -> None:
         self._env = env
         self._examples = examples  # by whether they are for evaluation
         self._settings = settings
         self._router = router
         self._activity = activity
-        self._report = report
+        self._report, self._free_slot = report, free_slot
         self._open: dict[int, _Group] = {}
         self._user_tasks = Tasks(activity)
         self._scorer = Scorer(env, settings, self._user_tasks)
@@ -96,6 +97,8 @@ class Groups:
         """Whatever happens in `work`, the orchestrator hears of it."""
 
         def tell(task: asyncio.Task[Report]) -> None:
+            if whose != WHOLE_GROUP:
+                self._free_slot()
             if task.cancelled():
                 return
             error = task.exception()

@@ -13,7 +13,7 @@ def run() -> list[Figure]:
     ours, peers_s = [], []
     with rig() as sides:
         for _ in range(REPEATS):
-            ours.append(sides.ours(SLOTS, ROLLOUTS, SLEEP_S))
+            ours.append(sides.ours(SLOTS, ROLLOUTS, SLEEP_S, gauged=False))
             peers_s.append(sides.peer_cpu_s(SLOTS, ROLLOUTS, SLEEP_S, "aiohttp"))
         on_httpx_s = sides.peer_cpu_s(SLOTS, SLOTS, SLEEP_S, "httpx")  # the default transport, and the slower
     costs = {

@@ -55,7 +55,7 @@ class Bench:
         self.loaded = pool.loaded("env", False)
         self._restarted = threading.Event()
 
-    def on_report(self, report):
+    def on_report(self, worker, report):
         if isinstance(report, Ended | Failed | ScoredGroup):
             self._reports.put(report)
 

@@ -12,6 +12,7 @@ from orchestrator.scheduling.core.events import (
     ExampleUnusable,
     GroupScored,
     LaneSetAside,
+    OlderVersionSpare,
     Record,
     RolloutEnded,
     RolloutsFailed,
@@ -73,7 +74,7 @@ class Audit:
         gone = {ticket.group_id for kind, ticket in self.facts if kind != "scored"} | self.trained.keys()
         self.held = {ticket.group_id: ticket for _, ticket in self.facts if ticket.group_id not in gone}
         self.unusable = {(ticket.env, ticket.example) for kind, ticket in self.facts if kind == "unusable"}
-        self.served, self.set_aside, self.failed = None, set(), set()
+        self.served, self.spare, self.set_aside, self.failed = None, None, set(), set()
         self.open, self.scoring, self.failures = {}, set(), Counter()
         self.running, self.unstarted = {}, {}  # sets of indices, by group
         self.inflight, self.evals_owed, self.starts = Counter(), Counter(), {}
@@ -168,6 +169,8 @@ class Audit:
         group = getattr(event, "group_id", None)
         if kind is VersionServed:
             self.served = max(event.version, self.served or 0)
+        elif kind is OlderVersionSpare:
+            self.spare = event.version
         elif kind is EvalRequested:
             self.evals_owed[event.env] += event.examples
         elif kind is LaneSetAside:
@@ -235,7 +238,9 @@ class Audit:
         group = ticket.group_id
         require(group not in self.closed, "accounting", "a group id was used again")
         if ticket.evaluation is None:
-            require(ticket.version == self.served, "bound", "a group opened on a version that is not served")
+            require(
+                ticket.version in (self.served, self.spare), "bound", "a group opened on a version that is not served"
+            )
             in_window = max(ticket.version, self.sealed) < ticket.step <= ticket.version + 1 + self.config.max_staleness
             require(in_window, "bound", "a group is meant for a step that can't take it")
             require(ticket.env not in self.set_aside, "shares", "a lane that is set aside opened a group")

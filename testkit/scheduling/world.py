@@ -16,6 +16,7 @@ from orchestrator.scheduling.core.events import (
     ExampleUnusable,
     GroupScored,
     LaneSetAside,
+    OlderVersionSpare,
     Record,
     RolloutEnded,
     RolloutsFailed,
@@ -224,6 +225,8 @@ class World:
             self._wake_trainer()
         elif what == "servers":
             self._maybe_evaluate()
+            if self.seed % 3 == 0:  # a server lags
+                self._send(OlderVersionSpare(self.rng.choice([None, max(0, self.published - self.rng.randint(1, 3))])))
             self._send(VersionServed(self.published))
         elif what == "late":
             self._send(rng.choice([RolloutEnded(group, 0), RolloutsFailed(group, (0,)), GroupScored(group, (1,), 1)]))
@@ -271,6 +274,8 @@ class World:
         for decision in decisions:
             kind = type(decision)
             if kind is StartRollout:
+                is_older = decision.ticket.evaluation is None and decision.ticket.version < self.audit.served
+                self.seen["opened on a lagging server"] += is_older and decision.ticket.version == self.audit.spare
                 self.agenda["rollout", decision.ticket.group_id, decision.index] = self._later(decision.ticket.env)
             elif kind is ScoreGroup:
                 self.agenda["scoring", decision.ticket.group_id] = self._later("scoring")

@@ -32,6 +32,12 @@ class VersionServed(Struct, frozen=True):
     version: int
 
 
+class OlderVersionSpare(Struct, frozen=True):
+    """A server with room is at this version, so groups may open there if they still fit. It decides nothing itself."""
+
+    version: int | None
+
+
 class VersionPublished(Struct, frozen=True):
     """The trainer has finished this step."""
 
@@ -85,6 +91,7 @@ class LaneSetAside(Struct, frozen=True):
 Event = (
     Tick
     | VersionServed
+    | OlderVersionSpare
     | VersionPublished
     | RolloutEnded
     | RolloutsFailed

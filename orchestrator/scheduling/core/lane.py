@@ -119,6 +119,18 @@ class Lane:
                 self._ready.append(self._turn(place))
         heapq.heapify(self._ready)
 
+    def has_room_at(self, version: int) -> bool:
+        """Whether the next place may open at an older version: every group still fits by its last legal step."""
+        place, last_step = self.next_place, self.last_legal_step(version)
+        if not place or place.step > last_step:
+            return False
+        free_places = -1
+        for step, quota in enumerate(self.state.quotas, self.sealed_step + 1):
+            free_places += quota - self.opened_at[step - 1 - self._config.max_staleness]
+            if step >= last_step and free_places < 0:
+                return False
+        return True
+
     def open(self, version: int) -> Place:
         place = self.places[heapq.heappop(self._unopened)]
         place.version = version

@@ -5,6 +5,7 @@ The rules:
 1. A step's quotas, whole groups for each lane, freeze when it enters the staleness window (`steps.py`, `mix.py`).
    Each unit of quota is a *place*, and an example is drawn for it (`lane.py`, `examples.py`).
 2. A group opens only for a place, so there is room for it within the bound before any work is spent on it.
+   It opens at the served version, or at a lagging server's if there is room for it even so.
 3. A free slot goes to an evaluation, else to a rollout of an open group, else to the most urgent place (`slots.py`).
    A place that its lane can fill later without holding up a step is left for later (`pace.py`).
 4. A step picks finished groups, oldest first, but only while every group left behind still fits by its last legal
@@ -35,6 +36,7 @@ from orchestrator.scheduling.core.events import (
     ExampleUnusable,
     GroupScored,
     LaneSetAside,
+    OlderVersionSpare,
     Record,
     RolloutEnded,
     RolloutsFailed,
@@ -66,21 +68,24 @@ class Scheduler:
         seed: int,
         max_steps: int | None,
         stored: Entry | None = None,
+        standby: int = 0,
     ) -> None:
         """`stored` is a snapshot merged with the entries recorded since. Groups that were not scored open again.
 
         What is recorded from now on follows a new `snapshot`, which alone holds what `edits.py` has changed.
+        `standby` more rollouts are started than there are slots, for a driver that holds them back itself.
         """
         self._config = config = policy.config
         self._decisions: list[Decision] = []
         self._ledger = Ledger(policy, lanes, seed, stored or Entry(FORMAT), self._decisions)
         self._lanes, self._counters = self._ledger.lanes, self._ledger.counters
         self._steps = Steps(config, self._ledger, max_steps, self._decisions)
-        self._slots = Slots(config.slots, {spec.name: Gate(spec.config) for spec in lanes})
+        self._slots = Slots(config.slots + standby, {spec.name: Gate(spec.config) for spec in lanes})
         self._pace = Pace(list(self._lanes), config.max_staleness, self._slots)
         self._open: dict[int, OpenGroup] = {}
         self._due: list[Lane] | None = None  # caches `_due_lanes`
         self._serving = False
+        self._spare_version: int | None = None
         self._published = 0
         self._eval_id = 0
         self._wake_s: float | None = None
@@ -102,6 +107,9 @@ class Scheduler:
                 self._example_unusable(event, now_s)
             case VersionServed():
                 self._version_served(event.version, now_s)
+            case OlderVersionSpare():
+                self._spare_version = event.version
+                return []
             case VersionPublished():
                 self._published = max(self._published, event.version)
                 self._pace.published(event.version, now_s)
@@ -138,12 +146,18 @@ class Scheduler:
 
     @property
     def inflight(self) -> int:
-        return self._slots.inflight
+        return min(self._slots.inflight, self._config.slots)
+
+    @property
+    def has_spare_slots(self) -> bool:
+        """Some are free, and nothing waits for one."""
+        slots = self._slots
+        return slots.inflight < self._config.slots and not (slots.waiting_envs() or self._due_lanes())
 
     @property
     def idle_reason(self) -> str | None:
         """Why the free slots stay free: "env_limit", "just_in_time", "staleness" or "end". None if none do."""
-        if self._slots.inflight == self._slots.count or self._between_bursts:
+        if self._slots.inflight >= self._config.slots or self._between_bursts:
             return None
         if self._slots.waiting_envs() or self._due_lanes():
             return "env_limit"
@@ -341,13 +355,17 @@ class Scheduler:
             if start := slots.start_queued(now_s):
                 self._decisions.append(start)
             elif lane := next((lane for lane in self._due_lanes() if slots.gates[lane.name].admits(now_s)), None):
-                place = lane.open(self._counters.served)
+                place = lane.open(self._opening_version(lane))
                 self._pace.opened(place, now_s)
                 self._open_group(self._ticket(place), place)
                 self._due = None
             else:
                 self._wake_for_rates(now_s)
                 return
+
+    def _opening_version(self, lane: Lane) -> int:
+        served, spare = self._counters.served, self._spare_version
+        return spare if spare is not None and spare < served and lane.has_room_at(spare) else served
 
     def _due_lanes(self) -> list[Lane]:
         """The lanes that should open a group now, the most urgent first. Only evaluations run before any serving."""

@@ -14,7 +14,7 @@ from inflight_common.errors import CrashError, RunError, leaf_errors
 from inflight_common.http import Connections
 from inflight_common.runtime.wakeup import Wakeup
 from orchestrator.scheduling.joining.visit import Visit, refusal
-from orchestrator.scheduling.servers.backend import ServerError
+from orchestrator.scheduling.servers.backend import ServerError, StagingError
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.servers.sync import ServerSync
 from orchestrator.scheduling.servers.transfer import StagedWeights, check_published, described
@@ -48,13 +48,15 @@ class JoinedServer:
         with anyio.move_on_after(timeout_s):
             await self._answered.until(lambda: self._answer.request == request)
         if self._answer.request != request:
-            raise ServerError(f"version {version} did not reach it in {timeout_s:g} s (inference.start_timeout_s)")
+            raise StagingError(f"version {version} did not reach it in {timeout_s:g} s (inference.start_timeout_s)")
+        if self._answer.damaged:
+            await check_published(self._folder.weights, version)
         if self._answer.failure:
-            raise ServerError(f"version {version} did not reach it: {self._answer.failure}")
+            raise StagingError(f"version {version} did not reach it: {self._answer.failure}")
         return described(self._folder.weights, version, self._answer.path)
 
     async def check(self, version: int) -> None:
-        await check_published(self._folder.weights, version)
+        """The member has compared its copy with the checksums, so the files are not at fault."""
 
     def _hear(self, message: Serving | Staged | Leaving, tasks: TaskGroup) -> None:
         match message:
@@ -114,16 +116,19 @@ class JoinedServer:
         await fleet.changed.until(lambda: server.version is not None)
         logger.info("{} has joined, serving version {}", server.url, server.version)
         while True:
-            await fleet.changed.until(lambda: fleet.ahead_of(server))
-            with anyio.move_on_after(min(each.reload_s or 0 for each in fleet.ahead_of(server))) as grace:
+            version = server.version
+            await fleet.changed.until(lambda: fleet.ahead_of(server) or server.version != version)  # noqa: B023
+            with anyio.move_on_after(
+                min((each.reload_s or 0 for each in fleet.ahead_of(server)), default=None)
+            ) as grace:
                 await fleet.changed.until(lambda: not fleet.ahead_of(server))
             server.lagging, version = grace.cancelled_caught, server.version
             fleet.changed.notify()
             late = late + 1 if server.lagging else 0
             if late == _LATE_VERSIONS:
                 logger.warning(
-                    "{} takes {:.1f} s to get and load a version, so the others go on without it. It gets new groups "
-                    "only while it has the newest.{}",
+                    "{} takes {:.1f} s to get and load a version, so the others go on without it. It gets only the "
+                    "groups that max_staleness lets open on its older weights.{}",
                     *(server.url, server.reload_s or 0),
                     ' Set weights.transfer = "patches".' * (self._config.weights.transfer == "whole"),
                 )

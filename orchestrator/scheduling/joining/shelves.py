@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import anyio
@@ -26,7 +27,7 @@ _Listed = tuple[Path, Mapping[str, checksums.Checksum]]
 class Shelves:
     def __init__(self, model: ModelConfig, weights: Weights) -> None:
         self._model, self._weights = model, weights
-        self._fixed: dict[Shelf, _Listed] = {}
+        self._checksum = cache(checksums.of_file)  # but not the listing: the model may still be downloading
         self._hashing = anyio.Lock()
 
     async def answer(self, connection: ServerConnection) -> None:
@@ -58,14 +59,12 @@ class Shelves:
         if isinstance(shelf, int):
             return self._weights.folder(shelf), await anyio.to_thread.run_sync(self._weights.listing, shelf)
         async with self._hashing:
-            if shelf not in self._fixed:
-                self._fixed[shelf] = await anyio.to_thread.run_sync(self._hash, shelf, abandon_on_cancel=True)
-        return self._fixed[shelf]
+            return await anyio.to_thread.run_sync(self._hash, shelf, abandon_on_cancel=True)
 
     def _hash(self, shelf: Shelf) -> _Listed:
         template = self._model.chat_template
         paths = _model_files(self._model.name) if shelf == "model" else [Path(template)] if template else []
-        return paths[0].parent if paths else Path(), {path.name: checksums.of_file(path) for path in paths}
+        return paths[0].parent if paths else Path(), {path.name: self._checksum(path) for path in paths}
 
 
 def _model_files(name: str) -> list[Path]:

@@ -3,10 +3,11 @@
 import anyio
 from loguru import logger
 
-from contracts.joining.link import DismissalError
-from contracts.joining.messages import Dismissed, Leaving
+from contracts.joining.link import DismissalError, LinkError
+from contracts.joining.messages import PACKAGES, Dismissed, Leaving
 from orchestrator.protocol.fingerprints import what_changed
-from orchestrator.protocol.messages import Loaded, ScoredGroup
+from orchestrator.protocol.messages import Failed, Loaded, Report, ScoredGroup
+from orchestrator.scheduling.joining.faulty import FailureRun
 from orchestrator.scheduling.joining.visit import Visit, refusal
 from orchestrator.scheduling.workers.handle import Death
 from orchestrator.scheduling.workers.pool import WorkerPool
@@ -24,6 +25,7 @@ class JoinedWorkers:
         self._labels: set[str] = set()
         self._leaving = anyio.Event()
         self._scored = 0
+        self._failures: dict[str, FailureRun] = {}
 
     async def attend(self) -> None:
         try:
@@ -31,7 +33,7 @@ class JoinedWorkers:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._dismiss_when_drained)
                     await self._visit.listen(_Heard, self._hear)
-        except Exception:  # but not as the orchestrator itself stops
+        except* (LinkError, DismissalError):
             self._pool.lose(list(self._workers.values()), Death("blameless", "its host is lost"))
             raise
         finally:
@@ -39,9 +41,9 @@ class JoinedWorkers:
 
     def _hear(self, message: _Heard) -> None:
         match message:
-            case FromWorker() if message.number in self._workers and self._pool.listener:
-                self._scored += isinstance(message.report, ScoredGroup)
-                self._pool.listener.on_report(message.report)
+            case FromWorker() if (worker := self._workers.get(message.number)) and self._pool.listener:
+                self._judge(worker.label, message.report)
+                self._pool.listener.on_report(worker, message.report)
             case WorkerLoaded() if not self._visit.is_leaving:
                 self._admit(message)
             case WorkerDied() if worker := self._workers.pop(message.number, None):
@@ -50,6 +52,19 @@ class JoinedWorkers:
                 self._visit.is_leaving = True
                 self._pool.retire(list(self._workers.values()))
                 self._leaving.set()
+
+    def _judge(self, label: str, report: Report) -> None:
+        """A host that is refused has its groups run again elsewhere, at no cost to their examples."""
+        if isinstance(report, ScoredGroup):
+            self._scored += 1
+            self._failures.pop(label, None)
+        elif isinstance(report, Failed) and report.kind == "config":
+            raise refusal(f"{label}: {report.summary}")
+        elif isinstance(report, Failed) and report.kind in ("error", "timeout"):
+            scored = self._pool.scored[label]
+            open_groups = sum(worker.open_groups for worker in self._workers.values() if worker.label == label)
+            if self._failures.setdefault(label, FailureRun(scored)).blames_host(report, scored, open_groups):
+                raise refusal(f'"{label}" keeps failing there, and works elsewhere. The last was {report.summary}')
 
     def _admit(self, message: WorkerLoaded) -> None:
         label = message.label
@@ -81,6 +96,8 @@ def _difference(ours: Loaded, theirs: Loaded) -> str | None:
     if counts[0] != counts[1] or not (ours.fingerprints and theirs.fingerprints):
         return "the examples"
     if (changed := what_changed(ours.fingerprints, theirs.fingerprints)) == "the code":
-        modules = sorted({name for name, _ in ours.fingerprints.code.items() ^ theirs.fingerprints.code.items()})
-        return f"the modules ({', '.join(modules[:5])})"
+        differing = {name for name, _ in ours.fingerprints.code.items() ^ theirs.fingerprints.code.items()}
+        # The port has compared these, and only an editable install lists them.
+        modules = sorted(name for name in differing if name.partition(".")[0] not in PACKAGES)
+        return f"the modules ({', '.join(modules[:5])})" if modules else None
     return changed

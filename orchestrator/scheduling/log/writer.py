@@ -18,7 +18,7 @@ from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.log.recovery import recover
 from orchestrator.scheduling.log.write_ahead import Transaction, WriteAheadLog
 
-_REWIND_POLL_S = 0.5
+_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class LogWriter:
         self._apply: Callable[[Transaction], None] = lambda transaction: apply(transaction, wal.read)
         # Bounded by the staleness window: no group opens beyond it until these are written and trained on.
         self._queue = deque[Transaction | _Rotation]()
-        self._wakeup = Wakeup()
+        self._wakeup, self._is_urgent = Wakeup(), False
 
     def restore(self, build: Callable[[Entry], Scheduler]) -> Scheduler:
         """Finishes the writes that a crash cut short, and goes on with the scheduler that `build` makes of the log."""
@@ -51,13 +51,16 @@ class LogWriter:
         self._queue.append(transaction)
         if transaction.closings:
             self._queue.append(_Rotation(scheduler.snapshot(), scheduler.held_groups()))
-        self._wakeup.notify()
+        if transaction.chunks or transaction.closings:  # the trainer waits for these. The rest share a later sync.
+            self._is_urgent = True
+            self._wakeup.notify()
 
     async def run(self) -> None:
         try:
             while True:
-                with anyio.move_on_after(_REWIND_POLL_S):
-                    await self._wakeup.until(lambda: self._queue)
+                with anyio.move_on_after(_INTERVAL_S):
+                    await self._wakeup.until(lambda: self._is_urgent)
+                self._is_urgent = False
                 await anyio.to_thread.run_sync(self.flush)
         except anyio.get_cancelled_exc_class():
             self.flush()  # the groups that were scored as the run was stopped

@@ -9,7 +9,7 @@ class Reserve(SchedulingPolicy):
     def may_pick(self, lane: Lane, place: Place) -> bool:
         """Keeps this true: for each step s, the groups whose last legal step is at most s fit the quotas up to s.
 
-        Opening a group keeps it too, since a new group is legal in every frozen step.
+        Opening a group keeps it too, since a new group is legal in every frozen step, or `has_room_at` its version.
         """
         free_places = -1
         expiring = lane.sealed_step - self.config.max_staleness  # legal in no step after this one

@@ -47,7 +47,9 @@ async def publish_live_status(
         ]
         evaluating = None
         if is_evaluating():
-            evaluating = scheduler.inflight - sum(env["rollouts_inflight"] for env in scheduler.gauges().values())
+            evaluating = max(
+                0, scheduler.inflight - sum(env["rollouts_inflight"] for env in scheduler.gauges().values())
+            )
         steps = scheduler.sealed_step, fleet.published
         status = LiveStatus(*steps, scheduler.inflight, evaluating, fleet.held_back, servers, metrics.collecting())
         status.outage = next((each.env for each in outages if each.began_s is not None), None)

@@ -13,7 +13,7 @@ from inflight_common.secrets import redact
 from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.servers.fleet import Fleet
 
-_LAG_INTERVAL_S = 0.05
+_LAG_INTERVAL_S = 0.2
 _MAX_LAG_SAMPLES = 100_000
 _CAUSE_CHARACTERS = 300
 _COUNTED = (

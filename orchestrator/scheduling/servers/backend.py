@@ -12,6 +12,10 @@ class ServerError(Exception):
     """The server is not fit to serve now. It may be later. Any method may raise it, and each has a deadline."""
 
 
+class StagingError(ServerError):
+    """New weights did not reach it. Those that it serves are untouched."""
+
+
 class ServedModel(msgspec.Struct):
     id: str
     max_model_len: int | None = None

@@ -42,10 +42,12 @@ class Fleet:
         self.changed = Wakeup()
         self.routes: list[Route] = []
         self._send_routes = send_routes
+        self._any_joined = False
         self._held: int | None = None
         self._ceiling: int | None = None
 
     def add(self, url: str) -> Server:
+        self._any_joined = True
         self.servers[url] = Server(url, joined=True, lagging=True)
         return self.servers[url]
 
@@ -64,6 +66,8 @@ class Fleet:
 
     def target(self, server: Server) -> int:
         """The version that a server should serve now. Versions in between are never loaded."""
+        if server.draining and server.version is not None:  # its last calls may be an evaluation's
+            return server.loading or server.version
         limit = self._held if server in self._holders(server) else self._ceiling
         return self.published if limit is None else min(self.published, limit)
 
@@ -85,6 +89,13 @@ class Fleet:
         """Those that have reached a version which it is yet to."""
         target = self.target(server)
         return [each for each in self._working() if (server.version or 0) < (each.version or 0) <= target]
+
+    def spare_version(self) -> int | None:
+        """That of the least loaded server, if it is lagging. A group that opens there could use it."""
+        if not self._any_joined:
+            return None
+        least = min((self.servers[route.url] for route in self.routes), key=lambda each: each.rollouts, default=None)
+        return least.version if least and least.lagging else None
 
     def needed_versions(self) -> set[int]:
         servers = self.servers.values()

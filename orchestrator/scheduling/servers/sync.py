@@ -12,7 +12,7 @@ from contracts.config.inference import InferenceConfig
 from contracts.records import weights_label
 from inflight_common.errors import RunError, leaf_errors
 from inflight_common.runtime.waiting import Wait
-from orchestrator.scheduling.servers.backend import ADAPTER, BackendClient, ServerError
+from orchestrator.scheduling.servers.backend import ADAPTER, BackendClient, ServerError, StagingError
 from orchestrator.scheduling.servers.checksums import LiveWeightsCheck
 from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.servers.probes import ProbeCheck
@@ -96,11 +96,21 @@ class ServerSync:
             if target < server.version:  # it takes over an evaluation, and its running calls need the newer weights
                 server.version = None
                 self._fleet.announce(lost=server)
-            await self._load(target)
+            try:
+                await self._load(target)
+            except* StagingError as errors:
+                if server.version is None:
+                    raise
+                logger.debug("{}: {}", server.url, leaf_errors(errors)[0])
+                server.loading = None
+                self._fleet.announce()
+                await anyio.sleep(_MAX_BACKOFF_S)
 
     async def _load(self, version: int, untouched: bool = False) -> None:
         try:
             await self._swap_weights(version, untouched)
+        except* StagingError:
+            raise
         except* (ServerError, RunError):
             if self._server.version is not None:  # it runs again, perhaps on half of each version
                 self._server.version, self._server.trouble = None, "a reload failed"

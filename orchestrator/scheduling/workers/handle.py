@@ -37,7 +37,7 @@ _LOAD_TIMEOUT_S = 3600  # a loader may download a data set
 _EXIT_TIMEOUT_S = 5
 _STACK_DUMP_S = 0.2
 _RESTARTS_WHILE_LOADING = 2
-_LOOK_S = 0.5
+_LOOK_S = 1.0
 _DEADLINE_STEP_S = 0.1  # moving a deadline arms a timer, which is too dear for every report
 
 DeathKind = Literal["crash", "blocked", "blameless"]
@@ -63,7 +63,7 @@ class Worker(Protocol):
 
 
 class Listener(Protocol):
-    def on_report(self, report: Report) -> None: ...
+    def on_report(self, worker: Worker, report: Report) -> None: ...
 
     def on_restart(self, worker: Worker, death: Death) -> None:
         """All that the worker held is gone."""
@@ -192,14 +192,14 @@ class WorkerHandle:
                 self._policy.progressed()
                 self._accept(report)
                 if self.listener:
-                    self.listener.on_report(report)
+                    self.listener.on_report(self, report)
             case LoadFailed():
                 raise ConfigError(f'the environment "{self.label}" did not load: {report.message}')
             case Notice(message) if message not in self._notices:  # a restarted worker repeats them
                 self._notices.add(message)
                 logger.warning("{}: {}", self.label, message)
             case _ if self.listener:
-                self.listener.on_report(report)
+                self.listener.on_report(self, report)
 
     def _count_failed_load(self, death: Death, exit: Exit | None) -> Death:
         message = f'the worker of "{self.label}" did not finish loading: {death.cause}. See {self._log}.'

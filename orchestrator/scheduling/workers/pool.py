@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -41,6 +42,7 @@ class WorkerPool:
     ) -> None:
         """Someone else's API may refuse calls that are `seeded`. `joined_to` is the host of a run that we joined."""
         self.listener: Listener | None = None
+        self.scored = Counter[str]()  # groups, by label
         self.logs = logs.absolute()
         self._routes = SetRoutes([], [])
         self._route_takers: list[Callable[[SetRoutes], None]] = []  # the hosts that joined

@@ -59,11 +59,12 @@ async def host(path: Path) -> None:
         gc.freeze()  # as `orchestrate` does
         idle_bytes = Gauges().memory_bytes()
         while line := await anyio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True):
-            run, gauges = await Orchestrator.restored(load_config(path, json.loads(line)), folder, pool), Gauges()
+            gauged, overrides = json.loads(line)
+            run, gauges = await Orchestrator.restored(load_config(path, overrides), folder, pool), Gauges()
             before = gauges.cpu_s()
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(gauges.watch_loop)
-                tasks.start_soon(gauges.watch_memory)
+                for watch in (gauges.watch_loop, gauges.watch_memory) if gauged else ():  # they cost CPU time too
+                    tasks.start_soon(watch)
                 await run.run()
                 tasks.cancel_scope.cancel()
             own_s, workers_s = (now - then for now, then in zip(gauges.cpu_s(), before, strict=True))

@@ -111,12 +111,12 @@ class Rig:
         self._host = self._start("orchestrator", python_command(f"{_PACKAGE}.host", str(config)))
         self._peer: _Process | None = None
 
-    def ours(self, slots: int, rollouts: int, sleep_s: float, *overrides: str) -> Measured:
+    def ours(self, slots: int, rollouts: int, sleep_s: float, *overrides: str, gauged: bool = True) -> Measured:
+        """Lags and memory are measured only if it is `gauged`."""
         self._next_round(sleep_s)
         self._steps += rollouts // self._batch_size
-        costs = self._host.ask(
-            ["--max_steps", str(self._steps), "--orchestrator.max_inflight_rollouts", str(slots), *overrides]
-        )
+        words = ["--max_steps", str(self._steps), "--orchestrator.max_inflight_rollouts", str(slots), *overrides]
+        costs = self._host.ask([gauged, words])
         times = self._next_round(0)
         if len(times["came"]) != rollouts:
             raise RuntimeError(f"{rollouts} rollouts made {len(times['came'])} calls, so some failed")

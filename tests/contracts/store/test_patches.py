@@ -68,9 +68,9 @@ def test_one_that_follows_along_reads_no_whole_copy_and_one_that_went_wrong_star
     replica.rebuild(weights, 2, place)
     (weights.folder(4) / NAME).unlink()
     assert (replica.rebuild(weights, 6, place) / NAME).read_bytes() == contents[6].tobytes()
-    rewound = versions(6, seed=1)
+    rewound = versions(8, seed=1)
     other = publish(tmp_path / "other", rewound, whole={1})
-    assert (replica.rebuild(other, 6, place) / NAME).read_bytes() == rewound[6].tobytes()
+    assert (replica.rebuild(other, 8, place) / NAME).read_bytes() == rewound[8].tobytes()
 
 
 def test_a_damaged_patch_is_never_served_and_withdraws_what_rests_on_it(tmp_path):
@@ -88,3 +88,9 @@ def test_pruning_keeps_what_a_kept_version_rests_on(tmp_path):
     assert weights.versions() == [1, 2, 7, 8, 9]
     assert "rl export" in weights.whereabouts(9)
     assert weights.whereabouts(7) == f"in {weights.folder(7)}"
+
+
+def test_patches_stay_for_a_server_that_is_behind_but_no_further_back_than_two_whole_copies(tmp_path):
+    weights = publish(tmp_path, versions(9), whole={1, 3, 5, 8})
+    prune(RunFolder(tmp_path), KeepConfig(), range(1, 9), (), followed=2)
+    assert weights.versions() == [5, 6, 7, 8, 9]

@@ -124,6 +124,30 @@ def test_a_worker_whose_code_or_data_differs_is_refused_and_a_failure_is_logged_
         )
 
 
+def test_a_host_on_which_the_environment_keeps_failing_is_refused_and_the_run_goes_on(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(_NEEDS_A_SANDBOX)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    env = {"id": "mine", "args": {"path": str(tmp_path / "durations.json")}}
+    with open_run(tmp_path, orchestrator={"env": [env]}) as run:
+        run.join("sleeper")
+        run.go_on(1)
+        monkeypatch.setenv("NO_SANDBOX", "1")
+        assert "keeps failing there, and works elsewhere" in run.join("worker", cwd=tmp_path).finish(2)
+        run.go_on(5)
+
+
+_NEEDS_A_SANDBOX = """
+import os
+
+from testkit.envs.timed import Timed
+
+
+class load_environment(Timed):
+    async def rollout(self, example, policy):
+        assert "NO_SANDBOX" not in os.environ
+        return await super().rollout(example, policy)
+"""
 _OWN_ENVIRONMENT = """
 import os
 

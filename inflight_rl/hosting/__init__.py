@@ -1,0 +1,1 @@
+"""`rl worker --join URL`."""
