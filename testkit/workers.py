@@ -186,6 +186,8 @@ class Table:
         activity.watch(asyncio.get_running_loop())
 
         def report(message):
+            if isinstance(message, Ended):
+                groups.score_alone(message)
             (self.retries.append if getattr(message, "kind", "") == "scoring_retry" else reports.put_nowait)(message)
 
         examples = dict.fromkeys((False, True), self.env.examples(held_out=False))

@@ -26,6 +26,11 @@ class Logprobs(Struct):
     def values(self) -> list[float]:
         return self.token_logprobs or [token.logprob for token in self.content or []]
 
+    def compact(self) -> None:
+        """Plain numbers are quicker to read and to keep than an object for each token."""
+        if self.content and not self.content[0].top_logprobs:
+            self.token_logprobs, self.content = self.values(), None
+
     def alternatives(self) -> list[dict[str, float]]:
         """For each sampled token, the top log-probabilities by their token's spelling."""
         if self.content:

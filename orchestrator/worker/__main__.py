@@ -136,7 +136,7 @@ async def _serve(
             router = Router(settings, outbox.put)
             standby = Standby(outbox.put)
             groups = Groups(ready.env, ready.examples, settings, router, activity, standby.report, standby.free)
-            standby.run = groups.run
+            standby.run, standby.on_reported = groups.run, groups.score_alone
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(outbox.pump, stream)
                 tasks.start_soon(_beat, settings, outbox)

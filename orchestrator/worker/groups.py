@@ -79,6 +79,12 @@ class Groups:
         self._forget(group, [job.index])
         self._start(group, job.index, [job.index], self._rollout(group, job))
 
+    def score_alone(self, ended: Ended) -> None:
+        """If it can be, without the rest of its group."""
+        group, index = self._open.get(ended.group_id), ended.index
+        if group and (played := group.played.get(index)) and played.scores_alone:
+            group.scorings[index] = group.tasks.start(self._score(group, [played]), (group.group_id, index))
+
     def score(self, group_id: int) -> None:
         group = self._open[group_id]
         self._start(group, WHOLE_GROUP, sorted(group.played), self._finish(group))
@@ -144,8 +150,7 @@ class Groups:
             played.teaching = group.tasks.start(self._teacher.grade(calls))
         if not (self._settings.score or job.evaluation):
             played.score = Score(0.0)
-        elif played.needs_scoring and not self._env.needs_group(example):
-            group.scorings[job.index] = group.tasks.start(self._score(group, [played]))
+        played.scores_alone = played.needs_scoring and not self._env.needs_group(example)
         return Ended(group.group_id, job.index)
 
     def _verdict(self, group: _Group, played: EndedRollout, error: Exception | None) -> Failed | None:

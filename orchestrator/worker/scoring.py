@@ -35,6 +35,7 @@ class EndedRollout:
     score: Score | None = None
     role_scores: dict[str, Score] = field(default_factory=dict)  # `score` is then their mean
     teaching: asyncio.Task[None] | None = None  # fills in its calls' `teacher_logprobs`
+    scores_alone: bool = False
     released: bool = False
     timed_out: bool = False  # and its score, once it has one, is the penalty for that
     left_out: str | None = None  # why an evaluation has no score for it

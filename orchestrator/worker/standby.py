@@ -12,6 +12,8 @@ _LONGEST_DELAY_S = 0.2
 class Standby:
     def __init__(self, send: Callable[[Report], None]) -> None:
         self.run: Callable[[RunRollout], None] = lambda job: None
+        # Scoring waits for the report, since code that runs many times in a row is several times as quick.
+        self.on_reported: Callable[[Ended], None] = lambda ended: None
         self._send = send
         self._waiting = deque[RunRollout]()
         self._held: list[Report] = []
@@ -24,6 +26,7 @@ class Standby:
         self._unended.setdefault(job.group_id, job.group_size)
         if job.standby:
             self._waiting.append(job)
+            self._are_spare = False
         else:
             self.run(job)
 
@@ -76,4 +79,6 @@ class Standby:
             self._send(SlotsReport(self._freed, self._taken))
         for report in self._held:
             self._send(report)
+            if isinstance(report, Ended):
+                self.on_reported(report)
         self._held, self._freed, self._taken, self._timer = [], 0, 0, None

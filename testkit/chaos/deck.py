@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 
 from testkit.chaos.project import EDITS
 
+_JOINED = "joined-server joined-worker "
 # For each action, its targets in a deck of 100 faults. "freeze" is for good, and "pause" is thawed after a moment.
 DECK = {
-    "kill": "env " * 12 + "orchestrator " * 18 + "rank trainer inference supervisor all " * 3 + "reaper",
-    "term": "env orchestrator " * 5 + "rank trainer inference supervisor all",
+    "kill": "env " * 8 + "orchestrator " * 14 + "rank trainer inference supervisor all " * 3 + _JOINED + "reaper",
+    "term": "env orchestrator " * 4 + _JOINED + "rank trainer inference supervisor all",
+    "cut": _JOINED * 2,
+    "slow": _JOINED,
     "freeze": "env orchestrator " * 3 + "rank rank trainer inference reaper",
     "pause": "env orchestrator rank inference supervisor all " * 2 + "all all",
     "ctrl-c": "supervisor",

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import secrets
 import signal
 import time
@@ -21,6 +22,7 @@ from testkit.chaos.audit import Audit
 from testkit.chaos.deck import ends_command
 from testkit.chaos.launch import Launch
 from testkit.chaos.ledger import Ledger
+from testkit.chaos.members import KINDS, Members
 from testkit.chaos.project import GRACE_S, Project
 from testkit.chaos.witness import Ending, Witness, digest
 from testkit.runs import Part
@@ -53,6 +55,7 @@ class Chaos:
         self._edits = []  # yet to be made
         self._disturbed_at = 0  # the newest step when the last fault struck
         self._frozen = []
+        self._members = Members(scratch, self.project.joining_port, self._secrets[1])
         self._down_until = 0.0
 
     def run(self, bursts, last):
@@ -67,6 +70,7 @@ class Chaos:
         except HangError as error:
             self.violations.append(f"{error}. Its last line: {self._launch.last_line}")
         finally:
+            self._members.close()
             for launch in [self._launch, *(launch for launch, _ in self._ended)]:
                 launch.kill()
         self.config = load_config(self.project.config_file)
@@ -201,7 +205,28 @@ class Chaos:
                 self._note_exit("a typo")
                 self.project.correct()
 
+    def _strike_member(self, action, role, when):
+        def is_at_work():
+            self.violations += self._members.keep_running()
+            return when != "steady training" or self._has_joined(role)
+
+        self._until(is_at_work, f"the {role} to join")
+        self._say(f"step {self.folder.weights.newest():4}  {action} {role}, in {when}")
+        self.tally.update(["faults", f"faults in {when}"])
+        self.tally["faults that met a member at work"] += self._has_joined(role)
+        self._members.strike(action, role)
+        self._disturbed_at = self.folder.weights.newest()
+
+    def _has_joined(self, role):
+        """By the last that the orchestrator has said of it."""
+        log = (self.folder.logs / "orchestrator.log").read_text()
+        subject = "/v1" if role == "joined-server" else "worker on 127.0.0.1"
+        return re.findall(f"can join at|{subject} (?:has joined|has left|is lost)", log)[-1].endswith("joined")
+
     def _strike(self, action, role, when):
+        if role in KINDS:
+            self._strike_member(action, role, when)
+            return
         if action == "outage":
             self._down_until = max(self._down_until, self.project.take_down(role, self.rng.uniform(0.5, 4)))
             targets = []
@@ -265,6 +290,7 @@ class Chaos:
         started, beyond = time.monotonic(), self._disturbed_at + self._window
 
         def recovered():
+            self.violations += self._members.keep_running()
             self._frozen = [process for process in self._frozen if _is_frozen(process)]
             if self._frozen or time.time() < self._down_until:
                 self._disturbed_at = self.folder.weights.newest()

@@ -8,6 +8,7 @@ from itertools import count
 
 from inflight_common.host.network import free_port
 from testkit.chaos.env import is_long, pool_of
+from testkit.chaos.members import LINK_TIMEOUT_S
 from testkit.runs import write_config
 
 EDITS = ["shuffle", "add-rows", "remove-rows", "typo", "reward", "max_seq_len"]
@@ -40,7 +41,7 @@ class Project:
         self.rows = {}  # by environment
         self.max_steps, self.max_epochs = None, None
         self._model, self._seed, self._ranks, self._key, self._rng = model, seed, ranks, key, rng
-        self._port, self._numbers = free_port(), count()
+        self._port, self.joining_port, self._numbers = free_port(), free_port(), count()
         self._max_seq_len, self._envs = _SHORT_CONTEXT, []
         self._add_env("plain", 23, 0.15, weight=2)
         self._add_env("pooled", 17, 0.4, pools={"easy_reward": 1.0, "hard_reward": 0.0})
@@ -119,6 +120,7 @@ class Project:
                 "min_chunk_groups": 2,
                 "eval": {"interval": 10},
                 "env": self._envs,
+                "listen": f"127.0.0.1:{self.joining_port}",
             },
             inference={"port": self._port},
             trainer={"ranks": self._ranks},
@@ -129,6 +131,7 @@ class Project:
                 "max_restarts": 20,
                 "restart_backoff_s": 0.05,
                 "heartbeat_timeout_s": 20,
+                "link_timeout_s": LINK_TIMEOUT_S,
             },
         )
 

@@ -1,8 +1,8 @@
 """`journal/`: the write-ahead log from which the scheduler is rebuilt.
 
 A segment is a snapshot, then a transaction for each event that changed something durable. A new segment starts after
-every seal, so resuming reads one step's worth, however long the run has been. A scored group waits here, not in
-memory, until a batch takes it; an old segment goes when none of its groups waits any more.
+every seal, so resuming reads one step's worth, however long the run has been. A scored group waits here
+until a batch takes it; an old segment goes when none of its groups waits any more.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,6 +16,8 @@ from contracts.records import EncodedGroup
 from contracts.store import files
 from contracts.store.frames import FrameReader, commit_frames, framed
 from inflight_common.errors import DamagedFileError
+
+_CACHE_BYTES = 2**25
 
 
 class Chunk(msgspec.Struct):
@@ -58,6 +60,8 @@ class WriteAheadLog:
         self._path = path
         self._segment = max(self._segments(), default=0)
         self._waiting: dict[int, tuple[int, int]] = {}
+        self._cached: dict[int, EncodedGroup] = {}  # the first of those, which then need not be read again
+        self._cached_bytes = 0
 
     @property
     def newest(self) -> Path:
@@ -85,12 +89,18 @@ class WriteAheadLog:
         offset, parts = self.newest.stat().st_size, []
         for transaction in transactions:
             self._note(transaction, offset)
+            if (group := transaction.group) and self._cached_bytes + len(group.body) <= _CACHE_BYTES:
+                self._cached[group.group.group_id] = group
+                self._cached_bytes += len(group.body)
             frame = list(framed([msgspec.msgpack.encode(transaction)]))
             offset += sum(map(len, frame))
             parts += frame
         files.append(self.newest, parts)
 
     def read(self, group_id: int) -> EncodedGroup:
+        if cached := self._cached.pop(group_id, None):
+            self._cached_bytes -= len(cached.body)
+            return cached
         if group_id in self._waiting:
             segment, offset = self._waiting[group_id]
             with FrameReader(self._file(segment), offset, appended_to=True) as reader:
@@ -101,6 +111,8 @@ class WriteAheadLog:
     def rotate(self, scheduler: bytes, waiting: Iterable[int]) -> None:
         """Start a new segment. Every chunk and seal that the old one names must be on disk."""
         self._waiting = {group_id: self._waiting[group_id] for group_id in waiting}
+        self._cached = {group_id: each for group_id, each in self._cached.items() if group_id in self._waiting}
+        self._cached_bytes = sum(len(each.body) for each in self._cached.values())
         self._segment += 1
         commit_frames(self.newest, [msgspec.msgpack.encode(SegmentHead(scheduler, self._waiting))])
         needed = {self._segment, *(segment for segment, _ in self._waiting.values())}

@@ -197,6 +197,8 @@ class Router:
         except msgspec.DecodeError as error:
             raise CallError(f"{route.url} gave a reply that is not an OpenAI completion: {error}") from None
         choice = completion.choices[0]
+        if choice.logprobs:
+            choice.logprobs.compact()
         if choice.finish_reason in ("abort", "error"):
             raise self._complaint(route, f'ended a call with finish_reason "{choice.finish_reason}"')
         if not (self._lineage and choice.weight_versions):

@@ -20,7 +20,9 @@ def burst(*faults, **settings):
 BURSTS = [
     burst("kill env"),
     burst("outage grader"),
+    burst("cut joined-server", "slow joined-server", "cut joined-worker"),
     burst("kill orchestrator", "kill orchestrator"),
+    burst("term joined-worker", "kill joined-server"),
     burst("freeze env", "freeze orchestrator"),
     burst("kill all", "kill reaper", edits=["shuffle", "add-rows", "remove-rows", "reward", "max_seq_len"]),
     burst("freeze rank", "freeze inference", "pause supervisor"),
@@ -46,6 +48,7 @@ def test_kills_with_slow_groups_in_flight_lose_and_repeat_nothing(chaos, audit):
     assert chaos.violations + audit.violations() == []
     assert min(audit.coverage().values()) > 0, audit.coverage()
     assert chaos.tally["faults in the last steps"]
+    assert chaos.tally["faults that met a member at work"] >= 2
 
 
 def test_a_killed_trainer_ends_with_the_bits_of_an_undisturbed_one(chaos, audit):

@@ -7,6 +7,7 @@ import pytest
 
 from contracts.config import Config
 from contracts.config.inference import InferenceConfig
+from contracts.store.weights import Manifest
 from inflight_common.errors import RunError
 from inflight_common.http import Connections
 from orchestrator.scheduling.servers.backend import ServerError
@@ -69,7 +70,8 @@ async def test_after_a_failed_update_no_call_is_routed_while_the_files_are_check
     [known] = fleet.servers.values()
     known.version = 1
     weights = Mock()
-    weights.tensor_files.return_value, weights.manifest.return_value.patch = {}, None
+    weights.tensor_files.return_value = {}
+    weights.manifest.return_value = Manifest(version=2, lineage="a", dtype="float32")
     weights.check = lambda version: routes.append(known.route)
     config = Config.model_validate({"output_dir": "run", "model": {"name": "any"}})
     server.state(faults={"/collective_rpc": 500})
