@@ -32,6 +32,7 @@ from orchestrator.scheduling.workers.pool import WorkerPool
 _COUNTED_AS = {"failed": "replaced", "unusable": "skipped", "constant": "filtered", "evicted": "evictions"}
 _OUTAGE_POLL_S = 0.1
 _CALM_POLL_S = 0.5
+_WAKE_GRID_S = 0.02  # a rate limit makes up for a late start, so many can share a wake
 
 
 @dataclass(slots=True)
@@ -162,7 +163,8 @@ class Driver:
                 transaction.closings.append(StepEnd(step, chunks, ends_epochs, self.metrics.close_step(), position))
                 self.sealed.notify()
             case events.WakeAt(time_s):
-                self._alarm.deadline = anyio.current_time() + time_s - now_s
+                due_s = math.ceil(time_s / _WAKE_GRID_S) * _WAKE_GRID_S if time_s > now_s else now_s
+                self._alarm.deadline = anyio.current_time() + due_s - now_s
             case events.Warn(message):
                 logger.warning("{}", message)
 

@@ -139,7 +139,7 @@ async def _serve(
             standby.run, standby.on_reported = groups.run, groups.score_alone
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(outbox.pump, stream)
-                tasks.start_soon(_beat, settings, outbox)
+                tasks.start_soon(_beat, settings, standby, outbox)
                 await _obey(channel.receive(stream, Command), groups, standby, router)
                 tasks.cancel_scope.cancel()
             standby.run = lambda job: None
@@ -181,11 +181,12 @@ async def _obey(commands: AsyncIterator[Command], groups: Groups, standby: Stand
                 router.set_routes(command)
 
 
-async def _beat(settings: Load, outbox: channel.Outbox[Report]) -> None:
+async def _beat(settings: Load, standby: Standby, outbox: channel.Outbox[Report]) -> None:
     """Any other report is a sign of life too."""
     while True:
         sent = outbox.count
         await anyio.sleep(_HEARTBEAT_S)
+        standby.flush()
         if (stuck := blocking.threads.interrupt_abandoned() > settings.patience_s) or outbox.count == sent:
             outbox.put(Heartbeat(stuck))
 

@@ -36,7 +36,7 @@ class Standby:
 
     def note_spare(self, spare: bool) -> None:
         self._are_spare = spare
-        self._flush()
+        self.flush()
 
     def free(self) -> None:
         if self._waiting:
@@ -51,7 +51,7 @@ class Standby:
         self._taken += len(self._waiting) - len(kept)
         self._waiting = kept
         del self._unended[group_id]
-        self._flush()
+        self.flush()
 
     def report(self, report: Report) -> None:
         self._held.append(report)
@@ -62,17 +62,20 @@ class Standby:
             del self._unended[report.group_id]
             self._send_in_time(group_waits=True)
         else:
-            self._flush()
+            self.flush()
 
     def _send_in_time(self, group_waits: bool = False) -> None:
-        """With rollouts on standby, once half of them have started, so that more come before the rest have."""
+        """With rollouts on standby, once half of them have started, so that more come before the rest have.
+
+        With slots to spare, once a group is whole, or with the next heartbeat.
+        """
         is_stocked = self._taken < len(self._waiting) and not self._freed
         if not (is_stocked or (self._are_spare and not group_waits)):
-            self._flush()
-        elif not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(_LONGEST_DELAY_S, self._flush)
+            self.flush()
+        elif is_stocked and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_LONGEST_DELAY_S, self.flush)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
         if self._freed or self._taken:

@@ -87,7 +87,7 @@ class Run:
 
     def settle(self):
         """Delivers everything, also what waits for a timer."""
-        while any(each.standby._flush() or each.commands or each.reports for each in self.workers):
+        while any(each.standby.flush() or each.commands or each.reports for each in self.workers):
             for worker in self.workers:
                 while worker.commands:
                     worker.obey()
