@@ -14,6 +14,7 @@ from orchestrator.scheduling.core.scheduler import Scheduler
 from orchestrator.scheduling.servers.fleet import Fleet
 
 _LAG_INTERVAL_S = 0.2
+_LEAST_BOOKED_S = 0.001  # the events of one batch of reports share a booking
 _MAX_LAG_SAMPLES = 100_000
 _CAUSE_CHARACTERS = 300
 _COUNTED = (
@@ -59,7 +60,9 @@ class StepMetrics:
 
     def advance(self, now_s: float) -> None:
         """Book the time since the last call. Call it just before the scheduler's state changes."""
-        elapsed_s, self._booked_until = now_s - self._booked_until, now_s
+        if (elapsed_s := now_s - self._booked_until) < _LEAST_BOOKED_S:
+            return
+        self._booked_until = now_s
         busy = self._scheduler.inflight
         self._slot_s["busy"] += elapsed_s * busy
         if busy < self._slots:
