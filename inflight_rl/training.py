@@ -121,6 +121,9 @@ def _supervise(config: Config, folder: RunFolder, listing: Listing, arguments: S
     if code == ExitCode.INTERRUPTED:
         ProgressPrinter(folder, config).show_problems()
         raise KeyboardInterrupt
+    from orchestrator.scheduling.pruning import prune_batches
+
+    prune_batches(folder, config.keep)  # the last checkpoint may have come after the orchestrator left
     ProgressPrinter(folder, config).show_summary(folder.weights.newest())
 
 

@@ -19,7 +19,7 @@ from contracts.joining.messages import Welcome
 from inflight_common.errors import ConfigError
 from inflight_common.http import Connections
 from inflight_rl.hosting.reach import Reach
-from orchestrator.protocol.messages import Heartbeat, Loaded, Report, RunRollout, SetRoutes
+from orchestrator.protocol.messages import Drop, Heartbeat, Loaded, Report, RunRollout, ScoredGroup, SetRoutes
 from orchestrator.scheduling.workers.handle import Death, Worker
 from orchestrator.scheduling.workers.pool import WorkerPool
 from orchestrator.scheduling.workers.remote import FromWorker, ToWorker, WorkerDied, WorkerLoaded
@@ -43,8 +43,10 @@ class WorkerHost(Member):
                 match message := await link.receive(ToWorker | SetRoutes):
                     case ToWorker() if worker := lives.get(message.number):
                         worker.send(command := message.command)
-                        if isinstance(command, RunRollout) and command.evaluation:
-                            reach.evaluation = command
+                        if isinstance(command, RunRollout):
+                            reach.needs[command.group_id] = command.min_version, command.max_version
+                        elif isinstance(command, Drop):
+                            reach.needs.pop(command.group_id, None)
                     case SetRoutes():
                         reach.set_routes(message)
 
@@ -64,7 +66,7 @@ class WorkerHost(Member):
             reach.lead_to(pool.set_routes)
             numbers = count()
             for worker in pool.own:
-                worker.listener = _Relay(link, pool.uses_of(worker), lives, numbers)
+                worker.listener = _Relay(link, pool.uses_of(worker), lives, numbers, reach)
             async with pool.running():
                 logger.info("running {}", ", ".join(dict.fromkeys(worker.label for worker in pool.own)))
                 await reach.watch(client, config)
@@ -95,9 +97,11 @@ class WorkerHost(Member):
 class _Relay:
     """One worker's listener."""
 
-    def __init__(self, link: Link, uses: list[bool], lives: dict[int, Worker], numbers: Iterator[int]) -> None:
+    def __init__(
+        self, link: Link, uses: list[bool], lives: dict[int, Worker], numbers: Iterator[int], reach: Reach
+    ) -> None:
         self._link, self._uses, self._lives, self._numbers = link, uses, lives, numbers
-        self._number = -1
+        self._number, self._reach = -1, reach
 
     def on_report(self, worker: Worker, report: Report) -> None:
         if isinstance(report, Loaded):
@@ -106,7 +110,10 @@ class _Relay:
             self._link.put(WorkerLoaded(self._number, worker.label, self._uses, report))
         elif not isinstance(report, Heartbeat):
             self._link.put(FromWorker(self._number, report))
+            if isinstance(report, ScoredGroup):
+                self._reach.needs.pop(report.group_id, None)
 
     def on_restart(self, worker: Worker, death: Death) -> None:
         if self._lives.pop(self._number, None):
+            self._reach.needs.clear()  # its groups go elsewhere, and the others' next rollouts tell theirs again
             self._link.put(WorkerDied(self._number, death))

@@ -10,7 +10,7 @@ from contracts.config import Config
 from contracts.joining.link import LinkError
 from inflight_common.http import Connections, TransportError
 from inflight_common.runtime import clock
-from orchestrator.protocol.messages import RunRollout, SetRoutes
+from orchestrator.protocol.messages import SetRoutes
 
 _INTERVAL_S = 2
 
@@ -18,7 +18,7 @@ _INTERVAL_S = 2
 class Reach:
     def __init__(self) -> None:
         self._pass_on: Callable[[SetRoutes], None] = lambda routes: None
-        self.evaluation: RunRollout | None = None  # the latest rollout of one, which may need one certain server
+        self.needs: dict[int, tuple[int, int | None]] = {}  # by open group, its least and greatest version
         self._given = SetRoutes([], [])
         self._unreached: set[str] = set()
 
@@ -59,6 +59,6 @@ class Reach:
         for url in lost:
             logger.warning("this host can't reach the server {}. Open its port, or set its inference.host.", url)
         self.set_routes(SetRoutes(self._given.routes, lost))
-        routes, job = self._given.routes, self.evaluation
-        needed = [routes, [route for route in routes if job and route.serves(job.min_version, job.max_version)]]
+        versions = {(0, None), *self.needs.values()}
+        needed = [[route for route in self._given.routes if route.serves(*each)] for each in versions]
         return all(any(route.url not in unreached for route in each) for each in needed if each)

@@ -136,6 +136,7 @@ class Ended(Struct, tag=True):
 class SlotsReport(Struct, tag=True):
     freed: int  # slots that the worker gives back
     taken: int  # rollouts that are no longer on standby, less the slots that were lent for them
+    idle_s: float = 0.0  # that the freed slots have waited for this report, together
 
 
 # After a "scoring_retry" the worker goes on by itself. After "config", no rollout can work until the config changes.

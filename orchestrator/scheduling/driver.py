@@ -28,6 +28,7 @@ from orchestrator.scheduling.servers.fleet import Fleet, Server
 from orchestrator.scheduling.workers.dispatch import Dispatcher
 from orchestrator.scheduling.workers.handle import Death, Worker
 from orchestrator.scheduling.workers.pool import WorkerPool
+from orchestrator.scheduling.workers.remote import Vacancy
 
 _COUNTED_AS = {"failed": "replaced", "unusable": "skipped", "constant": "filtered", "evicted": "evictions"}
 _OUTAGE_POLL_S = 0.1
@@ -123,6 +124,7 @@ class Driver:
             case messages.ScoredGroup() if group := self._open.get(report.group_id):
                 self._on_scored(group, report)
             case messages.SlotsReport():
+                self.metrics.note_idle(report.idle_s)
                 self._dispatcher.hear(worker, report, self._scheduler.has_spare_slots)
             case messages.ServerFailed():
                 self._fleet.complain(report)
@@ -271,6 +273,8 @@ class Driver:
             self._close(group)
             self._dispatcher.drop(ticket.group_id)
             group.worker.send(messages.Drop(ticket.group_id))
+            if isinstance(group.worker, Vacancy) and not group.worker.open_groups:  # it gives no slot back
+                self._dispatcher.forget(group.worker)
         if reason == "failed" and ticket.evaluation is None and self.failures.gives_up(ticket):
             self._to_set_aside.append(ticket.env)  # once the scheduler's present decisions are carried out
         failure = self.failures.closed(ticket, scored=False)

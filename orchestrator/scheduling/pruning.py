@@ -86,8 +86,7 @@ def prune(
             files.remove_folder(folder.weights.folder(version))
         else:
             expired.discard(folder.weights.parent(version))
-    if keep.batches != "all":
-        _prune_batches(folder, keep)
+    prune_batches(folder, keep)
     if keep.evals != "all":
         for version in beyond(keep.evals, files.numbered(folder.evals, "step_", ".jsonl")):
             if version not in best:
@@ -112,7 +111,9 @@ def _is_ours(path: Path) -> bool:
     return path.name.partition("-")[0].isdecimal() and path.is_dir()
 
 
-def _prune_batches(folder: RunFolder, keep: KeepConfig) -> None:
+def prune_batches(folder: RunFolder, keep: KeepConfig) -> None:
+    if keep.batches == "all":
+        return
     steps = files.numbered(folder.batches.path)
     if steps and not folder.batches.is_sealed(steps[-1]):
         steps.pop()

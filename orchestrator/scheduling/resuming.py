@@ -45,7 +45,7 @@ class LoadedEnvs:
         lanes = [self._lane(env) for env in config.orchestrator.env]
         lanes = follow_edits(self._folder, config, stored, lanes, rows, held_out, dry_run=dry_run)
         policy = scheduling_policy(config.orchestrator)
-        standby = standby_slots(config.orchestrator.slots)
+        standby = standby_slots(config.orchestrator)
         return Scheduler(policy, lanes, seed=config.seed, max_steps=config.max_steps, stored=stored, standby=standby)
 
     def record(self, first_batch: int) -> None:

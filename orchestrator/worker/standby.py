@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import Callable
 
+from inflight_common.runtime import clock
 from orchestrator.protocol.messages import Ended, Report, RunRollout, ScoredGroup, SlotsReport
 
 _LONGEST_DELAY_S = 0.2
@@ -18,6 +19,7 @@ class Standby:
         self._waiting = deque[RunRollout]()
         self._held: list[Report] = []
         self._freed = self._taken = 0
+        self._freed_at_s = 0.0  # summed
         self._are_spare = False
         self._unended = Counter[int]()  # by group
         self._timer: asyncio.TimerHandle | None = None
@@ -44,6 +46,7 @@ class Standby:
             self.run(self._waiting.popleft())
         else:
             self._freed += 1
+            self._freed_at_s += clock.now()
         self._send_in_time()
 
     def drop(self, group_id: int) -> None:
@@ -79,9 +82,9 @@ class Standby:
         if self._timer:
             self._timer.cancel()
         if self._freed or self._taken:
-            self._send(SlotsReport(self._freed, self._taken))
+            self._send(SlotsReport(self._freed, self._taken, self._freed * clock.now() - self._freed_at_s))
         for report in self._held:
             self._send(report)
             if isinstance(report, Ended):
                 self.on_reported(report)
-        self._held, self._freed, self._taken, self._timer = [], 0, 0, None
+        self._held, self._freed, self._freed_at_s, self._taken, self._timer = [], 0, 0.0, 0, None

@@ -58,8 +58,6 @@ class JoinedWorkers:
         if isinstance(report, ScoredGroup):
             self._scored += 1
             self._failures.pop(label, None)
-        elif isinstance(report, Failed) and report.kind == "config":
-            raise refusal(f"{label}: {report.summary}")
         elif isinstance(report, Failed) and report.kind in ("error", "timeout"):
             scored = self._pool.scored[label]
             open_groups = sum(worker.open_groups for worker in self._workers.values() if worker.label == label)
@@ -87,6 +85,7 @@ class JoinedWorkers:
         await self._leaving.wait()
         while any(worker.open_groups for worker in self._workers.values()):
             await anyio.sleep(_DRAIN_POLL_S)
+        self._pool.lose(list(self._workers.values()), Death("blameless", "it has left", counts=False))
         self._workers.clear()
         raise DismissalError(Dismissed("its groups are scored"))
 

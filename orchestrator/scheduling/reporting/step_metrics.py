@@ -66,10 +66,15 @@ class StepMetrics:
         busy = self._scheduler.inflight
         self._slot_s["busy"] += elapsed_s * busy
         if busy < self._slots:
-            reason = self._scheduler.idle_reason or "start"
-            if self._held_back and reason in ("staleness", "just_in_time"):
-                reason = "evaluation"
-            self._slot_s[reason if self._fleet.routes else "start"] += elapsed_s * (self._slots - busy)
+            self._slot_s[self._idle_reason()] += elapsed_s * (self._slots - busy)
+
+    def note_idle(self, slot_s: float) -> None:
+        """Slots that were booked as busy had been free for this long, since their worker was in no hurry to say so."""
+        if slot_s >= _LEAST_BOOKED_S:
+            self.advance(clock.now())
+            slot_s = min(slot_s, self._slot_s["busy"])
+            self._slot_s["busy"] -= slot_s
+            self._slot_s[self._idle_reason()] += slot_s
 
     def collecting(self) -> dict[str, dict[str, int]]:
         """Each environment's counts for the step that is not yet sealed."""
@@ -115,6 +120,12 @@ class StepMetrics:
             self._held_back = self._fleet.held_back
             if len(self._lags_s) < _MAX_LAG_SAMPLES:
                 self._lags_s.append(max(0.0, time.monotonic() - due))
+
+    def _idle_reason(self) -> str:
+        reason = self._scheduler.idle_reason or "start"
+        if self._held_back and reason in ("staleness", "just_in_time"):
+            reason = "evaluation"
+        return reason if self._fleet.routes else "start"
 
     def _reset(self) -> None:
         self._started = self._booked_until

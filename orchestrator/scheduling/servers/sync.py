@@ -11,6 +11,7 @@ from contracts.config import Config
 from contracts.config.inference import InferenceConfig
 from contracts.records import weights_label
 from inflight_common.errors import RunError, leaf_errors
+from inflight_common.runtime import clock
 from inflight_common.runtime.waiting import Wait
 from orchestrator.scheduling.servers.backend import ADAPTER, BackendClient, ServerError, StagingError
 from orchestrator.scheduling.servers.checksums import LiveWeightsCheck
@@ -39,6 +40,7 @@ class ServerSync:
         self._live_weights = LiveWeightsCheck(server.url, config.inference.weight_check_share)
         self._base_model = ""
         self._has_joined = False
+        self._unstaged_since: float | None = None
         self._backoff_s = _FIRST_BACKOFF_S
 
     async def run(self) -> None:
@@ -59,6 +61,7 @@ class ServerSync:
         self._server.copies = await self._backend.copies()
         self._probes = ProbeCheck(self._server.url)
         self._live_weights.forget()
+        self._unstaged_since = None
         await self._load(self._fleet.target(self._server), untouched)
         if self._has_joined:
             logger.info("{} is back, serving version {}", self._server.url, self._server.version)
@@ -98,10 +101,16 @@ class ServerSync:
                 self._fleet.announce(lost=server)
             try:
                 await self._load(target)
+                self._unstaged_since = None
             except* StagingError as errors:
-                if server.version is None:
+                if self._unstaged_since is None:
+                    self._unstaged_since = clock.now()
+                    logger.warning("{} serves on with older weights, since {}", server.url, leaf_errors(errors)[0])
+                if (
+                    server.version is None
+                    or clock.now() - self._unstaged_since > self._config.inference.outage_timeout_s
+                ):
                     raise
-                logger.debug("{}: {}", server.url, leaf_errors(errors)[0])
                 server.loading = None
                 self._fleet.announce()
                 await anyio.sleep(_MAX_BACKOFF_S)

@@ -9,6 +9,7 @@ and no slot is idle while a rollout waits.
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
+from contracts.config.orchestrator import OrchestratorConfig
 from inflight_common.runtime import clock
 from orchestrator.protocol.messages import LendSlot, RunRollout, SlotsReport, SlotsSpare
 from orchestrator.scheduling.workers.handle import Worker
@@ -18,8 +19,10 @@ _HELD_A_STANDBY = 16  # on one worker, so that a standby waits for a small part 
 _OVERDUE_S = 2.0  # its worker's rollouts may all be slow ones
 
 
-def standby_slots(slots: int) -> int:
-    return slots // _SLOTS_A_STANDBY
+def standby_slots(config: OrchestratorConfig) -> int:
+    """None with a limit on a rate, since rollouts that have waited may start all at once."""
+    is_paced = any(env.max_rollouts_per_s for env in (*config.env, *config.evaluated_envs))
+    return 0 if is_paced else config.slots // _SLOTS_A_STANDBY
 
 
 @dataclass(slots=True)
@@ -75,13 +78,15 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         while self._queue or (self._free and self._with_standby):
-            if self._free and self._with_standby:
-                worker, account = next(iter(self._with_standby.items()))
-                if not self._queue or clock.now() - account.moved_s > _OVERDUE_S:
-                    self._free, account.held = self._free - 1, account.held + 1
-                    self._count_standby(worker, account, -1)
-                    worker.send(LendSlot())
-                    continue
+            oldest = next(iter(self._with_standby.items()), None)
+            if oldest and (not self._queue or clock.now() - oldest[1].moved_s > _OVERDUE_S):
+                if not self._free:  # with no more on standby, another worker soon gives a slot back
+                    return
+                worker, account = oldest
+                self._free, account.held = self._free - 1, account.held + 1
+                self._count_standby(worker, account, -1)
+                worker.send(LendSlot())
+                continue
             worker, job = self._queue[0]
             account = self._accounts[worker]
             if self._free:

@@ -51,7 +51,7 @@ class Death:
     cause: str
     suspects: set[activity.Owner] = field(default_factory=set)  # whose code was running
     output: str = ""  # the end of its log
-    counts: bool = True  # as a restart; not if its groups only waited there for a worker to join
+    counts: bool = True  # as a restart; not if it left in order, or only held groups until a worker joined
 
 
 class Worker(Protocol):

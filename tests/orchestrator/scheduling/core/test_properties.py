@@ -7,6 +7,7 @@ from testkit.scheduling.world import POLICIES, check_seeds
 def test_every_promise_holds_after_every_event():
     seen = check_seeds(range(1200))
     hazards = ["crash", "reconfigured", "failed", "unusable", "constant", "evicted", "set aside", "streamed"]
+    hazards += ["opened on a lagging server"]
     hazards += ["rows edited", "code edited", "weight 0", "curriculum"]
     assert all(seen[each] > 20 for each in [*POLICIES, *hazards, "data ended", "no usable example"]), seen
 

@@ -11,6 +11,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from contracts.joining.messages import RELEASE_HEADER, Fetch, release
+from orchestrator.protocol.messages import Failed
+from orchestrator.scheduling.joining.faulty import FailureRun
 from orchestrator.scheduling.servers.fleet import Fleet
 from testkit import ROOT
 from testkit.joining import Wire
@@ -213,3 +215,14 @@ def test_new_groups_wait_for_no_lagging_or_draining_server():
     assert fleet.served() == 3
     fleet.remove(joined)
     assert (fleet.served(), fleet.choose("joined", 8, 0, None)) == (None, None)
+
+
+@pytest.mark.quick
+def test_an_outage_of_all_hosts_is_blamed_on_none():
+    def verdicts(scored):
+        run = FailureRun(0)
+        failures = [Failed(group_id=at % 4, indices=[0], kind="error", summary="") for at in range(40)]
+        return {run.blames_host(failure, scored(at), open_groups=4) for at, failure in enumerate(failures)}
+
+    assert verdicts(lambda at: min(at, 2)) == {False}
+    assert True in verdicts(lambda at: at // 5)

@@ -2,9 +2,12 @@
 
 import random
 from collections import deque
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
+from contracts.config.orchestrator import OrchestratorConfig
 from orchestrator.protocol.messages import Drop, Ended, LendSlot, RunRollout, SlotsReport
 from orchestrator.scheduling.workers.dispatch import Dispatcher, standby_slots
 from orchestrator.worker.standby import Standby
@@ -12,6 +15,7 @@ from orchestrator.worker.standby import Standby
 pytestmark = [pytest.mark.quick, pytest.mark.anyio]
 
 SLOTS, SIZE = 128, 8
+STANDBY = standby_slots(OrchestratorConfig(max_inflight_rollouts=SLOTS))
 
 
 class Remote:
@@ -52,7 +56,7 @@ class Run:
         self.fill()
 
     def fill(self):
-        while self.unstarted and len(self.open) < SLOTS + standby_slots(SLOTS):
+        while self.unstarted and len(self.open) < SLOTS + STANDBY:
             self.open.add(rollout := self.unstarted.popleft())
             worker = self.places.setdefault(
                 rollout[0], self.rng.choices(self.workers, [8, 2, 1][: len(self.workers)])[0]
@@ -129,3 +133,30 @@ async def test_a_busy_worker_refills_a_slot_before_it_reports():
     assert (run.running, list(worker.reports)) == (SLOTS, [])
     worker.end(run.rng)
     assert (run.running, worker.reports[0]) == (SLOTS, SlotsReport(freed=0, taken=2))
+
+
+async def test_a_standby_behind_slow_rollouts_gets_a_slot_from_a_worker_that_refills_its_own(monkeypatch):
+    run = Run(0, 2, groups=0)
+    quick, slow = run.workers
+    run.unstarted += [(group, index) for group in range(200) for index in range(SIZE)]
+    run.places = {group: slow if group in (0, 1, 2, 3, 16) else quick for group in range(200)}
+    run.fill()
+    run.settle()
+    assert len(slow.running) == 32
+    monkeypatch.setattr("orchestrator.scheduling.workers.dispatch._OVERDUE_S", -1)
+    for _ in range(16):
+        quick.end(run.rng)
+        run.settle()
+    assert len(slow.running) == 40
+
+
+async def test_with_slots_to_spare_a_group_is_reported_once_with_the_time_that_its_slots_were_free(monkeypatch):
+    run = Run(0, 1, groups=1)
+    run.settle()
+    [worker] = run.workers
+    worker.standby.note_spare(True)
+    for now_s in range(SIZE):
+        assert not worker.reports
+        monkeypatch.setattr("orchestrator.worker.standby.clock", SimpleNamespace(now=partial(float, now_s)))
+        worker.end(run.rng)
+    assert (worker.reports[0], len(worker.reports)) == (SlotsReport(SIZE, 0, idle_s=28.0), 1 + SIZE)
