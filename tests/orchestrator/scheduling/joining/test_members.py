@@ -70,6 +70,19 @@ def test_a_server_behind_a_slow_link_holds_no_step_back(tmp_path):
         assert_exact(run, bound=0)
 
 
+def test_a_server_that_is_always_behind_still_works_within_the_bound(tmp_path):
+    settings = {"max_staleness": 30, "max_inflight_rollouts": 16}
+    with open_run(tmp_path, 0.1, weight_bytes=100_000, orchestrator=settings) as run, Wire(run.port, 100_000) as wire:
+        run.join("sleeper")
+        run.until_said("has joined")
+        slow = run.join("sleeper", url=wire.url)
+        run.until_said("so the others go on without it")
+        calls = state_of(slow)["calls"]
+        run.go_on(20)
+        assert state_of(slow)["calls"] > calls + 32
+        assert_exact(run, bound=30)
+
+
 def test_groups_outlive_their_hosts_and_members_outlive_the_orchestrator(tmp_path):
     env = {"id": "testkit.envs.timed", "args": {"path": str(tmp_path / "durations.json")}, "joined_only": True}
     with open_run(tmp_path, 0.2, orchestrator={"env": [env]}, cluster=QUICK_LOSS) as run, Wire(run.port) as wire:
