@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from contracts.config import parse_config_arguments
+from contracts.config import load_config, parse_config_arguments
 from contracts.config.model import check_model
 from contracts.config.reading.command_line import command_line_layers
 from contracts.config.section import server_url
@@ -68,6 +68,7 @@ def _join(arguments: argparse.Namespace, words: list[str]) -> None:
     for layer in command_line_layers(words):
         if layer.key[:1] != ("inference",):
             raise ConfigError("--join takes the run's own config. Only keys of [inference] can be set beside it.")
+    load_config({"output_dir": "run", "model.name": "base"}, words)  # now, and not after a download
     address = RunAddress(arguments.join, arguments.certificate)
     with scratch_folder() as scratch:
         JoinedServer(address, scratch, words, arguments.advertise).run()

@@ -19,6 +19,7 @@ LEAST_GAP_CLOSED = 0.5  # between the warm-up's held-out reward and 1
 def check(scratch: Path, device: str) -> None:
     folder = RunFolder(scratch / "run")
     keys = [f"--output_dir={folder.path}", f"--inference.port={free_port()}", "--inference.backend=embedded"]
+    keys.append("--weights.transfer=patches")  # as the GPU configs have it
     if not find_spec("verifiers"):
         keys.append("--orchestrator.env.0.id=testkit.envs.lake")
     if device != "cuda":  # a rehearsal rounds as a GPU does, which is slow on a CPU
