@@ -62,7 +62,7 @@ def _serve() -> None:
 
 def _join(arguments: argparse.Namespace, words: list[str]) -> None:
     from contracts.joining.address import RunAddress
-    from inference.joined import JoinedServer
+    from inference.joined import ServerHost
     from inflight_common.runtime.scratch import scratch_folder
 
     for layer in command_line_layers(words):
@@ -71,7 +71,7 @@ def _join(arguments: argparse.Namespace, words: list[str]) -> None:
     load_config({"output_dir": "run", "model.name": "base"}, words)  # now, and not after a download
     address = RunAddress(arguments.join, arguments.certificate)
     with scratch_folder() as scratch:
-        JoinedServer(address, scratch, words, arguments.advertise).run()
+        ServerHost(address, scratch, words, arguments.advertise).run()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """`inference --join URL`: a server for a run whose folder this host can't see. The server itself is our child."""
 
-import json
 import re
 import secrets
 from collections.abc import Sequence
@@ -34,7 +33,7 @@ _MOST_REQUESTS = 16  # the orchestrator waits for each answer, unless it has giv
 _BUSY = re.compile(rb"^vllm:num_requests_(?:running|waiting)\{.*\} (?!0\.0$)", re.MULTILINE)
 
 
-class JoinedServer(Member):
+class ServerHost(Member):
     role = "server"
 
     def __init__(self, address: RunAddress, scratch: Path, overrides: Sequence[str], advertised: str | None) -> None:
@@ -92,7 +91,7 @@ class JoinedServer(Member):
             await self._server[1].aclose()
             self._server = None
         if not self._server:
-            (path := self.scratch / "config.json").write_text(json.dumps(config.as_written()))
+            (path := self.scratch / "config.json").write_text(config.as_json())
             variables = {config.inference.api_key_env: self.address.key, RESTARTS_VARIABLE: str(self._starts)}
             self._server = config, ManagedProcess(self.command(path), variables, on_output=output_to_terminal)
             self._starts += 1

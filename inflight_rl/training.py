@@ -67,8 +67,7 @@ def warm_up(config: Config) -> None:
     values = config.as_written()
     values.get("keep", {}).pop("best_weights", None)
     values.get("cluster", {}).pop("inference_gpus", None)
-    (values.get("cluster", {}).get("slurm") or {}).pop("inference_nodes", None)
-    for key in ("worker_nodes", "worker_partition"):
+    for key in ("inference_nodes", "worker_nodes", "worker_partition"):
         (values.get("cluster", {}).get("slurm") or {}).pop(key, None)
     for key in ("env", "eval"):
         values.get("orchestrator", {}).pop(key, None)

@@ -62,7 +62,10 @@ def main() -> None:
 
 def _compare_files(run: RunFolder, replay: RunFolder, place: Path) -> None:
     def same(version: int) -> bool:
-        folder, whole = replica.rebuild(run.weights, version, place), replay.weights.tensor_files(version)
+        folder, whole = (
+            replica.rebuild(run.weights, version, place),
+            replay.weights.tensor_files(replay.weights.manifest(version)),
+        )
         return {name: checksums.of_file(folder / name) for name in whole} == whole
 
     require(all(map(same, range(1, STEPS + 1))), f"the patched folder is the whole one at each of {STEPS} versions")

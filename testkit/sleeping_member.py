@@ -3,12 +3,12 @@
 import sys
 
 from contracts.joining.address import RunAddress
-from inference.joined import JoinedServer
+from inference.joined import ServerHost
 from inflight_common.runtime.process import python_command, run_main
 from inflight_common.runtime.scratch import scratch_folder
 
 
-class Sleeper(JoinedServer):
+class Sleeper(ServerHost):
     def command(self, config_file):
         return python_command("testkit.sleeping_server", *sys.argv[2:])
 

@@ -140,6 +140,11 @@ class Config(Section):
         return not (self.inference.urls or self.inference.joined_only or (self.sft and not self.orchestrator.env))
 
     @property
+    def publishes_patches(self) -> bool:
+        """An adapter is always published whole."""
+        return self.weights.transfer == "patches" and not self.trainer.lora
+
+    @property
     def sft_steps(self) -> int:
         """The steps up to this one train on demonstrations."""
         return min(filter(None, (self.sft.steps, self.max_steps))) if self.sft else 0

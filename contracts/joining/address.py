@@ -11,12 +11,10 @@ from urllib.parse import urlsplit
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from contracts.joining import link
-from contracts.joining.messages import RELEASE_HEADER, release
+from contracts.joining.messages import KEY_VARIABLE, RELEASE_HEADER, release
 from inflight_common.errors import ConfigError
 from inflight_common.secrets import remember
 from inflight_common.text import printable
-
-KEY_VARIABLE = "INFLIGHT_API_KEY"
 
 
 class RunAddress:

@@ -18,6 +18,7 @@ from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
 
 from contracts.joining.messages import Dismissed
+from inflight_common.errors import leaf_errors
 from inflight_common.framing import append_frame, take_frames
 
 FILE_PIECE_BYTES = 2**18
@@ -107,6 +108,10 @@ class Link:
         piece = bytes(self._outgoing[:_PIECE_BYTES])
         del self._outgoing[:_PIECE_BYTES]
         await self.connection.send(piece)
+
+
+def dismissal_in(errors: BaseExceptionGroup[DismissalError]) -> Dismissed:
+    return next(each.dismissal for each in leaf_errors(errors) if isinstance(each, DismissalError))
 
 
 @cache

@@ -14,7 +14,7 @@ from websockets.asyncio.client import connect
 from contracts.config import Config
 from contracts.config.cluster import ClusterConfig
 from contracts.joining.address import RunAddress
-from contracts.joining.link import DismissalError, Link, LinkError
+from contracts.joining.link import DismissalError, Link, LinkError, dismissal_in
 from contracts.joining.messages import Leaving, Role, Warned, Welcome
 from contracts.joining.shipping import LogShipper
 from inflight_common.errors import ConfigError, DamagedFileError, RunError, leaf_errors
@@ -83,7 +83,7 @@ class Member(ABC):
             try:
                 await self._join()
             except* DismissalError as errors:
-                dismissal = next(each.dismissal for each in leaf_errors(errors) if isinstance(each, DismissalError))
+                dismissal = dismissal_in(errors)
             except* (LinkError, DamagedFileError) as errors:
                 if self._link or not wait:
                     advice = "Check that its orchestrator is running, with this address in orchestrator.listen."

@@ -11,6 +11,7 @@ Role = Literal["server", "worker"]  # also the path that a member connects to
 Shelf = int | Literal["model", "template"]  # a version of the weights, the base model, or the chat template
 
 FILES_PATH = "/files"
+KEY_VARIABLE = "INFLIGHT_API_KEY"
 RELEASE_HEADER = "X-Inflight-Release"
 PACKAGES = ("contracts", "inference", "inflight_common", "inflight_grading", "orchestrator")
 

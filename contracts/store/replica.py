@@ -66,6 +66,6 @@ def _follow(source: Published, chain: Sequence[int], place: Path) -> Path:
                 with files.expected(target := folder / name.removesuffix(PATCH_SUFFIX)):
                     patches.apply(patch, target)
         folder = folder.rename(place / f"step_{version}")
-    for name, checksum in source.tensor_files(chain[-1]).items():
+    for name, checksum in source.tensor_files(source.manifest(chain[-1])).items():
         checksums.verify_file(folder / name, checksum)
     return folder

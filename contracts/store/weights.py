@@ -70,11 +70,11 @@ class Published(ABC):
             chain.insert(0, manifest.patch.parent)
         return chain
 
-    def tensor_files(self, version: int) -> dict[str, checksums.Checksum]:
+    def tensor_files(self, manifest: Manifest) -> dict[str, checksums.Checksum]:
         """As they are, or would be, in a whole folder."""
-        if patch := self.manifest(version).patch:
-            return patch.files
-        return {name: each for name, each in self.listing(version).items() if name.endswith(".safetensors")}
+        if manifest.patch:
+            return manifest.patch.files
+        return {name: each for name, each in self.listing(manifest.version).items() if name.endswith(".safetensors")}
 
 
 class Weights(Published):

@@ -12,7 +12,7 @@ from loguru import logger
 from contracts.config import Config
 from contracts.config.cluster import SlurmConfig
 from contracts.config.orchestrator import host_and_port
-from contracts.joining.address import KEY_VARIABLE
+from contracts.joining.messages import KEY_VARIABLE
 from contracts.store import files
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, ExitCode, RunError

@@ -50,9 +50,7 @@ def estimate(config: Config, shapes: Shapes) -> DiskEstimate:
     weights_each, checkpoint_each = parameters * _weight_bytes(config), parameters * _CHECKPOINT_BYTES
     evaluated = 2 * bool(orchestrator.eval and orchestrator.eval.hold_version)  # this evaluation's, and the next's
     # Patches keep the whole copy that they rest on, and never add up to more than another.
-    chains = (
-        2 * (config.weights.transfer == "patches" and not lora) * (1 + keep.best_weights + bool(orchestrator.listen))
-    )
+    chains = 2 * config.publishes_patches * (1 + keep.best_weights + bool(orchestrator.listen))
     milestones = steps / keep.checkpoint_every if keep.checkpoint_every else 0
     replayed = _count(keep.checkpoints) * interval + orchestrator.max_staleness + 1
     tokens = orchestrator.batch_tokens or orchestrator.batch_size * config.model.max_seq_len

@@ -49,7 +49,7 @@ def _saving_bytes(config: Config, needs: MemoryEstimate) -> int:
     """A rank's part of the published weights, in pinned memory that is rounded up, and the files being written."""
     ranks = config.trainer.ranks * config.trainer.nodes
     part = min(needs.trained // ranks + needs.largest_layer, needs.trained)
-    copies = 2 + (config.weights.transfer == "patches" and not config.trainer.lora)  # the last version, to compare
+    copies = 2 + config.publishes_patches  # the last version, to compare
     published = copies * part * World(GPU).dtype(config.inference.dtype).itemsize
     return published + publish.FILE_BYTES + 2 * shards.FILE_BYTES
 

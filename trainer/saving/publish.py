@@ -52,8 +52,7 @@ class Publisher:
         self._tensors = self._published_tensors()
         self._files = [list(self._tensors)] if self._adapter else _divide(self._tensors, self._dtype, self._world.size)
         self._small_files = self._render_small_files(tokenizer) if self._world.is_main else {}
-        patches = config.weights.transfer == "patches" and not self._adapter
-        self._patcher = Patcher(config.weights.whole_interval, writer) if patches else None
+        self._patcher = Patcher(config.weights.whole_interval, writer) if config.publishes_patches else None
         self._sizes: dict[str, tuple[str, int]] = {}  # of this rank's tensors: the file of each, and its bytes
         self.seconds: float | None = None  # that the latest finished version took
 

@@ -19,9 +19,8 @@ from websockets.http11 import Request, Response
 from contracts.config import Config
 from contracts.config.orchestrator import TlsConfig, host_and_port
 from contracts.joining import link
-from contracts.joining.address import KEY_VARIABLE
-from contracts.joining.link import DismissalError, Link, LinkError
-from contracts.joining.messages import FILES_PATH, RELEASE_HEADER, Dismissed, Role, Welcome, release
+from contracts.joining.link import DismissalError, Link, LinkError, dismissal_in
+from contracts.joining.messages import FILES_PATH, KEY_VARIABLE, RELEASE_HEADER, Dismissed, Role, Welcome, release
 from contracts.store.folder import RunFolder
 from inflight_common.errors import ConfigError, leaf_errors
 from inflight_common.runtime.wakeup import Wakeup
@@ -113,7 +112,7 @@ class Port:
                 try:
                     await self._attendants[role](visit)
                 except* DismissalError as errors:
-                    dismissal = next(each.dismissal for each in leaf_errors(errors) if isinstance(each, DismissalError))
+                    dismissal = dismissal_in(errors)
                     link.put(dismissal)
                     level, verb = ("WARNING", "is refused:") if dismissal.refused else ("INFO", "has left, since")
                     logger.log(level, "{} {} {}", visit.name, verb, dismissal.reason)

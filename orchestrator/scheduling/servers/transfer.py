@@ -26,8 +26,9 @@ class WeightTransfer(Protocol):
 def described(weights: Weights, version: int, path: str) -> StagedWeights:
     if not version:
         return StagedWeights(path, None, {})
-    published = {name: checksum.xxh3 for name, checksum in weights.tensor_files(version).items()}
-    return StagedWeights(path, weights.manifest(version), published)
+    manifest = weights.manifest(version)
+    published = {name: checksum.xxh3 for name, checksum in weights.tensor_files(manifest).items()}
+    return StagedWeights(path, manifest, published)
 
 
 async def check_published(weights: Weights, version: int) -> None:
